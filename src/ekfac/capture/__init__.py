@@ -1,0 +1,1 @@
+"""Every hook: pairs each layer's inputs with its output gradients."""

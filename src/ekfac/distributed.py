@@ -1,0 +1,141 @@
+"""The ranks that share a batch, and tensors that FSDP2 has split among them."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+Item = TypeVar("Item")
+
+# Tensors are packed into collectives of about this size, which bounds the memory for packing.
+_BUCKET_BYTES = 2**27
+
+
+class Team:
+    """The ranks of a process group. Alone, every method is free."""
+
+    def __init__(self, group: Any = False, device: torch.device | None = None) -> None:
+        self.rank, self.size = 0, 1
+        self._group, self._device = group, device
+        if group is not False and dist.is_available() and dist.is_initialized():
+            self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
+
+    def gather(self, item: Item) -> list[Item]:
+        """Every rank's item."""
+        items = [item] * self.size
+        if self.size > 1:
+            dist.all_gather_object(items, item, group=self._group)
+        return items
+
+    def agree(self, description: dict[str, Any]) -> None:
+        """Raises on every rank unless all give the same description."""
+        first, *others = self.gather(description)
+        for rank, other in enumerate(others, start=1):
+            for key in first | other:
+                if first.get(key) != other.get(key):
+                    raise RuntimeError(
+                        f"the ranks differ in {key}: rank 0 has {first.get(key)} and rank {rank} "
+                        f"has {other.get(key)}. Give all the same model, options and checkpoint, "
+                        "or pass process_group=False if they train apart"
+                    )
+
+    def add_numbers(self, numbers: Sequence[float]) -> Sequence[float]:
+        if self.size == 1:
+            return numbers
+        total = torch.tensor(numbers, dtype=torch.float64, device=self._device)
+        dist.all_reduce(total, group=self._group)
+        return total.tolist()
+
+    def add(self, tensors: Iterable[Tensor]) -> None:
+        """Replaces each tensor by its sum over the ranks."""
+        if self.size > 1:
+            for bucket in _buckets(tensors):
+                flat = self._pack(bucket)
+                dist.all_reduce(flat, group=self._group)
+                _unpack(flat, bucket)
+
+    def share(self, tensors_of_rank: list[list[Tensor]]) -> None:
+        """Fills each rank's list of tensors from that rank."""
+        if self.size == 1:
+            return
+        for rank, tensors in enumerate(tensors_of_rank):
+            for bucket in _buckets(tensors):
+                if rank == self.rank:
+                    dist.broadcast(self._pack(bucket), group=self._group, group_src=rank)
+                else:
+                    flat = bucket[0].new_empty(sum(map(torch.numel, bucket)), device=self._device)
+                    dist.broadcast(flat, group=self._group, group_src=rank)
+                    _unpack(flat, bucket)
+
+    def rounds(self, items: list[Item]) -> list[list[Item]]:
+        """Several ranks take all layers at once, for few collectives; one saves memory."""
+        return [items] if self.size > 1 and items else [[item] for item in items]
+
+    def _pack(self, tensors: list[Tensor]) -> Tensor:
+        return torch.cat([tensor.flatten().to(self._device) for tensor in tensors])
+
+
+def divide(costs: Sequence[float], ranks: int) -> list[int]:
+    """An owner for each job: the dearest job first, to the rank with the least work."""
+    owners, loads = [0] * len(costs), [0.0] * ranks
+    for job in sorted(range(len(costs)), key=lambda job: -costs[job]):
+        owners[job] = loads.index(min(loads))
+        loads[owners[job]] += costs[job]
+    return owners
+
+
+def _buckets(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
+    buckets: list[list[Tensor]] = []
+    filled = 0
+    for tensor in sorted(tensors, key=lambda tensor: str(tensor.dtype)):
+        if not buckets or filled >= _BUCKET_BYTES or tensor.dtype != buckets[-1][0].dtype:
+            buckets.append([])
+            filled = 0
+        buckets[-1].append(tensor)
+        filled += tensor.nbytes
+    return buckets
+
+
+def _unpack(flat: Tensor, tensors: list[Tensor]) -> None:
+    for tensor, part in zip(tensors, flat.split([t.numel() for t in tensors]), strict=True):
+        tensor.copy_(part.view(tensor.shape))
+
+
+def is_sharded(tensor: Any) -> bool:
+    # The module is slow to import, and no DTensor can exist before someone has.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local(tensor: Any) -> Tensor:
+    """This rank's part of a tensor, as a view."""
+    return tensor.to_local() if is_sharded(tensor) else tensor  # type: ignore[no-any-return]
+
+
+def whole(tensor: Any) -> Tensor:
+    """All of a tensor. If it is sharded, every rank must ask."""
+    return tensor.full_tensor() if is_sharded(tensor) else tensor  # type: ignore[no-any-return]
+
+
+def split_like(full: Tensor, model: Any) -> Tensor:
+    """A tensor that every rank has, sharded as `model` is, without communication."""
+    if not is_sharded(model):
+        return full
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(full, model.device_mesh, model.placements, src_data_rank=None)
+
+
+def managed_by_fsdp2(module: nn.Module) -> bool:
+    return bool(getattr(module, "_is_fsdp_managed_module", False))
+
+
+def refuse_fsdp1(net: nn.Module) -> None:
+    if any(getattr(parameter, "_fsdp_flattened", False) for parameter in net.parameters()):
+        raise ValueError(
+            "FullyShardedDataParallel (FSDP1) flattens the weights and is not supported: "
+            "use torch.distributed.fsdp.fully_shard (FSDP2)"
+        )

@@ -1,0 +1,319 @@
+"""The running estimate of a net's curvature, on which every front class is built."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ekfac.batch import Batch, Counts
+from ekfac.block import Block
+from ekfac.capture.ledger import Ledger
+from ekfac.capture.recorder import REENTRANT, Recorder
+from ekfac.discovery import discover, unwrap
+from ekfac.distributed import Team, local, refuse_fsdp1
+from ekfac.likelihood import new_seed, sampled_loss
+from ekfac.linalg import headroom, working_dtype
+from ekfac.matrices import rewrite
+from ekfac.options import Likelihood, Settings
+from ekfac.refresh import learn, warn_of_failures
+from ekfac.schedule import Schedule
+from ekfac.states.base import BaseState
+
+
+@dataclass(frozen=True)
+class Step:
+    """A step whose gradients are there and are finite."""
+
+    gradients: dict[Tensor, Tensor]  # by parameter
+    blocks: list[Block]  # those that have a gradient and can solve
+    table_weight: float  # turns a squared gradient into N times that of the mean loss; or 0
+
+
+class Sampler:
+    """Draws targets from its own random stream, which leaves the model's dropout as it was."""
+
+    def __init__(self, likelihood: Likelihood | None) -> None:
+        self.likelihood = likelihood
+        self.seed = new_seed() if isinstance(likelihood, str) else 0
+        self.ledger = Ledger()
+        self.device = torch.device("cpu")
+
+    def __call__(self, output: Any) -> Tensor:
+        assert self.likelihood is not None
+        self.ledger.forget_cleared()
+        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        rank = torch.distributed.get_rank() if distributed else 0
+        seed = hash((self.seed, rank, len(self.ledger.passes))) % 2**63
+        return sampled_loss(self.likelihood, output, torch.Generator(self.device).manual_seed(seed))
+
+
+class Estimator:
+    def __init__(
+        self,
+        net: nn.Module,
+        settings: Settings,
+        state_type: type[BaseState],
+        schedule: Schedule | None = None,
+    ) -> None:
+        self.net = unwrap(net)
+        refuse_fsdp1(self.net)
+        self.settings, self.state_type = settings, state_type
+        self.schedule = schedule or Schedule()
+        self.blocks, self.reasons = discover(self.net, settings)
+        self.sampler = Sampler(settings.likelihood)
+        self.steps = 0
+        self.overdue = set(self.blocks)  # those that missed a refresh, or never had one
+        self.tracking = True
+        self.team: Team | None = None
+        self._recording: set[Block] = set()
+        self._warned: set[str] = set()
+        self.states = {
+            block: (state_type._for_elementwise() if block.layers[0]._elementwise else state_type)()
+            for block in self.blocks
+        }
+        # The hooks go on last, so that an error above leaves none behind.
+        sample = None if settings.likelihood is None else self.sampler
+        self.recorder = Recorder(self.net, self.blocks, sample)
+        self.ledger = self.sampler.ledger = self.recorder.ledger
+        for block, state in self.states.items():
+            state.settings = settings
+            state._latest = partial(_latest_call, self.ledger, block, settings)
+        self.follow_model()
+        self.plan()
+
+    def __del__(self) -> None:
+        if hasattr(self, "recorder"):
+            self.recorder.close()
+
+    def change(self, **options: Any) -> None:
+        self.settings = replace(self.settings, **options)
+        for state in self.states.values():
+            state.settings = self.settings
+        self.plan()
+
+    def reset(self) -> None:
+        for state in self.states.values():
+            state._forget()
+        self.steps, self.overdue = 0, set(self.blocks)
+        self.ledger.clear()
+        self.plan()
+
+    def follow_model(self) -> list[Block]:
+        """The blocks in use, with their states fitted to the model as it now is."""
+        active = []
+        for block, state in self.states.items():
+            shape = block.shape
+            if shape is None or (block.objection and hasattr(state, "shape")):
+                continue
+            if getattr(state, "shape", None) is not shape:
+                if getattr(state, "shape", None) != shape:  # a bias was frozen or thawed
+                    state._forget()
+                    self.overdue.add(block)
+                state.shape = shape
+            weight = block.weight
+            state._move(weight.device, working_dtype(weight.dtype))
+            self.sampler.device = weight.device
+            if not block.objection:
+                active.append(block)
+        return active
+
+    def plan(self) -> None:
+        """Tells the hooks what the coming step needs."""
+        stats_step = self.schedule.measures(self.steps, self.settings)
+        due = self._due()
+        self._recording = {
+            block
+            for block, state in self.states.items()
+            if self.tracking
+            and block.enabled
+            and not block.refusal
+            and (block in due or state.wants_statistics(stats_step))
+        }
+        # Any layer may be the first one called, which tells the others the batch's size.
+        counting = any(block.objection is None for block in self._recording) or (
+            self.tracking and any(state._counts_examples for state in self.states.values())
+        )
+        self.recorder.plan(self._recording, counting)
+
+    def _due(self) -> set[Block]:
+        refreshes = self.schedule.refreshes(self.steps, self.settings)
+        return set(self.blocks) if refreshes else set(self.overdue)
+
+    @contextmanager
+    def step(self, update_stats: bool = True, force: bool = False) -> Iterator[Step | None]:
+        """Takes in the recorded passes. Yields None if there is no gradient, or a bad batch."""
+        with torch.no_grad(), self.full_precision():
+            try:
+                step = self._take_step(update_stats, force)
+            finally:
+                self.ledger.clear()
+                self.plan()
+            yield step
+
+    def full_precision(self) -> ExitStack:
+        stack = ExitStack()
+        for device_type in {"cpu", self.sampler.device.type}:
+            if torch.amp.is_autocast_available(device_type):
+                stack.enter_context(torch.autocast(device_type, enabled=False))
+        return stack
+
+    def _take_step(self, update_stats: bool, force: bool) -> Step | None:
+        active = self.follow_model()
+        team = self._join()
+        gradients = {p: p.grad for p in self.net.parameters() if p.grad is not None}
+        self.ledger.forget_cleared()
+        shared: dict[Any, Tensor] = {}
+        batches = {
+            block: Batch(block, self.ledger.passes, shared)
+            for block in active
+            if update_stats and self._is_usable(block)
+        }
+
+        # One small collective settles everything that the ranks must decide alike.
+        mine = [not self._is_finite(gradients, batches), self._lacks_samples(batches), force]
+        mine += [len(gradients), self.ledger.examples]
+        for block in self.blocks:
+            counts = batches[block]._local_counts() if block in batches else (0, 0)
+            mine += [*counts, block.refusal is not None]
+        bad, unsampled, forced, present, examples, *per_block = team.add_numbers(mine)
+        if unsampled:
+            raise RuntimeError(
+                "likelihood= draws its targets when the net itself is called, and a layer ran "
+                f"outside that call: use net(x), not net.forward(x) or a part of it. {REENTRANT}"
+            )
+        if bad or not present:
+            return None
+
+        gain = _gain(self.settings, examples / team.size)
+        measured = {}
+        for index, block in enumerate(self.blocks):
+            rows, input_rows, refused = per_block[3 * index : 3 * index + 3]
+            if refused:
+                block.refusal = block.refusal or "it is not a plain linear map on another rank"
+            elif rows and examples and block in active:
+                batch = batches.get(block) or Batch(block, [], shared)
+                batch._counts, batch._gain = Counts(examples, rows, input_rows), gain
+                measured[block] = batch
+        due = set(self.blocks) if forced else self._due()
+        failed = learn(team, self.states, measured, due)
+        if update_stats:
+            self.overdue = due.difference(measured)
+            self.steps += 1
+            self.sampler.seed += 1
+        elif forced:
+            self.overdue = due
+
+        warn_of_failures(failed)
+        blocks = [block for block in active if block.weight in gradients and not block.refusal]
+        if update_stats:
+            self.warn_of_unready(blocks, gradients)
+        weight = examples
+        if examples and self.settings.loss_reduction == "sum":
+            weight = team.size**2 / examples
+        return Step(gradients, [block for block in blocks if self.states[block]._ready], weight)
+
+    def observe(self, step: Step, weight: float) -> None:
+        """Shows the gradients to the states that learn from them, and leaves them as they are."""
+
+        def show(block: Block, matrix: Tensor) -> None:
+            self.states[block]._advance(matrix, weight)
+
+        if weight and self.settings.ra:
+            rewrite(step.blocks, step.gradients, show)
+
+    def _join(self) -> Team:
+        """Finds the other ranks at the first step, since trainers make the group late."""
+        if self.team is None:
+            refuse_fsdp1(self.net)
+            team = Team(self.settings.process_group, next(self.net.parameters()).device)
+            team.agree(
+                describe(self.settings, self.blocks)
+                | {"class": self.state_type.__name__, "steps taken": self.steps}
+            )
+            self.sampler.seed = team.gather(self.sampler.seed)[0]
+            self.team = team
+        return self.team
+
+    def _is_usable(self, block: Block) -> bool:
+        """Whether every call of the block that is in `.grad` was recorded and is unharmed."""
+        calls = self.ledger.calls(block)
+        if any(call.x is not None and not call.intact for call in calls):
+            self._warn_once(
+                f"the input of layer {block.name!r} was modified in place before step(), so its "
+                "statistics are dropped. Give the layer a clone"
+            )
+        return bool(calls) and all(call.intact for call in calls)
+
+    def _is_finite(self, gradients: dict[Tensor, Tensor], batches: dict[Block, Batch]) -> bool:
+        tensors = [g.coalesce().values() if g.is_sparse else local(g) for g in gradients.values()]
+        return headroom(tensors) and all_finite(batches.values(), max(self.ledger.examples, 1))
+
+    def _lacks_samples(self, batches: dict[Block, Batch]) -> bool:
+        return self.settings.likelihood is not None and any(
+            call.sampled is None for block in batches for call in self.ledger.calls(block)
+        )
+
+    def warn_of_unready(self, blocks: list[Block], gradients: dict[Tensor, Tensor]) -> None:
+        if self.recorder.closed:
+            self._warn_once("step() after close() or on a copy: the curvature no longer changes")
+            return
+        for block in blocks:
+            if not self.states[block]._ready and local(gradients[block.weight]).any():
+                self._warn_once(
+                    f"layer {block.name!r} has a gradient but no statistics, so it is not "
+                    "preconditioned. Call the module rather than use its weight directly, keep "
+                    "tracking on, and make the preconditioner before the first compiled call; "
+                    "or name the layer in skip="
+                )
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, stacklevel=2)
+
+
+def all_finite(batches: Any, gain: float) -> bool:
+    """Whether no statistic can fail to be finite. Nothing has to be computed and undone."""
+    inputs, outputs = [], []
+    for batch in batches:
+        x, gy = batch._tensors()
+        inputs += x
+        outputs += gy
+    return headroom(inputs, outputs, gain=gain)
+
+
+def describe(settings: Settings, blocks: list[Block]) -> dict[str, Any]:
+    """What all ranks must have in common."""
+    description = {
+        f"option {field.name}": "a callable" if callable(value) else value
+        for field in fields(settings)
+        if field.name not in ("skip", "include", "scaler", "process_group")
+        for value in [getattr(settings, field.name)]
+    }
+    return description | {f"layer {block.name!r}": block.shape or "lazy" for block in blocks}
+
+
+def _gain(settings: Settings, examples_per_rank: float) -> float:
+    """What turns a recorded output gradient into that of an example's own loss."""
+    if settings.likelihood is not None:
+        return 1.0
+    scale = 1.0 if settings.scaler is None else settings.scaler.get_scale()
+    return (examples_per_rank if settings.loss_reduction == "mean" else 1.0) / scale
+
+
+def _latest_call(
+    ledger: Ledger, block: Block, settings: Settings
+) -> tuple[Tensor, Tensor, float, float] | None:
+    """The input, output gradient, gain and positions of the block's latest recorded call."""
+    ledger.forget_cleared()
+    for call in reversed(ledger.calls(block)):
+        gy = call.gy if call.sampled is None else call.sampled
+        if call.x is not None and gy is not None and call.layer in block.layers and block.shape:
+            rows = gy.numel() // (block.shape.groups * block.shape.outputs)
+            return call.x, gy, _gain(settings, ledger.examples), rows / max(call.length, 1)
+    return None

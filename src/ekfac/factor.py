@@ -1,0 +1,66 @@
+"""Kronecker factors, and matrices that are diagonal in the product of their eigenbases.
+
+A factor is a tensor: dense (group, n, n) or diagonal (group, n). A basis is dense, or None
+for the identity. Gradients are (..., group, output, input).
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ekfac.linalg import Decomposer
+from ekfac.products import matmul
+
+
+def diagonal_of(factor: Tensor) -> Tensor:
+    """A view of the diagonal, (group, n)."""
+    return factor if factor.ndim == 2 else factor.diagonal(dim1=-2, dim2=-1)
+
+
+def transpose(factor: Tensor | None) -> Tensor | None:
+    return factor if factor is None or factor.ndim == 2 else factor.mT
+
+
+def sandwich(left: Tensor | None, gradient: Tensor, right: Tensor | None) -> Tensor:
+    """left @ gradient @ right.T, with each dense product made in its factor's dtype."""
+    result = gradient
+    # Each turn multiplies the last axis and swaps it to the front, which lets both
+    # products read their operands along rows.
+    for factor in (right, left):
+        if factor is None:
+            result = result.mT
+        elif factor.ndim == 2:
+            result = (result * factor[:, None]).mT
+        else:
+            result = matmul(factor, result.to(factor.dtype).mT)
+    return result.to(gradient.dtype)
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    """A matrix with eigenvectors output_basis ⊗ input_basis, and one value per weight."""
+
+    input_basis: Tensor | None
+    output_basis: Tensor | None
+    values: Tensor
+
+    @classmethod
+    def of_product(
+        cls, input_factor: Tensor, output_factor: Tensor, scale: float, decomposer: Decomposer
+    ) -> "Spectrum":
+        """The spectrum of scale * output_factor ⊗ input_factor."""
+        input_values, input_basis = decomposer.eigen(input_factor)
+        output_values, output_basis = decomposer.eigen(output_factor)
+        values = (scale * output_values)[:, :, None] * input_values[:, None]
+        return cls(input_basis, output_basis, values)
+
+    def rotate(self, gradient: Tensor) -> Tensor:
+        return sandwich(transpose(self.output_basis), gradient, transpose(self.input_basis))
+
+    def rotate_back(self, rotated: Tensor) -> Tensor:
+        return sandwich(self.output_basis, rotated, self.input_basis)
+
+    def apply(self, function: Callable[[Tensor], Tensor], gradient: Tensor) -> Tensor:
+        """Multiplies by any function of the matrix: itself, a damped inverse, a square root."""
+        return self.rotate_back(self.rotate(gradient) * function(self.values))

@@ -1,0 +1,59 @@
+"""Which Layer describes which type of module."""
+
+from torch import nn
+
+from ekfac.layers import attention, conv, embedding, linear, norm
+from ekfac.layers.base import Layer
+
+# A type from an optional library is keyed by its name, so that the library is never imported.
+REGISTRY: dict[type[nn.Module] | str, type[Layer]] = {
+    nn.Linear: linear.Linear,
+    "transformers.pytorch_utils.Conv1D": linear.TransposedLinear,
+    nn.MultiheadAttention: attention.Projection,
+    nn.Embedding: embedding.Embedding,
+    nn.LayerNorm: norm.LastAxesNorm,
+    nn.RMSNorm: norm.LastAxesNorm,
+    nn.GroupNorm: norm.GroupNorm,
+}
+for _axes in ("1d", "2d", "3d"):
+    REGISTRY[getattr(nn, f"Conv{_axes}")] = conv.Conv
+    REGISTRY[getattr(nn, f"ConvTranspose{_axes}")] = conv.TransposedConv
+    REGISTRY[getattr(nn, f"BatchNorm{_axes}")] = norm.BatchNorm
+    REGISTRY[getattr(nn, f"InstanceNorm{_axes}")] = norm.InstanceNorm
+
+
+def register_layer(module_type: type[nn.Module], layer_type: type[Layer]) -> None:
+    """Teaches preconditioners that are made from now on a new type of module.
+
+    Args:
+        module_type: The module's class. Its subclasses are covered too.
+        layer_type: A subclass of `Layer` that describes it.
+    """
+    if not (isinstance(module_type, type) and issubclass(module_type, nn.Module)):
+        raise TypeError(f"module_type must be a subclass of nn.Module, not {module_type!r}")
+    if not (isinstance(layer_type, type) and issubclass(layer_type, Layer)):
+        raise TypeError(f"layer_type must be a subclass of ekfac.Layer, not {layer_type!r}")
+    for method in ("input_rows", "output_rows"):
+        if getattr(layer_type, method) is getattr(Layer, method):
+            raise TypeError(f"layer_type {layer_type.__name__} must define {method}()")
+    REGISTRY[module_type] = layer_type
+
+
+def layers_of(module: nn.Module) -> dict[str, Layer]:
+    """The linear maps of a module, by the suffix of their name. Empty if it is unsupported."""
+    # A lazy module is judged by the class that it will become.
+    module_type = getattr(module, "cls_to_become", None) or type(module)
+    for base in module_type.__mro__:
+        layer_type = REGISTRY.get(base) or REGISTRY.get(f"{base.__module__}.{base.__qualname__}")
+        if layer_type is None:
+            continue
+        layers = layer_type._split(module)
+        if any(
+            method in vars(module)
+            or getattr(module_type, method, None) is not getattr(base, method, None)
+            for method in ("forward", "_conv_forward")
+        ):
+            for layer in layers.values():
+                layer._plain_type = base
+        return layers
+    return {}

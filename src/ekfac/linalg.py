@@ -1,0 +1,85 @@
+"""Decompositions that are checked, and what happens when one fails."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+
+class Decomposer:
+    """Decomposes Kronecker factors: dense (group, n, n), or diagonal (group, n).
+
+    No method raises on a numerical failure. It answers from the factor's diagonal
+    and sets `failed`, so that the caller can prefer an older decomposition.
+    """
+
+    def __init__(self) -> None:
+        self.failed = False
+
+    def eigen(self, factor: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Eigenvalues clamped at 0, and eigenvectors as columns (None for a diagonal factor)."""
+        if factor.ndim == 2:
+            return factor.clamp(min=0), None
+        # On CUDA a failure can spoil its input, so each attempt gets a copy.
+        found = _try_eigh(factor.clone()) or _try_eigh(factor.to("cpu", copy=True).double())
+        if found is None:
+            self.failed = True
+            diagonal = factor.diagonal(dim1=-2, dim2=-1)
+            found = diagonal, torch.diag_embed(torch.ones_like(diagonal))
+        values, vectors = found
+        return values.to(factor).clamp(min=0), vectors.to(factor).contiguous()
+
+    def inverse(self, factor: Tensor, damping: Tensor) -> Tensor:
+        """The inverse of factor + damping * I, with one damping for each group."""
+        if factor.ndim == 3 and (inverse := _try_cholesky(factor, damping)) is not None:
+            return inverse
+        values, vectors = self.eigen(factor)
+        return compose((values + damping[:, None]).reciprocal(), vectors)
+
+
+def compose(values: Tensor, vectors: Tensor | None) -> Tensor:
+    """The factor that has these eigenvalues and eigenvectors."""
+    return values if vectors is None else (vectors * values[:, None]) @ vectors.mT
+
+
+def _try_eigh(matrix: Tensor) -> tuple[Tensor, Tensor] | None:
+    try:
+        values, vectors = torch.linalg.eigh(matrix)
+    except RuntimeError:
+        return None
+    # eigh can return NaN without raising.
+    return (values, vectors) if (values.sum() + vectors.sum()).isfinite() else None
+
+
+def _try_cholesky(factor: Tensor, damping: Tensor) -> Tensor | None:
+    damped = factor.clone()
+    damped.diagonal(dim1=-2, dim2=-1).add_(damping[:, None])
+    try:
+        # The matrix is symmetric, and its transpose is already in LAPACK's column order.
+        triangle, status = torch.linalg.cholesky_ex(damped.mT)
+        inverse = torch.cholesky_inverse(triangle).mT.contiguous()
+    except RuntimeError:
+        return None
+    return inverse if inverse.sum().isfinite() & ~status.any() else None
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Statistics are kept in float32 or better, whatever the model's precision."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def headroom(*kinds: Iterable[Tensor], gain: float = 1) -> bool:
+    """Whether squares of products, with one term from each kind of tensor, sum without overflow.
+
+    It is False if anything is not finite. An accelerator is waited for once for each kind.
+    """
+    bound, limit = gain, math.inf
+    for tensors in kinds:
+        # The norm of float16 values would overflow long before float32 statistics do.
+        wide = [t.float() if t.dtype == torch.float16 else t for t in tensors if t.numel()]
+        if wide:
+            norm = torch.nn.utils.get_total_norm(wide)
+            bound *= float(norm) + 1
+            limit = min(limit, torch.finfo(norm.dtype).max ** 0.5)
+    return bound < limit

@@ -1,0 +1,38 @@
+"""Rewriting tensors that have the shapes of parameters, one block's matrix at a time."""
+
+from collections.abc import Callable, Iterable, Mapping
+from itertools import groupby
+
+from torch import Tensor
+
+from ekfac.block import Block
+from ekfac.distributed import is_sharded, local, split_like, whole
+from ekfac.linalg import working_dtype
+
+
+def rewrite(
+    blocks: Iterable[Block],
+    tensors: Mapping[Tensor, Tensor],
+    function: Callable[[Block, Tensor], Tensor | None],
+    symmetric: bool = False,
+) -> None:
+    """Replaces each block's part of `tensors`, keyed by parameter, by `function` of it.
+
+    Sharded tensors are gathered for one weight at a time. A result of None changes nothing.
+    """
+    present = (block for block in blocks if block.weight in tensors)
+    # Attention packs three blocks into one weight, which is then gathered only once.
+    for _, packed in groupby(present, key=lambda block: id(block.weight)):
+        gathered: dict[Tensor, Tensor] = {}
+        for block in packed:
+            for parameter in (block.weight, block.bias):
+                if parameter in tensors and parameter not in gathered:
+                    gathered[parameter] = whole(tensors[parameter])
+            shape, weight, bias = block.shape, gathered[block.weight], gathered.get(block.bias)
+            assert shape is not None
+            result = function(block, shape.read(weight, bias, working_dtype(weight.dtype), symmetric))
+            if result is not None:
+                shape.write(result, weight, bias)
+        for parameter, full in gathered.items():
+            if is_sharded(target := tensors[parameter]):
+                local(target).copy_(local(split_like(full, target)))

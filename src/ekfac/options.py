@@ -1,0 +1,188 @@
+"""Every option: its type, its default, and what makes it valid."""
+
+import inspect
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any, Literal, TypedDict, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+Pattern = nn.Module | type[nn.Module] | str
+Patterns = Pattern | Iterable[Pattern]
+LIKELIHOODS = ("categorical", "bernoulli", "gaussian")
+Likelihood = Literal["categorical", "bernoulli", "gaussian"] | Callable[[Any], Tensor]
+
+
+class ModelOptions(TypedDict, total=False):
+    """The options that every entry point shares."""
+
+    batch_first: bool
+    skip: Patterns
+    include: Patterns
+    max_factor_dim: int
+    process_group: "torch.distributed.ProcessGroup | Literal[False] | None"
+
+
+class Options(ModelOptions, total=False):
+    """The keyword options of the preconditioners."""
+
+    stats_freq: int
+    max_fisher_norm: float | None
+    likelihood: Likelihood | None
+    loss_reduction: Literal["mean", "sum"]
+    matmul_dtype: torch.dtype | None
+    scaler: torch.amp.GradScaler | None
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A checked set of options. Use `dataclasses.replace` to change one."""
+
+    eps: float = 0.1
+    sua: bool = False
+    update_freq: int = 1
+    alpha: float = 1.0
+    constraint_norm: bool = False
+    pi: bool = False
+    ra: bool = False
+    stats_freq: int = 1
+    max_fisher_norm: float | None = None
+    likelihood: Likelihood | None = None
+    loss_reduction: str = "mean"
+    batch_first: bool = True
+    skip: Any = ()
+    include: Any = ()
+    max_factor_dim: int = 8192
+    matmul_dtype: torch.dtype | None = None
+    scaler: Any = None
+    process_group: Any = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.update_freq, bool):
+            raise TypeError(
+                "update_freq must be an integer, not a bool. The fourth argument of "
+                "EKFAC-pytorch is a keyword here: write pi=... for KFAC, or ra=... for EKFAC"
+            )
+        cleaned: dict[str, Any] = {
+            "eps": number("eps", self.eps, above=0),
+            "alpha": number("alpha", self.alpha, at_most=1, above=None if self.ra else 0),
+            "skip": _patterns("skip", self.skip),
+            "include": _patterns("include", self.include),
+        }
+        for name in ("update_freq", "stats_freq", "max_factor_dim"):
+            cleaned[name] = integer(name, getattr(self, name))
+        for name in ("sua", "constraint_norm", "pi", "ra", "batch_first"):
+            if getattr(self, name) not in (True, False):
+                raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}")
+            cleaned[name] = bool(getattr(self, name))
+        if self.max_fisher_norm is not None:
+            cleaned["max_fisher_norm"] = number("max_fisher_norm", self.max_fisher_norm, above=0)
+            if self.constraint_norm:
+                raise ValueError(
+                    "constraint_norm normalises the step and max_fisher_norm clips it: "
+                    "give only one of them"
+                )
+        self._check_choices()
+        for name, value in cleaned.items():
+            object.__setattr__(self, name, value)
+
+    def _check_choices(self) -> None:
+        dtype, group = self.matmul_dtype, self.process_group
+        for name, valid, expected in (
+            ("loss_reduction", self.loss_reduction in ("mean", "sum"), "'mean' or 'sum'"),
+            (
+                "likelihood",
+                callable(self.likelihood) or self.likelihood in (None, *LIKELIHOODS),
+                f"None, a callable or one of {LIKELIHOODS}",
+            ),
+            (
+                "matmul_dtype",
+                dtype in (None, torch.bfloat16, torch.float16, torch.float32, torch.float64),
+                "None or a floating-point torch.dtype",
+            ),
+            (
+                "scaler",
+                self.scaler is None or hasattr(self.scaler, "get_scale"),
+                "None or a GradScaler",
+            ),
+            (
+                "process_group",
+                group is None or group is False or hasattr(group, "rank"),
+                "None, False or a process group that holds this rank",
+            ),
+        ):
+            if not valid:
+                raise ValueError(f"{name} must be {expected}, not {getattr(self, name)!r}")
+
+
+def number(
+    name: str,
+    value: Any,
+    *,
+    above: float | None = None,
+    below: float = math.inf,
+    at_most: float = math.inf,
+) -> float:
+    """A finite, non-negative float within the given bounds."""
+    if isinstance(value, Tensor) and value.numel() == 1:
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    value = float(value)
+    if not (0 <= value < below and value <= at_most and (above is None or value > above)):
+        low = "[0" if above is None else f"({above}"
+        high = f"{at_most}]" if at_most < below else f"{below})"
+        raise ValueError(f"{name} must be finite and lie in {low}, {high}, not {value}")
+    return float(value)
+
+
+def integer(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
+    return int(value)
+
+
+def _patterns(name: str, given: Any) -> tuple[Pattern, ...]:
+    single = isinstance(given, nn.Module | type | str) or not isinstance(given, Iterable)
+    patterns = (given,) if single else tuple(given)
+    for pattern in patterns:
+        if not isinstance(pattern, nn.Module | type | str):
+            raise TypeError(
+                f"{name} takes modules, module types and name globs, not {type(pattern).__name__}"
+            )
+    return patterns
+
+
+def known(options: Any, declared: type) -> dict[str, Any]:
+    """The options, if all of them are keys of the TypedDict `declared`."""
+    if unknown := sorted(set(options) - set(declared.__annotations__)):
+        raise TypeError(
+            f"unknown option {', '.join(unknown)}. "
+            f"The options are {', '.join(declared.__annotations__)}"
+        )
+    return dict(options)
+
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def spelled_out(declared: type) -> Callable[[Function], Function]:
+    """Shows each key of `**options`, with its type and default, to help() and inspect."""
+
+    def decorate(function: Function) -> Function:
+        signature = inspect.signature(function)
+        *named, _ = signature.parameters.values()
+        keyword = inspect.Parameter.KEYWORD_ONLY
+        options = [
+            inspect.Parameter(name, keyword, default=getattr(Settings, name), annotation=annotation)
+            for name, annotation in declared.__annotations__.items()
+        ]
+        function.__signature__ = signature.replace(parameters=named + options)  # type: ignore[attr-defined]
+        return function
+
+    return decorate

@@ -1,0 +1,368 @@
+"""The preconditioners: thin fronts that rewrite `.grad` with an estimator's curvature."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Generic, Self, TypeVar, Unpack
+
+import torch
+from torch import Tensor, nn
+
+from ekfac import checkpoint
+from ekfac.block import Block
+from ekfac.curvature import Curvature, refuse_sua_with_bias, snapshot
+from ekfac.distributed import local
+from ekfac.estimator import Estimator
+from ekfac.layers.attention import Projection
+from ekfac.linalg import Decomposer, working_dtype
+from ekfac.matrices import rewrite
+from ekfac.options import Options, Settings, known, spelled_out
+from ekfac.refresh import warn_of_failures
+from ekfac.states.base import BaseState
+from ekfac.states.ekfac import EKFACState
+from ekfac.states.kfac import KFACState
+from ekfac.summary import Summary, summarise
+from ekfac.track import Track
+
+Value = TypeVar("Value")
+
+
+class _Option(Generic[Value]):
+    """An option as an attribute. An assignment is checked, or refused if it cannot work."""
+
+    def __init__(self, assignable: bool = True) -> None:
+        self._assignable = assignable
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: "BaseKFAC | None", owner: type) -> Value:
+        return self if instance is None else getattr(instance._estimator.settings, self._name)  # type: ignore[return-value]
+
+    def __set__(self, instance: "BaseKFAC", value: Value) -> None:
+        if not self._assignable:
+            raise AttributeError(f"{self._name} is fixed: make a new preconditioner to change it")
+        instance._change(**{self._name: value})
+
+
+class BaseKFAC:
+    """Records a net's passes, and rewrites its gradients by the method of `state_type`.
+
+    With plain `BaseState` it records and leaves `.grad` as it is. `eps`, `update_freq`, `alpha`
+    and `max_fisher_norm` may be assigned between steps.
+
+    Args:
+        net: The model. It is not changed, apart from hooks.
+        eps: The damping that is added to the Fisher matrix.
+        sua: Treat a convolution's kernel taps as uncorrelated, for a smaller input factor.
+        update_freq: Refresh the decompositions every this many steps.
+        alpha: The weight in running averages. See `KFAC` and `EKFAC`, which differ.
+        constraint_norm: Scale the result to a Fisher norm of 1.
+        state_type: The method: a subclass of `BaseState`.
+
+    Keyword Args:
+        stats_freq (int): Take running statistics only every this many steps. Default 1.
+        max_fisher_norm (float | None): Clip the result to this Fisher norm.
+        likelihood (str | Callable | None): Use the model's own Fisher, not the empirical one:
+            `"categorical"`, `"bernoulli"`, `"gaussian"`, or a callable from the net's output to
+            a summed loss on sampled targets.
+        loss_reduction (str): `"mean"` (default) or `"sum"`: how the loss treats the examples.
+        batch_first (bool): Whether `Linear` finds the examples on the first axis (default) or
+            the second, in input of three or more axes.
+        skip (Iterable): Modules, module types or name globs to leave alone.
+        include (Iterable): The same forms, to opt in embeddings and norm layers.
+        max_factor_dim (int): A wider factor keeps only its diagonal. Default 8192.
+        matmul_dtype (torch.dtype | None): The precision of the products with the gradient.
+            Factors and decompositions stay in float32 or better.
+        scaler (GradScaler | None): The loop's scaler. Call its `unscale_` before `step()`.
+        process_group (ProcessGroup | False | None): The ranks that share the batch. None is
+            the default group, if there is one at the first step. False is no communication.
+
+    Attributes:
+        track: Whether passes are recorded: `track.enable()`, `track.disable()`, `with track():`.
+        state_storage: Each layer's state, by module. Attention's are under
+            `(module, "query")`, `(module, "key")`, `(module, "value")` and `module.out_proj`.
+    """
+
+    eps = _Option[float]()
+    update_freq = _Option[int]()
+    alpha = _Option[float]()
+    max_fisher_norm = _Option[float | None]()
+    stats_freq = _Option[int](assignable=False)
+    constraint_norm = _Option[bool]()
+    sua = _Option[bool](assignable=False)
+
+    @spelled_out(Options)
+    def __init__(
+        self,
+        net: nn.Module,
+        eps: float = 0.1,
+        sua: bool = False,
+        update_freq: int = 1,
+        alpha: float = 1.0,
+        constraint_norm: bool = False,
+        state_type: type[BaseState] = BaseState,
+        **options: Unpack[Options],
+    ) -> None:
+        if not (isinstance(state_type, type) and issubclass(state_type, BaseState)):
+            raise TypeError(f"state_type must be a subclass of BaseState, not {state_type!r}")
+        given = known(options, Options) | self._method_options()
+        settings = Settings(eps, sua, update_freq, alpha, constraint_norm, **given)
+        estimator = Estimator(net, settings, state_type)
+        if not estimator.blocks:
+            estimator.recorder.close()
+            raise ValueError(
+                "net has no supported layer to precondition. It needs a Linear, convolution or "
+                "attention layer that skip= leaves, or a layer that include= names"
+            )
+        self._estimator = estimator
+        self.track = Track(estimator)
+        self.state_storage: dict[Any, BaseState] = {
+            (layer.module, layer.role)
+            if isinstance(layer, Projection) and layer.module is layer._host
+            else layer.module: state
+            for block, state in estimator.states.items()
+            for layer in block.layers + block.lookups
+        }
+
+    def _method_options(self) -> dict[str, Any]:
+        return {}
+
+    def _change(self, **options: Any) -> None:
+        self._estimator.change(**options)
+
+    def step(
+        self, update_stats: bool = True, update_params: bool = True, force: bool = False
+    ) -> None:
+        """Rewrites `.grad` in place. Call it between `backward()` and the optimiser's step.
+
+        If a gradient or a statistic is not finite, nothing changes.
+
+        Args:
+            update_stats: Take in the recorded passes, and advance the step counter.
+            update_params: Rewrite the gradients.
+            force: Refresh now if this step was recorded, and otherwise on the next.
+        """
+        if not (update_stats or update_params or force):
+            return
+        with self._estimator.step(update_stats, force) as step:
+            if step is None:
+                return
+            weight = step.table_weight if update_stats else 0
+            if update_params:
+                self._precondition(step.blocks, step.gradients, weight)
+            else:
+                self._estimator.observe(step, weight)
+
+    def calc_grad(self, grads: Iterable[Tensor | None]) -> list[Any]:
+        """Preconditioned copies of `grads`, given in `net.parameters()` order. No state changes.
+
+        Norm control applies as in `step()`. An entry may be None, and stays so.
+        """
+        estimator, given = self._estimator, list(grads)
+        named = list(estimator.net.named_parameters())
+        if len(given) != len(named):
+            raise ValueError(
+                f"grads has {len(given)} entries, but net.parameters() has {len(named)}: "
+                "give one for each, with None where there is no gradient"
+            )
+        copies: dict[Tensor, Tensor] = {}
+        for (name, parameter), grad in zip(named, given, strict=True):
+            if grad is not None and grad.shape != parameter.shape:
+                raise ValueError(
+                    f"grads has shape {tuple(grad.shape)} for {name!r}, which has shape "
+                    f"{tuple(parameter.shape)}"
+                )
+            if grad is not None:
+                copies[parameter] = grad.detach().clone()
+        blocks = [block for block in estimator.follow_model() if block.weight in copies]
+        estimator.warn_of_unready(blocks, copies)
+        with torch.no_grad(), estimator.full_precision():
+            self._precondition([b for b in blocks if estimator.states[b]._ready], copies, 0)
+        return [copies.get(parameter) for _, parameter in named]
+
+    def _precondition(
+        self, blocks: list[Block], gradients: dict[Tensor, Tensor], weight: float
+    ) -> None:
+        settings, states = self._estimator.settings, self._estimator.states
+        limit = 1.0 if settings.constraint_norm else settings.max_fisher_norm
+        if limit is None:
+            rewrite(blocks, gradients, lambda block, matrix: states[block]._advance(matrix, weight))
+            return
+
+        # Half precision could overflow before the results are scaled down.
+        wide = {
+            parameter: gradients[parameter].to(working_dtype(gradients[parameter].dtype))
+            for block in blocks
+            for parameter in (block.weight, block.bias)
+            if parameter in gradients
+        }
+        products: dict[Block, Tensor] = {}
+
+        def solve(block: Block, matrix: Tensor) -> Tensor | None:
+            result = states[block]._advance(matrix, weight)
+            if result is not None:
+                products[block] = states[block].shape.inner(matrix, result)
+            return result
+
+        rewrite(blocks, wide, solve)
+        if not products:
+            return
+        device = next(iter(products.values())).device
+        squared_norm = torch.stack([product.to(device) for product in products.values()]).sum()
+        scale = torch.where(squared_norm > 0, limit * squared_norm.rsqrt(), 1)
+        if not settings.constraint_norm:
+            scale.clamp_(max=1)
+        for parameter in {p for block in products for p in (block.weight, block.bias) if p in wide}:
+            result = local(wide[parameter])
+            local(gradients[parameter]).copy_(result.mul_(scale.to(result.device)))
+
+    def summary(self) -> Summary:
+        """Each layer's factor sizes and bytes, and each parameter left alone, with the reason."""
+        return summarise(self._estimator)
+
+    def curvature(self) -> Curvature:
+        """A snapshot of the present estimate of the Fisher matrix, without damping."""
+        estimator = self._estimator
+        refuse_sua_with_bias(estimator.blocks)
+        spectra = {}
+        with torch.no_grad(), estimator.full_precision():
+            for block in estimator.follow_model():
+                if estimator.states[block]._ready:
+                    decomposer = Decomposer()
+                    spectra[block] = estimator.states[block]._fisher(decomposer)
+                    warn_of_failures([block.name] * decomposer.failed)
+        return snapshot(estimator.net, spectra, self.summary().skipped)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the state, as plain data. It is the same on every rank."""
+        return checkpoint.save(self._estimator)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Resumes, with the saved `eps`, `update_freq`, `alpha` and `max_fisher_norm`.
+
+        Raises:
+            ValueError: If the state does not fit. Nothing has been changed then.
+        """
+        checkpoint.load(self._estimator, state_dict)
+
+    def reset(self) -> None:
+        """Forgets all statistics, and counts steps from 0 again."""
+        self._estimator.reset()
+
+    def close(self) -> None:
+        """Removes the hooks. So does leaving a `with` block, or dropping the last reference."""
+        self._estimator.recorder.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class KFAC(BaseKFAC):
+    """K-FAC (Martens and Grosse 2015; Grosse and Martens 2016).
+
+    With input factor A, output factor G, T positions and λ = eps / T, the gradient W becomes
+
+        (G + √λ / π I)⁻¹ W (A + √λ π I)⁻¹ / T
+
+    `alpha`, in (0, 1], weighs the **new** batch in the running factors. A new `eps` takes
+    effect at the next refresh. The other arguments are those of `BaseKFAC`.
+
+    Args:
+        pi: Balance the damping by the factors' mean eigenvalues. Otherwise π is 1.
+
+    Examples:
+        >>> net = torch.nn.Linear(4, 2)
+        >>> preconditioner = KFAC(net, 0.1, update_freq=10)
+        >>> net(torch.randn(8, 4)).square().mean().backward()
+        >>> preconditioner.step()
+        >>> preconditioner.state_storage[net].xxt.shape
+        torch.Size([5, 5])
+    """
+
+    pi = _Option[bool]()
+
+    @spelled_out(Options)
+    def __init__(
+        self,
+        net: nn.Module,
+        eps: float = 0.1,
+        sua: bool = False,
+        update_freq: int = 1,
+        alpha: float = 1.0,
+        constraint_norm: bool = False,
+        *,
+        pi: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        self._pi = pi
+        given = known(options, Options)
+        super().__init__(net, eps, sua, update_freq, alpha, constraint_norm, KFACState, **given)
+
+    def _method_options(self) -> dict[str, Any]:
+        return {"pi": self._pi}
+
+
+class EKFAC(BaseKFAC):
+    """Eigenvalue-corrected K-FAC (George et al. 2018).
+
+    With Qa and Qg the factors' eigenvectors, and S the mean square of the examples' gradients
+    in that basis, the gradient W becomes
+
+        Qg [(Qgᵀ W Qa) / (S + eps)] Qaᵀ
+
+    The other arguments are those of `BaseKFAC`.
+
+    Args:
+        ra: Take S as a running average of the batch's squared gradient, which is cheaper.
+        alpha: With `ra=True`, the weight of the **old** average, in [0, 1]: the opposite of
+            `KFAC`'s. None means 0.75. With `ra=False` it must be None or 1.
+
+    Examples:
+        >>> net = torch.nn.Linear(4, 2)
+        >>> preconditioner = EKFAC(net, 0.1, update_freq=100)
+        >>> net(torch.randn(8, 4)).square().mean().backward()
+        >>> preconditioner.step()
+        >>> preconditioner.state_storage[net].m2.shape
+        torch.Size([2, 5])
+    """
+
+    ra = _Option[bool](assignable=False)
+
+    @spelled_out(Options)
+    def __init__(
+        self,
+        net: nn.Module,
+        eps: float = 0.1,
+        sua: bool = False,
+        update_freq: int = 1,
+        alpha: float | None = None,
+        constraint_norm: bool = False,
+        *,
+        ra: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        self._ra = ra
+        # A bool in fourth place is the likelier mistake, so it is the one to report.
+        Settings(update_freq=update_freq)
+        alpha, given = self._resolve(alpha), known(options, Options)
+        super().__init__(net, eps, sua, update_freq, alpha, constraint_norm, EKFACState, **given)
+
+    def _method_options(self) -> dict[str, Any]:
+        return {"ra": self._ra}
+
+    def _change(self, **options: Any) -> None:
+        if "alpha" in options:
+            options["alpha"] = self._resolve(options["alpha"])
+        super()._change(**options)
+
+    def _resolve(self, alpha: float | None) -> float:
+        if alpha is None:
+            return 0.75 if self._ra else 1.0
+        if not self._ra and alpha != 1:
+            raise ValueError(
+                f"alpha={alpha} weighs a running average, which EKFAC keeps only with ra=True: "
+                "pass ra=True, or leave alpha out"
+            )
+        return alpha

@@ -1,0 +1,64 @@
+"""Matrix products, sent to the fastest exact kernel that the device has."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# Below this many multiplications, setting up a convolution costs more than it saves.
+_LEAST_WORK = 2**23
+
+
+def cpu_capabilities() -> dict[str, object]:
+    """What torch knows of the processor. Older releases do not say."""
+    return dict(getattr(torch.cpu, "get_capabilities", dict)())
+
+
+# MKL keeps its AVX-512 kernels for Intel processors and oneDNN does not, so on AMD's a
+# product is about twice as fast when it is phrased as a 1x1 convolution. The choice is
+# a rule and not a timing trial, because a resumed run must round the same way.
+_CONVOLUTION_IS_FASTER = (
+    torch.backends.mkl.is_available()
+    and torch.backends.mkldnn.is_available()
+    and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and "AMD" in str(cpu_capabilities().get("cpu_name"))
+)
+
+
+def matmul(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right`, for operands of two or more axes."""
+    rows, inner, columns = left.shape[-2], left.shape[-1], right.shape[-1]
+    if not (
+        _CONVOLUTION_IS_FASTER
+        and rows * inner * columns >= _LEAST_WORK
+        and left.is_cpu
+        and left.dtype == torch.float32
+        and left.numel() == rows * inner
+        and right.numel() == inner * columns
+    ):
+        return left @ right
+    product = _convolve(left.reshape(rows, inner), right.reshape(inner, columns))
+    return product[(None,) * (max(left.ndim, right.ndim) - 2)]
+
+
+def _convolve(left: Tensor, right: Tensor) -> Tensor:
+    """Picks the convolution that reads both matrices in the order they are stored."""
+    # Dilation does nothing to a 1x1 kernel, but keeps one-thread runs on oneDNN.
+    if left.stride(1) != 1:
+        shape = (left.shape[0], right.shape[1], 1, 1)
+        kernel = torch.nn.grad.conv2d_weight(_image(right), shape, _image(left.T), dilation=2)
+        return kernel.flatten(1)
+    if right.stride(0) == 1:
+        image = F.conv2d(_image(left), right.T[:, :, None, None], dilation=2)
+    else:
+        image = F.conv_transpose2d(_image(left), right[:, :, None, None], dilation=2)
+    return image[0, :, :, 0].T
+
+
+def _image(matrix: Tensor) -> Tensor:
+    """(pixels, channels) as a channels-last image that is one pixel wide."""
+    return matrix.contiguous().view(1, len(matrix), 1, -1).permute(0, 3, 1, 2)
+
+
+def gram(rows: Tensor, diagonal: bool = False) -> Tensor:
+    """The sum of the outer products of (..., row, feature), or only its diagonal."""
+    return rows.square().sum(-2) if diagonal else matmul(rows.mT, rows)

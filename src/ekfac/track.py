@@ -1,0 +1,35 @@
+"""The switch that says whether passes are recorded."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ekfac.estimator import Estimator
+
+
+class Track:
+    """`enable()`, `disable()`, and `with track():` to turn it on for a block. It starts on."""
+
+    def __init__(self, estimator: Estimator) -> None:
+        self._estimator = estimator
+
+    def enable(self) -> None:
+        self._set(True)
+
+    def disable(self) -> None:
+        self._set(False)
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        before = bool(self)
+        self._set(True)
+        try:
+            yield
+        finally:
+            self._set(before)
+
+    def __bool__(self) -> bool:
+        return self._estimator.tracking
+
+    def _set(self, tracking: bool) -> None:
+        self._estimator.tracking = tracking
+        self._estimator.plan()
