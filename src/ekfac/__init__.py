@@ -3,7 +3,9 @@
 The names in `__all__`, here and in `ekfac.optim` and `ekfac.integrations.*`, are the public API.
 """
 
+from ekfac import optim
 from ekfac.curvature import Curvature
+from ekfac.fit import fit
 from ekfac.layers.base import Layer
 from ekfac.layers.registry import register_layer
 from ekfac.preconditioner import EKFAC, KFAC, BaseKFAC
@@ -20,5 +22,7 @@ __all__ = [
     "EKFACState",
     "KFACState",
     "Layer",
+    "fit",
+    "optim",
     "register_layer",
 ]

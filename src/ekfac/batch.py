@@ -1,7 +1,7 @@
 """The statistics of one block's recorded calls, computed a few examples at a time."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from ekfac.block import Block
 from ekfac.capture.ledger import Call, Pass
 from ekfac.factor import diagonal_of
 from ekfac.layers.base import Layer
-from ekfac.linalg import working_dtype
+from ekfac.linalg import headroom, working_dtype
 from ekfac.products import matmul
 
 # Elements in a chunk's largest temporary: near the cache's size on a CPU, and enough to
@@ -123,11 +123,6 @@ class Batch:
         rows = [len(piece.gy) * self._positions(piece) for piece in self._pieces]
         inputs = (p.layer._input_count(p.x, n) for p, n in zip(self._pieces, rows, strict=True))
         return sum(rows), sum(inputs)
-
-    def _tensors(self) -> tuple[list[Tensor], list[Tensor]]:
-        """The inputs and the output gradients."""
-        pieces = self._pieces + self._lookups
-        return [p.x for p in pieces if p.x.is_floating_point()], [p.gy for p in pieces]
 
     def _input_gram(self) -> Tensor:
         shape = self._shape
@@ -267,6 +262,13 @@ class Batch:
 
     def _zeros(self, *sizes: int) -> Tensor:
         return torch.zeros(sizes, **self._like)
+
+
+def all_finite(batches: Iterable[Batch], gain: float) -> bool:
+    """Whether every statistic will be finite, so that none has to be computed and undone."""
+    pieces = [piece for batch in batches for piece in batch._pieces + batch._lookups]
+    inputs = (piece.x for piece in pieces if piece.x.is_floating_point())
+    return headroom(inputs, (piece.gy for piece in pieces), gain=gain)
 
 
 def merge_lookups(measured: dict[str, Tensor]) -> dict[str, Tensor]:

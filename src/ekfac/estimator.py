@@ -1,7 +1,7 @@
 """The running estimate of a net's curvature, on which every front class is built."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, fields, replace
 from functools import partial
@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ekfac.batch import Batch, Counts
+from ekfac.batch import Batch, Counts, all_finite
 from ekfac.block import Block
 from ekfac.capture.ledger import Ledger
 from ekfac.capture.recorder import REENTRANT, Recorder
 from ekfac.discovery import discover, unwrap
 from ekfac.distributed import Team, local, refuse_fsdp1
-from ekfac.likelihood import new_seed, sampled_loss
+from ekfac.likelihood import Sampler
 from ekfac.linalg import headroom, working_dtype
 from ekfac.matrices import rewrite
-from ekfac.options import Likelihood, Settings
+from ekfac.options import Settings
 from ekfac.refresh import learn, warn_of_failures
 from ekfac.schedule import Schedule
 from ekfac.states.base import BaseState
@@ -32,24 +32,6 @@ class Step:
     gradients: dict[Tensor, Tensor]  # by parameter
     blocks: list[Block]  # those that have a gradient and can solve
     table_weight: float  # turns a squared gradient into N times that of the mean loss; or 0
-
-
-class Sampler:
-    """Draws targets from its own random stream, which leaves the model's dropout as it was."""
-
-    def __init__(self, likelihood: Likelihood | None) -> None:
-        self.likelihood = likelihood
-        self.seed = new_seed() if isinstance(likelihood, str) else 0
-        self.ledger = Ledger()
-        self.device = torch.device("cpu")
-
-    def __call__(self, output: Any) -> Tensor:
-        assert self.likelihood is not None
-        self.ledger.forget_cleared()
-        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        rank = torch.distributed.get_rank() if distributed else 0
-        seed = hash((self.seed, rank, len(self.ledger.passes))) % 2**63
-        return sampled_loss(self.likelihood, output, torch.Generator(self.device).manual_seed(seed))
 
 
 class Estimator:
@@ -69,8 +51,9 @@ class Estimator:
         self.steps = 0
         self.overdue = set(self.blocks)  # those that missed a refresh, or never had one
         self.tracking = True
+        self.frozen = False  # by SGLD, after its burn-in
+        self.device = torch.device("cpu")
         self.team: Team | None = None
-        self._recording: set[Block] = set()
         self._warned: set[str] = set()
         self.states = {
             block: (state_type._for_elementwise() if block.layers[0]._elementwise else state_type)()
@@ -79,7 +62,7 @@ class Estimator:
         # The hooks go on last, so that an error above leaves none behind.
         sample = None if settings.likelihood is None else self.sampler
         self.recorder = Recorder(self.net, self.blocks, sample)
-        self.ledger = self.sampler.ledger = self.recorder.ledger
+        self.ledger = self.recorder.ledger
         for block, state in self.states.items():
             state.settings = settings
             state._latest = partial(_latest_call, self.ledger, block, settings)
@@ -89,6 +72,14 @@ class Estimator:
     def __del__(self) -> None:
         if hasattr(self, "recorder"):
             self.recorder.close()
+
+    def require_layers(self) -> None:
+        if not self.blocks:
+            self.recorder.close()
+            raise ValueError(
+                "net has no supported layer. It needs a Linear, convolution or attention layer "
+                "that skip= leaves, or a layer that include= names"
+            )
 
     def change(self, **options: Any) -> None:
         self.settings = replace(self.settings, **options)
@@ -117,7 +108,7 @@ class Estimator:
                 state.shape = shape
             weight = block.weight
             state._move(weight.device, working_dtype(weight.dtype))
-            self.sampler.device = weight.device
+            self.device = weight.device
             if not block.objection:
                 active.append(block)
         return active
@@ -125,20 +116,20 @@ class Estimator:
     def plan(self) -> None:
         """Tells the hooks what the coming step needs."""
         stats_step = self.schedule.measures(self.steps, self.settings)
-        due = self._due()
-        self._recording = {
+        due, tracking = self._due(), self.tracking and not self.frozen
+        recording = {
             block
             for block, state in self.states.items()
-            if self.tracking
+            if tracking
             and block.enabled
             and not block.refusal
             and (block in due or state.wants_statistics(stats_step))
         }
         # Any layer may be the first one called, which tells the others the batch's size.
-        counting = any(block.objection is None for block in self._recording) or (
-            self.tracking and any(state._counts_examples for state in self.states.values())
+        counting = any(block.objection is None for block in recording) or (
+            tracking and any(state._counts_examples for state in self.states.values())
         )
-        self.recorder.plan(self._recording, counting)
+        self.recorder.plan(recording, counting)
 
     def _due(self) -> set[Block]:
         refreshes = self.schedule.refreshes(self.steps, self.settings)
@@ -147,7 +138,7 @@ class Estimator:
     @contextmanager
     def step(self, update_stats: bool = True, force: bool = False) -> Iterator[Step | None]:
         """Takes in the recorded passes. Yields None if there is no gradient, or a bad batch."""
-        with torch.no_grad(), self.full_precision():
+        with self.full_precision():
             try:
                 step = self._take_step(update_stats, force)
             finally:
@@ -156,15 +147,17 @@ class Estimator:
             yield step
 
     def full_precision(self) -> ExitStack:
+        """Turns off autograd and autocast, which the caller may have on."""
         stack = ExitStack()
-        for device_type in {"cpu", self.sampler.device.type}:
+        stack.enter_context(torch.no_grad())
+        for device_type in {"cpu", self.device.type}:
             if torch.amp.is_autocast_available(device_type):
                 stack.enter_context(torch.autocast(device_type, enabled=False))
         return stack
 
     def _take_step(self, update_stats: bool, force: bool) -> Step | None:
         active = self.follow_model()
-        team = self._join()
+        team = self.join()
         gradients = {p: p.grad for p in self.net.parameters() if p.grad is not None}
         self.ledger.forget_cleared()
         shared: dict[Any, Tensor] = {}
@@ -174,13 +167,13 @@ class Estimator:
             if update_stats and self._is_usable(block)
         }
 
-        # One small collective settles everything that the ranks must decide alike.
-        mine = [not self._is_finite(gradients, batches), self._lacks_samples(batches), force]
-        mine += [len(gradients), self.ledger.examples]
-        for block in self.blocks:
-            counts = batches[block]._local_counts() if block in batches else (0, 0)
-            mine += [*counts, block.refusal is not None]
-        bad, unsampled, forced, present, examples, *per_block = team.add_numbers(mine)
+        finite = finite_gradients(gradients.values()) and all_finite(
+            batches.values(), max(self.ledger.examples, 1)
+        )
+        (bad, unsampled, forced, present, examples), counts = self.pool_counts(
+            [not finite, self._lacks_samples(batches), force, len(gradients), self.ledger.examples],
+            {block: batch._local_counts() for block, batch in batches.items()},
+        )
         if unsampled:
             raise RuntimeError(
                 "likelihood= draws its targets when the net itself is called, and a layer ran "
@@ -191,14 +184,9 @@ class Estimator:
 
         gain = _gain(self.settings, examples / team.size)
         measured = {}
-        for index, block in enumerate(self.blocks):
-            rows, input_rows, refused = per_block[3 * index : 3 * index + 3]
-            if refused:
-                block.refusal = block.refusal or "it is not a plain linear map on another rank"
-            elif rows and examples and block in active:
-                batch = batches.get(block) or Batch(block, [], shared)
-                batch._counts, batch._gain = Counts(examples, rows, input_rows), gain
-                measured[block] = batch
+        for block, (rows, input_rows) in counts.items() if examples else ():
+            batch = measured[block] = batches.get(block) or Batch(block, [], shared)
+            batch._counts, batch._gain = Counts(examples, rows, input_rows), gain
         due = set(self.blocks) if forced else self._due()
         failed = learn(team, self.states, measured, due)
         if update_stats:
@@ -226,7 +214,26 @@ class Estimator:
         if weight and self.settings.ra:
             rewrite(step.blocks, step.gradients, show)
 
-    def _join(self) -> Team:
+    def pool_counts(
+        self, numbers: list[float], counts: Mapping[Block, Sequence[int]]
+    ) -> tuple[Sequence[float], dict[Block, Sequence[float]]]:
+        """Settles all that the ranks must decide alike, in one small collective.
+
+        Returns the sums of `numbers`, and of the row counts of each block that has rows.
+        """
+        mine = list(numbers)
+        for block in self.blocks:
+            mine += [*counts.get(block, (0, 0)), block.refusal is not None]
+        totals = self.join().add_numbers(mine)
+        pooled = {}
+        for block, start in zip(self.blocks, range(len(numbers), len(mine), 3), strict=True):
+            if totals[start + 2]:
+                block.refusal = block.refusal or "it is not a plain linear map on another rank"
+            elif totals[start]:
+                pooled[block] = totals[start : start + 2]
+        return totals[: len(numbers)], pooled
+
+    def join(self) -> Team:
         """Finds the other ranks at the first step, since trainers make the group late."""
         if self.team is None:
             refuse_fsdp1(self.net)
@@ -248,10 +255,6 @@ class Estimator:
                 "statistics are dropped. Give the layer a clone"
             )
         return bool(calls) and all(call.intact for call in calls)
-
-    def _is_finite(self, gradients: dict[Tensor, Tensor], batches: dict[Block, Batch]) -> bool:
-        tensors = [g.coalesce().values() if g.is_sparse else local(g) for g in gradients.values()]
-        return headroom(tensors) and all_finite(batches.values(), max(self.ledger.examples, 1))
 
     def _lacks_samples(self, batches: dict[Block, Batch]) -> bool:
         return self.settings.likelihood is not None and any(
@@ -277,14 +280,8 @@ class Estimator:
             warnings.warn(message, stacklevel=2)
 
 
-def all_finite(batches: Any, gain: float) -> bool:
-    """Whether no statistic can fail to be finite. Nothing has to be computed and undone."""
-    inputs, outputs = [], []
-    for batch in batches:
-        x, gy = batch._tensors()
-        inputs += x
-        outputs += gy
-    return headroom(inputs, outputs, gain=gain)
+def finite_gradients(gradients: Iterable[Tensor]) -> bool:
+    return headroom(g.coalesce().values() if g.is_sparse else local(g) for g in gradients)
 
 
 def describe(settings: Settings, blocks: list[Block]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from ekfac.linalg import working_dtype
@@ -20,16 +21,28 @@ def new_seed() -> int:
     return int(torch.randint(2**31, (), device="cpu"))
 
 
+def generator_for(seed: int, device: torch.device, passes: int = 0) -> torch.Generator:
+    """A stream for one rank. It is apart from the global one, so dropout stays as it was."""
+    rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+    return torch.Generator(device).manual_seed(hash((seed, rank, passes)) % 2**63)
+
+
+class Sampler:
+    """Makes the sampled loss of each forward pass of a training run."""
+
+    def __init__(self, likelihood: Likelihood | None) -> None:
+        self.likelihood = likelihood
+        self.seed = new_seed() if isinstance(likelihood, str) else 0  # advances with each step
+
+    def __call__(self, output: Any, device: torch.device, passes: int) -> Tensor:
+        assert self.likelihood is not None
+        return sampled_loss(self.likelihood, output, generator_for(self.seed, device, passes))
+
+
 def sampled_loss(likelihood: Likelihood, output: Any, generator: torch.Generator) -> Tensor:
     """A loss with the gradient of the summed negative log-likelihood of sampled targets."""
     if callable(likelihood):
-        loss = likelihood(output)
-        if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
-            raise ValueError(
-                "likelihood must return a summed loss of shape () that depends on the net's "
-                f"output, but it returned {_describe(loss)}"
-            )
-        return loss
+        return checked_loss(likelihood(output), "likelihood")
     prediction = prediction_of(likelihood, output)
     with torch.no_grad():
         mean = prediction.to(working_dtype(prediction.dtype))
@@ -51,13 +64,23 @@ def sampled_loss(likelihood: Likelihood, output: Any, generator: torch.Generator
     return (prediction * residual).sum()
 
 
+def checked_loss(loss: Any, source: str) -> Tensor:
+    if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
+        raise ValueError(
+            f"{source} must return a loss of shape () that depends on trainable parameters, "
+            f"but it returned {_describe(loss)}"
+        )
+    return loss
+
+
 def prediction_of(likelihood: str, output: Any) -> Tensor:
     prediction = getattr(output, "logits", output)
     if not (
         isinstance(prediction, Tensor)
         and prediction.is_floating_point()
         and prediction.requires_grad
-        and (likelihood != "categorical" or (prediction.ndim > 0 and prediction.shape[-1] > 1))
+        and prediction.ndim > 0
+        and (likelihood != "categorical" or (prediction.ndim > 1 and prediction.shape[-1] > 1))
     ):
         raise ValueError(
             f"likelihood={likelihood!r} expects differentiable {_EXPECTED[likelihood]}, as a "

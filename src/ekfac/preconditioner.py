@@ -107,12 +107,7 @@ class BaseKFAC:
         given = known(options, Options) | self._method_options()
         settings = Settings(eps, sua, update_freq, alpha, constraint_norm, **given)
         estimator = Estimator(net, settings, state_type)
-        if not estimator.blocks:
-            estimator.recorder.close()
-            raise ValueError(
-                "net has no supported layer to precondition. It needs a Linear, convolution or "
-                "attention layer that skip= leaves, or a layer that include= names"
-            )
+        estimator.require_layers()
         self._estimator = estimator
         self.track = Track(estimator)
         self.state_storage: dict[Any, BaseState] = {
@@ -175,7 +170,7 @@ class BaseKFAC:
                 copies[parameter] = grad.detach().clone()
         blocks = [block for block in estimator.follow_model() if block.weight in copies]
         estimator.warn_of_unready(blocks, copies)
-        with torch.no_grad(), estimator.full_precision():
+        with estimator.full_precision():
             self._precondition([b for b in blocks if estimator.states[b]._ready], copies, 0)
         return [copies.get(parameter) for _, parameter in named]
 
@@ -224,7 +219,7 @@ class BaseKFAC:
         estimator = self._estimator
         refuse_sua_with_bias(estimator.blocks)
         spectra = {}
-        with torch.no_grad(), estimator.full_precision():
+        with estimator.full_precision():
             for block in estimator.follow_model():
                 if estimator.states[block]._ready:
                     decomposer = Decomposer()

@@ -1,6 +1,6 @@
 """Turning a net's forward calls into entries of the ledger."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,7 @@ from ekfac.discovery import DATA_PARALLEL
 from ekfac.distributed import is_sharded, managed_by_fsdp2
 from ekfac.layers.attention import Projection
 from ekfac.layers.base import Layer
+from ekfac.likelihood import Sampler
 
 REENTRANT = (
     "likelihood= and fit() need a second backward pass, which reentrant checkpointing forbids: "
@@ -33,7 +34,7 @@ class Recorder:
     """
 
     def __init__(
-        self, net: nn.Module, blocks: list[Block], sample: Callable[[Any], Tensor] | None = None
+        self, net: nn.Module, blocks: list[Block], sample: Sampler | None = None
     ) -> None:
         self.ledger = Ledger()
         self.closed = False
@@ -105,12 +106,11 @@ class Recorder:
         """Starts to gather calls for `differentiate`."""
         self._edges = None if in_backward() else []
 
-    def differentiate(self, make_loss: Callable[[], Tensor], retain_graph: bool) -> list[Call]:
+    def differentiate(self, loss: Tensor, retain_graph: bool) -> list[Call]:
         """Gives the gathered calls a loss's gradient as `sampled`, without touching `.grad`."""
         edges, self._edges = self._edges, None
         if not edges:
             return []
-        loss = make_loss()
         self._sampling = True
         try:
             gradients = torch.autograd.grad(
@@ -133,10 +133,12 @@ class Recorder:
 
     def _after_net(self, module: nn.Module, args: Any, kwargs: Any, output: Any = None) -> None:
         sample = self._sample
-        if output is None or sample is None:  # the forward pass raised
+        if output is None or sample is None or not self._edges:  # None if the forward pass raised
             self._edges = None
-        else:
-            self.differentiate(lambda: sample(output), retain_graph=True)
+            return
+        self.ledger.forget_cleared()
+        device = self._edges[-1][0].block.weight.device
+        self.differentiate(sample(output, device, len(self.ledger.passes)), retain_graph=True)
 
     def _after_layer(
         self, block: Block, layer: Layer, module: nn.Module, args: Any, kwargs: Any, output: Any

@@ -1,0 +1,1 @@
+"""Callbacks for trainers. Each module needs the extra of its name."""

@@ -1,0 +1,54 @@
+"""What the trainers' callbacks have in common."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ekfac.preconditioner import EKFAC, BaseKFAC
+
+
+class Driver:
+    def __init__(self, make: Callable[..., BaseKFAC] = EKFAC, *args: Any, **options: Any) -> None:
+        if not callable(make):
+            raise TypeError(
+                "make must be KFAC, EKFAC or a function from the model to a preconditioner, "
+                f"not {type(make).__name__}: the callback builds it once the model is ready"
+            )
+        self.preconditioner: BaseKFAC | None = None
+        self._make, self._args, self._options = make, args, options
+
+    def _start(self, model: nn.Module, saved: Any) -> None:
+        self._stop()
+        preconditioner = self._make(model, *self._args, **self._options)
+        if saved is not None:
+            preconditioner.load_state_dict(saved)
+        self.preconditioner = preconditioner
+
+    def _stop(self) -> None:
+        if self.preconditioner is not None:
+            self.preconditioner.close()
+
+    def _step(self, optimizer: torch.optim.Optimizer, scaler: Any) -> None:
+        assert self.preconditioner is not None
+        estimator = self.preconditioner._estimator
+        # With several optimisers, only the one that holds the weights may trigger a step.
+        held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        if not any(id(block.weight) in held for block in estimator.blocks):
+            return
+        if scaler is not None:
+            if estimator.settings.scaler is not scaler:
+                estimator.change(scaler=scaler)
+            if any(block.weight.grad is not None for block in estimator.follow_model()):
+                _ensure_unscaled(scaler, optimizer)
+        self.preconditioner.step()
+
+
+def _ensure_unscaled(scaler: Any, optimizer: torch.optim.Optimizer) -> None:
+    """Trainers unscale only in some set-ups, and a scaler has no public way to say if one has."""
+    try:
+        scaler.unscale_(optimizer)
+    except RuntimeError as error:
+        if "already been called" not in str(error):
+            raise

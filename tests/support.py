@@ -1,0 +1,120 @@
+"""Small nets, and twin runs that must agree."""
+
+import copy
+import io
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+from ekfac import EKFAC, KFAC
+
+EPS = 1e-3  # small enough for the curvature to matter
+
+METHODS = {
+    "kfac": partial(KFAC, eps=EPS, update_freq=2),
+    "kfac-running": partial(KFAC, eps=EPS, update_freq=3, alpha=0.4, pi=True),
+    "ekfac": partial(EKFAC, eps=EPS, update_freq=2),
+    "ekfac-ra": partial(EKFAC, eps=EPS, update_freq=3, ra=True),
+}
+every_method = pytest.mark.parametrize("method", METHODS.values(), ids=METHODS)
+
+
+def mlp(activation=nn.Tanh):
+    """No layer is wider than the one after it, so factors have full rank and a unique basis."""
+    return nn.Sequential(
+        nn.Linear(5, 4), activation(), nn.Linear(4, 4), activation(), nn.Linear(4, 3)
+    )
+
+
+def convnet(activation=nn.Tanh):
+    return nn.Sequential(
+        nn.Conv2d(2, 3, 3, padding=1),
+        activation(),
+        nn.Conv2d(3, 2, 2, stride=2),
+        activation(),
+        nn.Flatten(),
+        nn.Linear(8, 3),
+    )
+
+
+def data(*shape, steps=4, seed=1):
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randn(shape, generator=generator) for _ in range(steps)]
+
+
+def loss_of(output):
+    """A mean over examples, with a gradient of full rank."""
+    return (3 * output + 1).sin().sum() / len(output)
+
+
+def backward(net, x):
+    loss_of(net(x)).backward()
+
+
+def gradients(net):
+    return torch.cat([p.grad.flatten() for p in net.parameters() if p.grad is not None])
+
+
+def weights(net):
+    return torch.cat([p.detach().flatten() for p in net.parameters()])
+
+
+def descend(net):
+    with torch.no_grad():
+        for parameter in net.parameters():
+            if parameter.grad is not None:
+                parameter -= 1e-3 * parameter.grad.tanh()
+
+
+def train(net, preconditioner, batches, run=backward):
+    """The preconditioned gradients of every step."""
+    history = []
+    for x in batches:
+        net.zero_grad()
+        run(net, x)
+        preconditioner.step()
+        history.append(gradients(net))
+        descend(net)
+    return torch.cat(history)
+
+
+def close(actual, expected, tolerance=1e-8):
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+def assert_twins(method, net, batches, awkward, plain=backward, twin=None, **options):
+    twin = copy.deepcopy(net) if twin is None else twin
+    close(
+        train(net, method(net, **options), batches, awkward),
+        train(twin, method(twin), batches, plain),
+    )
+
+
+def assert_same_state(first, second):
+    if isinstance(first, dict):
+        assert first.keys() == second.keys()
+        first, second = list(first.values()), [second[key] for key in first]
+    if isinstance(first, list | tuple):
+        for pair in zip(first, second, strict=True):
+            assert_same_state(*pair)
+    elif torch.is_tensor(first):
+        assert first.dtype == second.dtype
+        assert torch.equal(first, second)
+    else:
+        assert first == second
+
+
+def hooks_on(net):
+    return sum(len(m._forward_hooks) + len(m._forward_pre_hooks) for m in net.modules()) + sum(
+        len(p._backward_hooks or ()) + len(p._post_accumulate_grad_hooks or ())
+        for p in net.parameters()
+    )
+
+
+def through_a_file(state):
+    buffer = io.BytesIO()
+    torch.save(state, buffer)
+    buffer.seek(0)
+    return torch.load(buffer, weights_only=True)

@@ -1,0 +1,193 @@
+"""Curvature and fit, against dense matrices."""
+
+import copy
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from oracle import Oracle, as_matrices, eigen, example_gradients, kron, moment, rows_of
+from support import assert_same_state, backward, close, convnet, hooks_on, mlp, through_a_file
+from torch import nn
+from zoo import MAPS, NORMS, inputs_for
+
+from ekfac import EKFAC, KFAC, Curvature, fit
+
+pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
+
+
+def linear_loss(output, g):
+    return (output * g).sum() / len(output)
+
+
+def in_batches(x, y, sizes):
+    return list(zip(x.split(sizes), y.split(sizes), strict=True))
+
+
+def flat(layer, vector):
+    return as_matrices(layer, vector["weight"], vector.get("bias")).flatten()
+
+
+def dense_fisher(layer, x, g, method):
+    blocks = []
+    for rows in rows_of(layer, x, g):
+        A, G = moment(rows.a), moment(rows.g)
+        basis = kron(eigen(G)[1], eigen(A)[1])
+        table = (rows.examples.flatten(1) @ basis).square().mean(0)
+        blocks.append(rows.g.shape[1] * kron(G, A) if method == "kfac" else basis * table @ basis.T)
+    return torch.block_diag(*blocks)
+
+
+def assert_is(curvature, fisher, flatten):
+    v = {name: torch.randn(shape) for name, shape in curvature.shapes.items()}
+    damped = fisher + 0.01 * torch.eye(len(fisher))
+    close(flatten(curvature.matvec(v)), fisher @ flatten(v))
+    close(flatten(curvature.solve(v, 0.01)), torch.linalg.solve(damped, flatten(v)))
+    close(curvature.logdet(0.01), damped.logdet())
+    close(curvature.trace(), fisher.trace())
+    # A sample is the inverse square root applied to the generator's white noise.
+    generator = torch.Generator().manual_seed(3)
+    sample = flatten(curvature.sample(0.01, generator))
+    generator.manual_seed(3)
+    white = {n: torch.randn(shape, generator=generator) for n, shape in curvature.shapes.items()}
+    values, vectors = torch.linalg.eigh(damped)
+    close(sample, vectors * values.rsqrt() @ vectors.T @ flatten(white))
+
+
+@pytest.mark.parametrize("method", ["kfac", "ekfac"])
+@pytest.mark.parametrize("name", MAPS)
+def test_every_operation_on_every_layer(name, method):
+    make, shape = MAPS[name]
+    layer = make()
+    x = inputs_for(layer, shape)
+    g = torch.randn(layer(x).shape)
+    fisher = dense_fisher(layer, x, g, method)
+    loader = in_batches(x, g, [3, 1, 10])
+    fitted = fit(layer, loader, linear_loss, method=method, progress=False, include=layer)
+    assert_is(Curvature.from_state_dict(through_a_file(fitted.state_dict())), fisher, lambda v: flat(layer, v))
+
+    preconditioner = (KFAC if method == "kfac" else EKFAC)(layer, include=layer)
+    linear_loss(layer(x), g).backward()
+    preconditioner.step()
+    snapshot = preconditioner.curvature()
+    backward(layer, x)
+    preconditioner.step()
+    assert_is(snapshot, fisher, lambda v: flat(layer, v))
+
+
+def concatenated(vector):
+    return torch.cat([tensor.flatten() for tensor in vector.values()])
+
+
+@pytest.mark.parametrize("method", ["kfac", "ekfac"])
+@pytest.mark.parametrize("name", NORMS)
+def test_norm_layers(name, method):
+    make, shape = NORMS[name]
+    layer = make().eval()
+    x, g = inputs_for(layer, shape), torch.randn(14, *shape)
+    grads = example_gradients(layer, x, lambda n: (layer(x[n : n + 1]) * g[n]).sum())
+    fisher = concatenated({name: t.square().mean(0) for name, t in grads.items()}).diag()
+    fitted = fit(layer, in_batches(x, g, 5), linear_loss, method=method, progress=False, include=layer)
+    assert_is(fitted, fisher, concatenated)
+
+
+def test_attention_has_the_exact_trace_and_covers_its_parameters():
+    net = nn.TransformerEncoderLayer(4, 2, 4, 0.0, "gelu", batch_first=True)
+    x, g = torch.randn(2, 10, 3, 4)
+    fitted = fit(net, in_batches(x, g, 4), linear_loss, progress=False)
+    assert set(fitted.skipped) == {f"norm{i}.{name}" for i in "12" for name in ("weight", "bias")}
+    grads = example_gradients(net, x, lambda n: (net(x[n : n + 1]) * g[n]).sum())
+    close(fitted.trace(), sum(grads[name].square().sum() for name in fitted.shapes) / 10)
+    v = {name: torch.randn(shape) for name, shape in fitted.shapes.items()}
+    damped = {name: product + 0.1 * v[name] for name, product in fitted.matvec(v).items()}
+    close(fitted.solve(damped, 0.1), v)
+
+
+def test_sua_needs_a_convolution_without_a_bias():
+    layer, x, g = nn.Conv2d(2, 3, 2, bias=False), torch.randn(9, 2, 4, 4), torch.randn(9, 3, 3, 3)
+    fitted = fit(layer, in_batches(x, g, 4), linear_loss, sua=True, progress=False)
+    v = {"weight": torch.randn(3, 2, 2, 2)}
+    expected = Oracle("EKFAC", 0.1).step(*rows_of(layer, x, g, sua=True), v["weight"].flatten(1))
+    close(fitted.solve(v, 0.1)["weight"].flatten(1), expected)
+    net = convnet()
+    with pytest.raises(ValueError, match="layer '0', a convolution with a bias"):
+        fit(net, [], linear_loss, sua=True)
+    assert not hooks_on(net)
+    with pytest.raises(ValueError, match="layer '0', a convolution with a bias"):
+        KFAC(net, sua=True).curvature()
+
+
+@pytest.mark.parametrize("likelihood", [None, "categorical", "gaussian"])
+def test_fit_does_not_depend_on_the_batching_and_leaves_the_net(likelihood):
+    net = nn.Sequential(nn.Embedding(6, 4), nn.BatchNorm1d(3), nn.Dropout(), nn.Linear(4, 6))
+    net[3].weight = net[0].weight
+    net[1].eval()
+    net[3].bias.grad = torch.ones(6)
+    before, x, g = copy.deepcopy(net.state_dict()), torch.randint(6, (40, 3)), torch.randn(40, 3, 6)
+    results = []
+    for sizes in (40, [1, 22, 17]):
+        torch.manual_seed(0)
+        with torch.no_grad():
+            fitted = fit(net, in_batches(x, g, sizes), linear_loss, likelihood=likelihood, progress=False)
+        results.append(fitted.solve(dict(net.named_parameters()), 0.01))
+    close(*results)
+    assert_same_state(net.state_dict(), before)
+    assert [module.training for module in net] == [True, False, True, True]
+    assert net[0].weight.grad is None
+    close(net[3].bias.grad, torch.ones(6), 0)
+    assert not hooks_on(net)
+
+
+def test_mappings_progress_and_a_bad_batch(capsys):
+    class Keywords(nn.Sequential):
+        def forward(self, features, labels):
+            return super().forward(features)
+
+    net, pairs = Keywords(*mlp()), in_batches(torch.randn(20, 5), torch.randint(3, (20,)), 10)
+    loader = [{"features": x, "labels": y} for x, y in [*pairs, (pairs[0][0] * math.nan, pairs[0][1])]]
+    with pytest.warns(RuntimeWarning, match="not finite"):
+        fitted = fit(net, loader, lambda output, batch: F.cross_entropy(output, batch["labels"]))
+    assert "3/3" in capsys.readouterr().err
+    close(fitted.logdet(0.1), fit(nn.Sequential(*net), pairs, F.cross_entropy, progress=False).logdet(0.1))
+
+
+def test_bad_loaders():
+    net, pairs = mlp(), [(torch.randn(8, 5), torch.randn(8, 3))]
+
+    class Once:
+        def __iter__(self, remaining=iter(pairs)):  # noqa: B008
+            return remaining
+
+    for loader, message in [([], "empty"), (iter(pairs), "one-shot"), (Once(), "one-shot")]:
+        with pytest.raises(ValueError, match=message):
+            fit(net, loader, F.mse_loss, progress=False)
+    with pytest.raises(TypeError, match="pairs or mappings"):
+        fit(net, [pairs[0][0]], F.mse_loss, progress=False)
+    with pytest.raises(ValueError, match="method"):
+        fit(net, pairs, F.mse_loss, method="exact")
+    with pytest.raises(ValueError, match=r"shape \(8, 3\)"):
+        fit(net, pairs, torch.sub, progress=False)
+    assert fit(net, iter(pairs), F.mse_loss, method="kfac", progress=False).trace() > 0
+    assert not hooks_on(net)
+
+
+def test_bad_vectors_and_states():
+    net = mlp()
+    with pytest.raises(RuntimeError, match="no layer has statistics"):
+        KFAC(net).curvature()
+    fitted = fit(net, [(torch.randn(8, 5), torch.randn(8, 3))], F.mse_loss, progress=False)
+    v = dict(net.named_parameters()) | {"4.bias": torch.zeros(2)}
+    del v["0.weight"]
+    with pytest.raises(ValueError, match=r"'0.weight' is missing; '4.bias' has shape \(2,\)"):
+        fitted.matvec(v)
+    with pytest.raises(ValueError, match="eps"):
+        fitted.logdet(0)
+    for damage, message in [
+        (lambda state: state.update(version=2), "version 2"),
+        (lambda state: state["layers"].pop("2"), r"2\.weight"),
+        (lambda state: state["layers"]["2"]["values"].fill_(math.inf), "layer '2'"),
+    ]:
+        state = fitted.state_dict()
+        damage(state)
+        with pytest.raises(ValueError, match=message):
+            Curvature.from_state_dict(state)

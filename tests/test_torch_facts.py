@@ -1,0 +1,57 @@
+"""What the package assumes of torch beyond its documented behaviour."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from ekfac.capture.autograd import after_backward, hookable, in_backward, version
+
+
+def test_the_callback_runs_after_every_gradient_has_accumulated():
+    layer, events = nn.Linear(2, 2), []
+    layer.weight.register_hook(lambda _: events.append("before"))
+    layer.weight.register_post_accumulate_grad_hook(lambda _: events.append("accumulated"))
+    output = layer(torch.ones(1, 2))
+    output.register_hook(lambda _: after_backward(lambda: events.append("end")))
+    torch.autograd.grad(output.sum(), layer.weight, retain_graph=True)
+    output.sum().backward()
+    assert events == ["before", "end", "before", "accumulated", "end"]
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_recomputation_runs_in_backward(reentrant):
+    seen = []
+
+    def function(x):
+        seen.append(in_backward())
+        return x.sin()
+
+    checkpoint(function, torch.ones(1, requires_grad=True), use_reentrant=reentrant).backward()
+    assert seen == [False, True]
+
+
+@pytest.mark.parametrize("view", [lambda t: t, lambda t: t.view(3, 2), lambda t: t.T, lambda t: t[0]])
+def test_a_hook_survives_an_in_place_change(view):
+    output, receiver = hookable(view(torch.ones(2, 3, requires_grad=True) * 1))
+    seen, slope = [], torch.randn(output.shape)
+    receiver.register_hook(seen.append)
+    output.mul_(slope).sum().backward()
+    assert torch.equal(seen[0].reshape(slope.shape), slope)
+
+
+def test_a_detached_alias_shares_the_version():
+    tensor = torch.ones(2)
+    alias = tensor.detach()
+    before = version(alias)
+    tensor.add_(1)
+    assert version(alias) != before
+
+
+def test_a_second_unscale_raises_the_message_that_the_callbacks_expect():
+    weight = nn.Parameter(torch.ones(1, dtype=torch.float32))
+    scaler, optimizer = torch.amp.GradScaler("cpu"), torch.optim.SGD([weight])
+    scaler.scale(weight.sum()).backward()
+    scaler.unscale_(optimizer)
+    with pytest.raises(RuntimeError, match="already been called"):
+        scaler.unscale_(optimizer)
