@@ -17,7 +17,7 @@ class Block:
     max_factor_dim: int
     lookups: list[Layer] = field(default_factory=list)  # embeddings tied to this output head
     owns_bias: bool = True
-    enabled: bool = True  # False if the optimiser was not given the weight
+    disabled: str | None = None  # why the optimiser has no use for the block
     sharded: bool = False  # whether FSDP2 holds the weight
     refusal: str | None = None  # why the block was given up, once its calls were seen
     _shapes: dict[tuple[Any, ...], Shape] = field(default_factory=dict)
@@ -36,9 +36,7 @@ class Block:
     @property
     def objection(self) -> str | None:
         """Why the block is left alone at present, if it is."""
-        if not self.enabled:
-            return "the layer's weight is in no parameter group"
-        reason = self.refusal or self.layers[0]._objection()
+        reason = self.disabled or self.refusal or self.layers[0]._objection()
         return reason or (None if self.weight.requires_grad else "the layer's weight is frozen")
 
     @property

@@ -30,7 +30,8 @@ class Step:
     """A step whose gradients are there and are finite."""
 
     gradients: dict[Tensor, Tensor]  # by parameter
-    blocks: list[Block]  # those that have a gradient and can solve
+    active: list[Block]  # the blocks that have a gradient
+    ready: list[Block]  # those of them that can solve
     table_weight: float  # turns a squared gradient into N times that of the mean loss; or 0
 
 
@@ -121,8 +122,7 @@ class Estimator:
             block
             for block, state in self.states.items()
             if tracking
-            and block.enabled
-            and not block.refusal
+            and not (block.disabled or block.refusal)
             and (block in due or state.wants_statistics(stats_step))
         }
         # Any layer may be the first one called, which tells the others the batch's size.
@@ -136,11 +136,21 @@ class Estimator:
         return set(self.blocks) if refreshes else set(self.overdue)
 
     @contextmanager
-    def step(self, update_stats: bool = True, force: bool = False) -> Iterator[Step | None]:
-        """Takes in the recorded passes. Yields None if there is no gradient, or a bad batch."""
+    def step(
+        self,
+        update_stats: bool = True,
+        force: bool = False,
+        parameters: Iterable[Tensor] | None = None,
+    ) -> Iterator[Step | None]:
+        """Takes in the recorded passes. Yields None if there is no gradient, or a bad batch.
+
+        The gradients are those of `parameters`, which by default are the net's.
+        """
+        parameters = self.net.parameters() if parameters is None else parameters
+        gradients = {p: p.grad for p in parameters if p.grad is not None}
         with self.full_precision():
             try:
-                step = self._take_step(update_stats, force)
+                step = self._take_step(gradients, update_stats, force)
             finally:
                 self.ledger.clear()
                 self.plan()
@@ -155,10 +165,9 @@ class Estimator:
                 stack.enter_context(torch.autocast(device_type, enabled=False))
         return stack
 
-    def _take_step(self, update_stats: bool, force: bool) -> Step | None:
+    def _take_step(self, gradients: dict[Tensor, Tensor], update_stats: bool, force: bool) -> Step | None:
         active = self.follow_model()
         team = self.join()
-        gradients = {p: p.grad for p in self.net.parameters() if p.grad is not None}
         self.ledger.forget_cleared()
         shared: dict[Any, Tensor] = {}
         batches = {
@@ -203,7 +212,8 @@ class Estimator:
         weight = examples
         if examples and self.settings.loss_reduction == "sum":
             weight = team.size**2 / examples
-        return Step(gradients, [block for block in blocks if self.states[block]._ready], weight)
+        ready = [block for block in blocks if self.states[block]._ready]
+        return Step(gradients, blocks, ready, weight)
 
     def observe(self, step: Step, weight: float) -> None:
         """Shows the gradients to the states that learn from them, and leaves them as they are."""
@@ -212,7 +222,7 @@ class Estimator:
             self.states[block]._advance(matrix, weight)
 
         if weight and self.settings.ra:
-            rewrite(step.blocks, step.gradients, show)
+            rewrite(step.ready, step.gradients, show)
 
     def pool_counts(
         self, numbers: list[float], counts: Mapping[Block, Sequence[int]]

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from ekfac.products import matmul
+
 
 class Decomposer:
     """Decomposes Kronecker factors: dense (group, n, n), or diagonal (group, n).
@@ -40,7 +42,7 @@ class Decomposer:
 
 def compose(values: Tensor, vectors: Tensor | None) -> Tensor:
     """The factor that has these eigenvalues and eigenvectors."""
-    return values if vectors is None else (vectors * values[:, None]) @ vectors.mT
+    return values if vectors is None else matmul(vectors * values[:, None], vectors.mT)
 
 
 def _try_eigh(matrix: Tensor) -> tuple[Tensor, Tensor] | None:

@@ -143,7 +143,7 @@ class BaseKFAC:
                 return
             weight = step.table_weight if update_stats else 0
             if update_params:
-                self._precondition(step.blocks, step.gradients, weight)
+                self._precondition(step.ready, step.gradients, weight)
             else:
                 self._estimator.observe(step, weight)
 

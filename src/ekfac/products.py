@@ -1,5 +1,7 @@
 """Matrix products, sent to the fastest exact kernel that the device has."""
 
+from functools import cache
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -57,6 +59,22 @@ def _convolve(left: Tensor, right: Tensor) -> Tensor:
 def _image(matrix: Tensor) -> Tensor:
     """(pixels, channels) as a channels-last image that is one pixel wide."""
     return matrix.contiguous().view(1, len(matrix), 1, -1).permute(0, 3, 1, 2)
+
+
+def fastest_dtype(matrix: Tensor) -> torch.dtype:
+    """bfloat16 if products with this float32 matrix would be quicker in it, or else its own."""
+    rows, columns = matrix.shape[-2:]
+    if matrix.dtype != torch.float32 or rows * columns * max(rows, columns) < _LEAST_WORK // 8:
+        return matrix.dtype
+    return torch.bfloat16 if _has_bfloat16(matrix.device) else matrix.dtype
+
+
+@cache
+def _has_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    capabilities = cpu_capabilities() if device.type == "cpu" else {}
+    return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
 
 
 def gram(rows: Tensor, diagonal: bool = False) -> Tensor:

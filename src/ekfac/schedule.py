@@ -11,3 +11,14 @@ class Schedule:
 
     def measures(self, step: int, settings: Settings) -> bool:
         return step % settings.stats_freq == 0
+
+
+class Slowing(Schedule):
+    """Refreshes are close together while the curvature changes fast, and then grow apart.
+
+    The gap doubles each time that the step count has quadrupled, up to `update_freq`.
+    """
+
+    def refreshes(self, step: int, settings: Settings) -> bool:
+        gap = 1 << step.bit_length() // 2
+        return step % min(gap * (1 + (step >= 4)), settings.update_freq) == 0

@@ -19,6 +19,10 @@ class CurvatureOptimizer(torch.optim.Optimizer):
     def _members(self) -> Iterator[tuple[dict[str, Any], Tensor]]:
         return ((group, p) for group in self.param_groups for p in group["params"])
 
+    def _look_started(self) -> None:
+        """Checkpoint helpers take a step of their own on an optimiser whose state is empty."""
+        self.state.update({parameter: {} for _, parameter in self._members()})
+
     def _allocate(self) -> None:
         """Makes the state that a step would, since a checkpoint may be loaded into it."""
         raise NotImplementedError
@@ -43,12 +47,19 @@ class CurvatureOptimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """A copy of the state, as plain data with whole tensors. Under FSDP2, all ranks call it."""
         self._allocate()
+        # Accelerate swaps the groups' parameters for sharded ones.
+        for stale in self.state.keys() - {parameter for _, parameter in self._members()}:
+            del self.state[stale]
         saved = super().state_dict()
         saved["state"] = {
             index: {name: whole(tensor).clone() for name, tensor in entry.items()}
             for index, entry in saved["state"].items()
+            if entry
         }
-        saved["param_groups"][0][_SHARED] = self._save_shared()
+        # Frozen and lazy parameters have no entry. Naming them tells that from a truncated state.
+        indices = (index for group in saved["param_groups"] for index in group["params"])
+        idle = [position for position, index in enumerate(indices) if index not in saved["state"]]
+        saved["param_groups"][0][_SHARED] = self._save_shared() | {"idle": idle}
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -58,6 +69,7 @@ class CurvatureOptimizer(torch.optim.Optimizer):
         require(groups[0] if groups else {}, (_SHARED,), "the state's first parameter group")
         shared = groups[0].pop(_SHARED)
         self._check_shared(shared)
+        require(shared, ("idle",), "the state")
         for group in groups:
             require(group, ("params", *self.defaults.keys() - {"differentiable"}), "a saved group")
         sizes = [[len(group["params"]) for group in side] for side in (groups, self.param_groups)]
@@ -68,20 +80,19 @@ class CurvatureOptimizer(torch.optim.Optimizer):
         self._allocate()
         indices = [index for group in groups for index in group["params"]]
         state = {
-            parameter: self._read_entry(parameter, state_dict["state"].get(index, {}), position)
+            parameter: self._read_entry(parameter, state_dict["state"].get(index, {}), position, position not in shared["idle"])
             for position, (index, (_, parameter)) in enumerate(
                 zip(indices, self._members(), strict=True)
             )
         }
         # The base class would cast every tensor to its parameter's dtype.
         super().load_state_dict({"state": {}, "param_groups": groups})
-        self.state.update({parameter: entry for parameter, entry in state.items() if entry})
+        self.state.update(state)
         self._load_shared(shared)
 
-    def _read_entry(self, parameter: Tensor, saved: Any, position: int) -> dict[str, Tensor]:
+    def _read_entry(self, parameter: Tensor, saved: Any, position: int, required: bool) -> dict[str, Tensor]:
         where = f"the state of {self._name(parameter, position)}"
-        # A parameter that was frozen when the state was saved has no entry.
-        require(saved, self.state.get(parameter, ()) if saved else (), where)
+        require(saved, self.state.get(parameter, ()) if saved or required else (), where)
         entry = {}
         for name, tensor in saved.items():
             tensor = whole(tensor)

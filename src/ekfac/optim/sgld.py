@@ -84,6 +84,7 @@ class SGLD(CurvatureOptimizer):
         super().__init__(params, defaults)
         self._device = next(self._members())[1].device
         self._generator = generator or torch.Generator(self._device).manual_seed(new_seed())
+        self._look_started()
         self._freeze_if_due()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -131,7 +132,7 @@ class SGLD(CurvatureOptimizer):
             if present and not bad:
                 self._move([])
             return loss
-        with self._estimator.step(update_stats=not self._frozen) as step:
+        with self._estimator.step(not self._frozen, parameters=[p for _, p in self._members()]) as step:
             if step is not None:
                 self._estimator.observe(step, 0 if self._frozen else step.table_weight)
                 states = self._estimator.states
@@ -168,7 +169,6 @@ class SGLD(CurvatureOptimizer):
             change = local(noise[parameter]).mul_(spread).sub_(local(drift[parameter]))
             local(parameter).add_(change, alpha=group["lr"] ** 0.5)
         self._steps += 1
-        self._allocate()
         self._freeze_if_due()
 
     def _shape_noise(self, block: Block, white: Tensor) -> Tensor:
@@ -183,7 +183,7 @@ class SGLD(CurvatureOptimizer):
         return inverse.apply(torch.sqrt, white)
 
     def _allocate(self) -> None:
-        # Checkpoint helpers take a step of their own on an optimiser whose state is empty.
+        # Checkpoint helpers expect some state for every parameter.
         for _, parameter in self._members():
             self.state[parameter].setdefault("step", new_counter()).fill_(self._steps)
 

@@ -123,10 +123,10 @@ class BaseState:
         """The matrix that `solve` multiplies by."""
         raise TypeError(f"{type(self).__name__} cannot shape noise: use KFAC or EKFAC")
 
-    def _operand(self, name: str) -> Tensor:
+    def _operand(self, name: str, dtype: torch.dtype | None = None) -> Tensor | None:
         """A decomposed tensor, in the precision of the per-step products."""
-        tensor, dtype = self.tensors[name], self.settings.matmul_dtype
-        if dtype is None or tensor.ndim == 2:
+        tensor, dtype = self.tensors.get(name), dtype or self.settings.matmul_dtype
+        if dtype is None or tensor is None or tensor.ndim == 2:
             return tensor
         if name not in self._cache:
             self._cache[name] = tensor.to(dtype)

@@ -85,12 +85,10 @@ class EKFACState(BaseState):
         self._factors = {}
 
     def _measure_table(self, batch: Batch) -> Tensor:
-        return batch.squared_gradients(*map(self.tensors.get, self.decomposed[:2]))
+        return batch.squared_gradients(self.tensors.get("input_basis"), self.tensors.get("output_basis"))
 
     def _advance(self, gradient: Tensor, weight: float) -> Tensor:
-        input_basis, output_basis = (
-            self._operand(name) if name in self.tensors else None for name in self.decomposed[:2]
-        )
+        input_basis, output_basis = self._operand("input_basis"), self._operand("output_basis")
         spectrum = Spectrum(input_basis, output_basis, self.tensors["table"])
         rotated = spectrum.rotate(gradient)
         if weight and self.settings.ra:

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: test demo docs package peers
+
+test: .venv/dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest -q -n 2 --dist loadfile
+
+demo: .venv/demo
+	$(BIN)/python -m ekfac.demo
+
+docs: .venv/dev
+	$(BIN)/mkdocs build --strict
+
+package: .venv/dev
+	bash .ci/package
+
+# Without their dependencies, which would bring torchvision and another build of torch.
+peers: .venv/dev
+	$(BIN)/pip install --no-deps -r requirements/peers.txt
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/demo: pyproject.toml requirements/torch.txt | $(BIN)/python
+	$(BIN)/pip install -r requirements/torch.txt -e ".[demo]"
+	touch $@
+
+.venv/dev: .venv/demo requirements/dev.txt
+	$(BIN)/pip install -r requirements/dev.txt
+	touch $@

@@ -1,0 +1,327 @@
+"""Scenarios that run on every rank of a gloo group. Each checks itself against one process."""
+
+import copy
+import math
+import os
+import sys
+import traceback
+import warnings
+from contextlib import contextmanager, nullcontext
+from datetime import timedelta
+from functools import partial
+from itertools import product
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from support import EPS, METHODS, close, data, loss_of, mlp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import (
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
+
+from ekfac import EKFAC, KFAC, fit
+from ekfac.optim import SGLD, AutoKFAC
+
+EXAMPLES = 24
+MODES = METHODS | {
+    "kfac-sua-normalised": partial(KFAC, eps=EPS, sua=True, constraint_norm=True),
+    "ekfac-sua-clipped": partial(EKFAC, eps=EPS, sua=True, max_fisher_norm=0.1, stats_freq=2),
+    "ekfac-norms-diagonal": partial(EKFAC, eps=EPS, include=nn.LayerNorm, max_factor_dim=4),
+    "ekfac-likelihood": partial(EKFAC, eps=EPS, likelihood=lambda y: len(y) * loss_of(y)),
+    "auto": AutoKFAC,
+}
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv1d(2, 4, 2)
+        self.attention = nn.MultiheadAttention(4, 2, batch_first=True)
+        self.head = nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 2))
+
+    def forward(self, x):
+        x = self.conv(x).tanh().mT
+        return self.head(x + self.attention(x, x, x)[0]) * 1
+
+
+def mine(x):
+    """This rank's share. The shares are uneven."""
+    return x.tensor_split([5, 16][: dist.get_world_size() - 1])[dist.get_rank()]
+
+
+def full(tensor):
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def weights(net):
+    return torch.cat([full(p.detach()).flatten() for p in net.parameters()])
+
+
+def shard(net):
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    for module in (*net.children(), net):
+        fully_shard(module, mesh=mesh)
+    return net
+
+
+@contextmanager
+def without_sync(model):
+    if isinstance(model, DistributedDataParallel):
+        with model.no_sync():
+            yield
+    else:
+        model.set_requires_gradient_sync(False)
+        yield
+        model.set_requires_gradient_sync(True)
+
+
+def finish_step(net, stepper):
+    stepper.step()
+    if not isinstance(stepper, torch.optim.Optimizer):
+        torch.optim.SGD(net.parameters(), 1e-3).step()
+
+
+def run_alone(net, stepper, batches):
+    for x in batches:
+        net.zero_grad()
+        loss_of(net(x)).backward()
+        finish_step(net, stepper)
+    return weights(net)
+
+
+def run_together(model, stepper, batches, parts=1, set_to_none=True):
+    for x in batches:
+        model.zero_grad(set_to_none)
+        for index, part in enumerate(mine(x).tensor_split(parts)):
+            with without_sync(model) if index < parts - 1 else nullcontext():
+                (loss_of(model(part)) * len(part) * dist.get_world_size() / len(x)).backward()
+        finish_step(model, stepper)
+    return weights(model)
+
+
+def assert_same_on_all_ranks(tensor):
+    copies = [torch.empty_like(tensor) for _ in range(dist.get_world_size())]
+    dist.all_gather(copies, tensor)
+    assert all(torch.equal(other, tensor) for other in copies)
+
+
+def setup(mode, wrap, net=None):
+    """The wrapped model and its stepper, and a twin pair that runs alone."""
+    net = net or Net()
+    twin = copy.deepcopy(net)
+    model = wrap(net)
+    return model, MODES[mode](net), twin, MODES[mode](twin, process_group=False)
+
+
+WRAPS = {"ddp": partial(DistributedDataParallel, gradient_as_bucket_view=True), "fsdp": shard}
+
+
+def equals_one_process(mode, wrap, parts, folder):
+    model, stepper, *alone = setup(mode, WRAPS[wrap])
+    batches = data(EXAMPLES, 2, 5)
+    result = run_together(model, stepper, batches, parts, set_to_none=mode != "kfac")
+    close(result, run_alone(*alone, batches))
+    assert_same_on_all_ranks(result)
+
+
+def discarded_passes_and_late_sharding(folder):
+    net, batches = Net(), data(EXAMPLES, 2, 5)
+    twin, stepper = copy.deepcopy(net), KFAC(net, EPS)
+    shard(net)
+    for index, x in enumerate(batches):
+        loss_of(net(-x)).backward()
+        run_together(net, stepper, [x], set_to_none=bool(index % 2))
+    close(weights(net), run_alone(twin, KFAC(twin, EPS, process_group=False), batches))
+
+
+def summed_loss(folder):
+    net, batches = mlp(), data(EXAMPLES, 5)
+    twin, model = copy.deepcopy(net), DistributedDataParallel(net)
+    stepper = EKFAC(net, EPS, ra=True, loss_reduction="sum")
+    for x in batches:
+        net.zero_grad()
+        (loss_of(model(mine(x))) * len(mine(x))).backward()
+        stepper.step()
+        torch.optim.SGD(net.parameters(), 1e-3 * dist.get_world_size() / len(x)).step()
+    close(weights(net), run_alone(twin, EKFAC(twin, EPS, ra=True, process_group=False), batches))
+
+
+class Routed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.trunk, self.expert, self.unused = nn.Linear(3, 3), nn.Linear(3, 3), nn.Linear(3, 3)
+
+    def forward(self, x):
+        hidden, chosen = self.trunk(x), x[:, 0] > 0
+        if chosen.any():
+            hidden = hidden.index_put((chosen,), self.expert(hidden[chosen].tanh()))
+        return hidden
+
+
+def a_layer_on_one_rank(mode, folder):
+    wrap = partial(DistributedDataParallel, find_unused_parameters=True)
+    model, stepper, *alone = setup(mode, wrap, Routed())
+    batches = data(EXAMPLES, 3)
+    for x in batches:
+        x[:, 0] = x[:, 0].abs() * torch.where(torch.arange(EXAMPLES) < 5, 1, -1)
+    close(run_together(model, stepper, batches), run_alone(*alone, batches))
+
+
+def a_nan_on_one_rank(mode, wrap, folder):
+    model, stepper, *alone = setup(mode, WRAPS[wrap])
+    batches = data(EXAMPLES, 2, 5)
+    for x in batches:
+        model.zero_grad()
+        loss_of(model(mine(x))).backward()
+        if dist.get_rank() == 1:
+            gradient = next(model.parameters()).grad
+            (gradient.to_local() if wrap == "fsdp" else gradient).fill_(math.nan)
+        stepper.step()
+        run_together(model, stepper, [x])
+    close(weights(model), run_alone(*alone, batches))
+
+
+def a_failure_on_one_rank(folder):
+    model, stepper, *_ = setup("ekfac", DistributedDataParallel)
+    broken = mock.patch("torch.linalg.eigh", side_effect=torch.linalg.LinAlgError)
+    with broken if dist.get_rank() == 1 else nullcontext(), pytest.warns(RuntimeWarning):
+        result = run_together(model, stepper, data(EXAMPLES, 2, 5))
+    assert result.isfinite().all()
+    assert_same_on_all_ranks(result)
+
+
+def collectives_are_few_and_outside_hooks(folder):
+    model, stepper, *_ = setup("kfac", DistributedDataParallel)
+    run_together(model, stepper, data(EXAMPLES, 2, 5, steps=2))
+    for x, expected in zip(data(EXAMPLES, 2, 5), (3, 1), strict=False):
+        with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduce:
+            model.zero_grad()
+            loss_of(model(mine(x))).backward()
+            assert reduce.call_count == 0
+            stepper.step()
+        assert reduce.call_count == expected
+    assert reduce.call_args.args[0].numel() < 30
+
+
+def ranks_that_differ(folder):
+    for options, name in [({"eps": 0.5}, "eps"), ({"skip": "2"}, "layer '2'")]:
+        stepper = KFAC(mlp(), **options if dist.get_rank() == 1 else {})
+        with pytest.raises(RuntimeError, match=f"ranks differ in .*{name}"):
+            stepper.step()
+
+
+def other_parallelism_is_refused(folder):
+    with warnings.catch_warnings(action="ignore"):
+        wrapped = FullyShardedDataParallel(mlp(), device_id=torch.device("cpu"), use_orig_params=True)
+    for net in (wrapped, wrapped.module):
+        with pytest.raises(ValueError, match="fully_shard"):
+            KFAC(net)
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    net = parallelize_module(nn.Sequential(nn.Linear(5, 6)), mesh, {"0": ColwiseParallel()})
+    with pytest.raises(RuntimeError, match="tensor parallel"), KFAC(net):
+        net(torch.randn(4, 5))
+
+
+def checkpoints(mode, folder):
+    """Two ranks save after three steps. Any number of ranks resumes."""
+    batches, path = data(EXAMPLES, 2, 5, steps=6), folder / mode
+    original = Net()
+    model, stepper, twin, alone = setup(mode, shard, copy.deepcopy(original))
+
+    def state_of(model, stepper):
+        return get_optimizer_state_dict(model, stepper) if mode == "auto" else stepper.state_dict()
+
+    if dist.get_world_size() == 2:
+        run_together(model, stepper, batches[:3])
+        dcp.save({"stepper": state_of(model, stepper)}, checkpoint_id=path)
+        state = stepper.state_dict()
+        if dist.get_rank() == 0:
+            torch.save(state, path / "whole.pt")
+        dist.barrier()
+    run_alone(twin, alone, batches[:3])
+    original.load_state_dict(twin.state_dict())
+    expected = run_alone(twin, alone, batches[3:])
+    for distributed in (True, False):
+        model, stepper, *_ = setup(mode, shard, copy.deepcopy(original))
+        if distributed:
+            state = {"stepper": state_of(model, stepper)}
+            dcp.load(state, checkpoint_id=path)
+        else:
+            state = {"stepper": torch.load(path / "whole.pt", weights_only=True)}
+        if distributed and mode == "auto":
+            set_optimizer_state_dict(model, stepper, state["stepper"])
+        else:
+            stepper.load_state_dict(state["stepper"])
+        close(run_together(model, stepper, batches[3:]), expected)
+
+
+def sgld(wrap, folder):
+    model, preconditioner, twin, alone = setup("ekfac-ra", WRAPS[wrap])
+    samplers = [
+        SGLD(net.parameters(), 1e-4, 1000, preconditioner=p, generator=torch.Generator().manual_seed(seed))
+        for net, p, seed in [(model, preconditioner, dist.get_rank()), (twin, alone, 0)]
+    ]
+    batches = data(EXAMPLES, 2, 5)
+    close(run_together(model, samplers[0], batches), run_alone(twin, samplers[1], batches))
+
+
+def fit_on_shares(wrap, folder):
+    net, (x,) = Net(), data(EXAMPLES, 2, 5, steps=1)
+    v = {name: torch.randn_like(p) for name, p in net.named_parameters()}
+    options = {"loss_fn": lambda output, _: loss_of(output), "progress": False}
+    expected = fit(net, [(x, None)], process_group=False, **options).solve(v, EPS)
+    parts = mine(x).split(4) if wrap == "ddp" else mine(x).tensor_split(2)
+    model = WRAPS[wrap](net)
+    close(fit(model, [(part, None) for part in parts], **options).solve(v, EPS), expected)
+    assert all(p.grad is None for p in model.parameters())
+
+
+def named(function, *choices):
+    return {
+        "-".join([function.__name__, *map(str, arguments)]): partial(function, *arguments)
+        for arguments in product(*choices)
+    }
+
+
+SCENARIOS = (
+    named(equals_one_process, MODES, WRAPS, (1, 2))
+    | named(discarded_passes_and_late_sharding)
+    | named(summed_loss)
+    | named(a_layer_on_one_rank, ("kfac", "ekfac", "auto"))
+    | named(a_nan_on_one_rank, ("ekfac-ra", "auto"), WRAPS)
+    | named(a_failure_on_one_rank)
+    | named(collectives_are_few_and_outside_hooks)
+    | named(ranks_that_differ)
+    | named(checkpoints, ("kfac-running", "ekfac-ra", "auto"))
+    | named(sgld, WRAPS)
+    | named(fit_on_shares, WRAPS)
+    | named(other_parallelism_is_refused)
+)
+
+
+def main(rank, size, folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    torch.set_num_threads(1)
+    torch.set_default_dtype(torch.float64)
+    warnings.filterwarnings("error", module="ekfac")
+    store = (folder / f"store-{size}").as_uri()
+    dist.init_process_group("gloo", store, timedelta(seconds=30), size, rank)
+    outcomes = {}
+    for name, scenario in SCENARIOS.items():
+        torch.manual_seed(0)
+        try:
+            scenario(folder)
+            outcomes[name] = "passed"
+        except (Exception, pytest.fail.Exception, dcp.CheckpointException):
+            outcomes[name] = traceback.format_exc()
+    torch.save(outcomes, folder / f"outcomes-{size}-{rank}")
+    dist.destroy_process_group()

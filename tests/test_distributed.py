@@ -1,0 +1,37 @@
+"""Runs the scenarios of ranks.py, with one launch for each world size."""
+
+import time
+
+import pytest
+import ranks
+import torch
+
+from ekfac.distributed import divide
+
+SECONDS_ALLOWED = 140
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    for size in (2, 3):
+        context = torch.multiprocessing.spawn(ranks.main, (size, folder), size, join=False)
+        deadline = time.monotonic() + SECONDS_ALLOWED
+        while not context.join(timeout=1):
+            if time.monotonic() > deadline:
+                for process in context.processes:
+                    process.kill()
+                pytest.fail(f"{size} ranks hung")
+    return lambda size, rank: torch.load(folder / f"outcomes-{size}-{rank}")
+
+
+@pytest.mark.parametrize("name", ranks.SCENARIOS)
+@pytest.mark.parametrize("size", [2, 3])
+def test_scenario(outcomes, size, name):
+    for rank in range(size):
+        if (outcome := outcomes(size, rank)[name]) != "passed":
+            pytest.fail(f"rank {rank}: {outcome}", pytrace=False)
+
+
+def test_work_is_divided_by_cost():
+    assert divide([1, 8, 3, 4], 2) == [1, 0, 1, 1]

@@ -1,0 +1,189 @@
+"""Runs in Lightning, Hugging Face's Trainer and Accelerate, against the plain loop."""
+
+import copy
+import shutil
+from functools import partial
+
+import accelerate
+import lightning
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins import MixedPrecision
+from support import close, hooks_on, mlp, weights
+from torch import nn
+from torch.utils.data import DataLoader
+
+from ekfac import EKFAC
+from ekfac.integrations.lightning import PreconditionerCallback as LightningCallback
+from ekfac.integrations.transformers import PreconditionerCallback as TrainerCallback
+from ekfac.optim import AutoKFAC
+
+pytestmark = pytest.mark.usefixtures("float32")
+
+OPTIONS = {"eps": 0.01, "update_freq": 4, "ra": True}
+BATCH, PARTS, STEPS, CLIP = 8, 2, 6, 0.3
+HALF = {"full": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Model(lightning.LightningModule):
+    def __init__(self, kind):
+        super().__init__()
+        self.net, self.kind = mlp(), kind
+
+    def forward(self, x, labels):
+        return {"loss": F.cross_entropy(self.net(x), labels)}
+
+    def training_step(self, batch):
+        return self(**batch)["loss"]
+
+    def configure_optimizers(self):
+        if self.kind == "auto":
+            return AutoKFAC(self)
+        return torch.optim.SGD(self.parameters(), 0.1, momentum=0.5, fused=self.kind == "fused")
+
+
+def examples():
+    """Two equal epochs."""
+    generator, count = torch.Generator().manual_seed(1), BATCH * STEPS
+    pairs = torch.randn(count, 5, generator=generator), torch.randint(3, (count,), generator=generator)
+    return [{"x": x, "labels": label} for x, label in zip(*pairs, strict=True)] * 2
+
+
+def plain_loop(model, precision, clip):
+    model = copy.deepcopy(model)
+    optimizer, half = model.configure_optimizers(), HALF[precision]
+    scaler = torch.amp.GradScaler("cpu", 1024, enabled=precision == "fp16")
+    preconditioner = None if model.kind == "auto" else EKFAC(model, scaler=scaler, **OPTIONS)
+    for index, batch in enumerate(DataLoader(examples(), BATCH), start=1):
+        with torch.autocast("cpu", half, enabled=bool(half)):
+            loss = model(**batch)["loss"]
+        scaler.scale(loss / PARTS).backward()
+        if index % PARTS:
+            continue
+        scaler.unscale_(optimizer)
+        if clip == "before":
+            nn.utils.clip_grad_norm_(model.parameters(), CLIP)
+        if preconditioner:
+            preconditioner.step()
+        if clip == "after":
+            nn.utils.clip_grad_norm_(model.parameters(), CLIP)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    return weights(model)
+
+
+@pytest.mark.parametrize(
+    ("kind", "precision"),
+    [*((kind, name) for kind in ("sgd", "auto") for name in HALF), ("fused", "fp16")],
+)
+def test_lightning(kind, precision, tmp_path):
+    clip = None if kind == "fused" else "after"
+
+    def run(model, resume=None):
+        plugins = None
+        if precision != "full":
+            scaler = torch.amp.GradScaler("cpu", 1024) if precision == "fp16" else None
+            plugins = MixedPrecision("16-mixed" if scaler else "bf16-mixed", "cpu", scaler)
+        callbacks = [ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)]
+        callbacks += [] if kind == "auto" else [LightningCallback(EKFAC, **OPTIONS)]
+        trainer = lightning.Trainer(
+            accelerator="cpu",
+            max_epochs=2,
+            accumulate_grad_batches=PARTS,
+            gradient_clip_val=clip and CLIP,
+            plugins=plugins,
+            callbacks=callbacks,
+            logger=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+        )
+        loader = DataLoader(examples()[: BATCH * STEPS], BATCH)
+        trainer.fit(model, loader, ckpt_path=resume, weights_only=True)
+        assert trainer.global_step == STEPS
+        return weights(model)
+
+    model = Model(kind)
+    expected = plain_loop(model, precision, clip)
+    close(run(model), expected, 1e-6)
+    assert kind == "auto" or not hooks_on(model)
+    close(run(Model(kind), tmp_path / "epoch=0.ckpt"), expected, 1e-6)
+
+
+class InOrder(transformers.Trainer):
+    def _get_train_sampler(self, *_):
+        return torch.utils.data.SequentialSampler(self.train_dataset)
+
+
+@pytest.mark.parametrize("kind", ["sgd", "auto"])
+@pytest.mark.parametrize(("precision", "clip"), [("full", "before"), ("bf16", None), ("fp16", None), ("fp16", "before")])
+def test_hugging_face(kind, precision, clip, tmp_path):
+    def run(model, folder, resume=None, **more):
+        accelerate.state.AcceleratorState._reset_state(True)
+        arguments = transformers.TrainingArguments(
+            tmp_path / folder,
+            use_cpu=True,
+            bf16=precision == "bf16",
+            per_device_train_batch_size=BATCH,
+            gradient_accumulation_steps=PARTS,
+            max_steps=STEPS,
+            max_grad_norm=CLIP if clip else 0,
+            lr_scheduler_type="constant",
+            save_steps=3,
+            disable_tqdm=True,
+            **more,
+        )
+        trainer = InOrder(
+            model,
+            arguments,
+            train_dataset=examples(),
+            optimizers=(model.configure_optimizers(), None),
+            callbacks=[] if kind == "auto" else [TrainerCallback(EKFAC, **OPTIONS)],
+        )
+        if precision == "fp16":  # Accelerate makes a scaler only for accelerators
+            trainer.accelerator.scaler = torch.amp.GradScaler("cpu", 1024)
+            trainer.accelerator.native_amp = True
+            trainer.accelerator.state._mixed_precision = "fp16"
+        trainer.train(resume and str(resume))
+        return weights(model)
+
+    model = Model(kind)
+    expected = plain_loop(model, precision, clip)
+    close(run(model, "first"), expected, 1e-6)
+    close(run(Model(kind), "second", tmp_path / "first" / "checkpoint-3"), expected, 1e-6)
+    if kind == "sgd" and precision == "full":
+        moved = shutil.move(tmp_path / "first" / "checkpoint-3", tmp_path / "moved")
+        resume = partial(run, folder="third", resume=moved)
+        with pytest.raises(FileNotFoundError, match="resume_from_checkpoint"):
+            resume(Model(kind))
+        close(resume(Model(kind), resume_from_checkpoint=str(moved)), expected, 1e-6)
+
+
+def test_accelerate(tmp_path):
+    def run(model, resume):
+        accelerate.state.AcceleratorState._reset_state(True)
+        accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=PARTS)
+        model, optimizer = accelerator.prepare(model, AutoKFAC(model))
+        if resume:
+            accelerator.load_state(tmp_path)
+        for index, batch in list(enumerate(DataLoader(examples(), BATCH), start=1))[resume:]:
+            with accelerator.accumulate(model):
+                accelerator.backward(model(**batch)["loss"])
+                optimizer.step()
+                optimizer.zero_grad()
+            if index == STEPS:
+                accelerator.save_state(tmp_path)
+        return weights(model)
+
+    model = Model("auto")
+    expected = plain_loop(model, "full", None)
+    close(run(model, 0), expected, 1e-6)
+    close(run(Model("auto"), STEPS), expected, 1e-6)
+
+
+def test_the_callback_wants_a_maker_not_a_preconditioner():
+    with pytest.raises(TypeError, match="make must be"):
+        LightningCallback(EKFAC(mlp()))
