@@ -76,7 +76,14 @@ def main():
             figures = (share * unit, *errors, effective_share(chain))
             rows.append([name, *(f"{x:.3g}" for x in figures), "yes" if errors[1] < 0.25 else "no"])
     print(f"Condition number {torch.linalg.cond(problem.precision):.0f}\n")
-    header = ["Preconditioner", "Rate", "Mean error (σ)", "Variance error", "ESS per step", "Counts"]
+    header = [
+        "Preconditioner",
+        "Rate",
+        "Mean error (σ)",
+        "Variance error",
+        "ESS per step",
+        "Counts",
+    ]
     print(timing.table(header, rows))
 
 

@@ -85,7 +85,9 @@ def measure(kind, rank, size):
 def worker(rank, size, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     timing.prepare(1)
-    dist.init_process_group("gloo", (folder / f"store{size}").as_uri(), timedelta(minutes=2), size, rank)
+    dist.init_process_group(
+        "gloo", (folder / f"store{size}").as_uri(), timedelta(minutes=2), size, rank
+    )
     results = {kind.__name__: measure(kind, rank, size) for kind in (ekfac.KFAC, ekfac.EKFAC)}
     torch.save(results, folder / f"{size}-{rank}")
     dist.destroy_process_group()
@@ -126,7 +128,9 @@ def projections():
                 # A ring all-reduce moves its bytes twice, and a broadcast once.
                 link = (2 * reduced + shared) * (ranks - 1) / ranks / LINK_BYTES_PER_SECOND
                 cells.append(f"{busiest * unit_costs[name] + link:.1f}")
-            rows.append([model, name, f"{state / 1e6:.0f}", f"{(reduced + shared) / 1e6:.0f}", *cells])
+            rows.append(
+                [model, name, f"{state / 1e6:.0f}", f"{(reduced + shared) / 1e6:.0f}", *cells]
+            )
     header = ["Model", "Method", "State MB", "Sent MB", "1 rank, s", "8, s", "64, s", "512, s"]
     return timing.table(header, rows)
 
@@ -143,7 +147,12 @@ def main():
             for size in (1, 2):
                 ranks = [torch.load(folder / f"{size}-{rank}")[method] for rank in range(size)]
                 seconds, sent, peak = map(max, zip(*ranks, strict=True))
-                figures = f"{1000 * seconds:.0f}", f"{seconds / alone:.2f}", f"{sent:.0f}", f"{peak:.0f}"
+                figures = (
+                    f"{1000 * seconds:.0f}",
+                    f"{seconds / alone:.2f}",
+                    f"{sent:.0f}",
+                    f"{peak:.0f}",
+                )
                 rows.append([method, size, *figures])
     header = ["Method", "Ranks", "Refresh, ms", "÷ one rank", "Sent MB", "Peak MB a rank"]
     print(f"Measured\n\n{timing.table(header, rows)}\n\nProjected\n\n{projections()}")

@@ -19,7 +19,11 @@ import ekfac
 
 CYCLE = 10
 RATE = 1e-3
-METHODS = {"KFAC": ("KFAC", {}), "EKFAC": ("EKFAC", {}), "EKFAC ra": ("EKFAC", {"ra": True, "alpha": 0.75})}
+METHODS = {
+    "KFAC": ("KFAC", {}),
+    "EKFAC": ("EKFAC", {}),
+    "EKFAC ra": ("EKFAC", {"ra": True, "alpha": 0.75}),
+}
 
 
 def with_sgd(library, method, net, update_freq):
@@ -87,7 +91,9 @@ def measure(workload, arguments):
     ]
     # AutoKFAC's refreshes are further apart than a cycle, and a median could drop them all.
     times = {
-        name: (statistics.mean if name == "AutoKFAC" else statistics.median)(r[name] for r in rounds)
+        name: (statistics.mean if name == "AutoKFAC" else statistics.median)(
+            r[name] for r in rounds
+        )
         for name in running
     }
     rows = []

@@ -42,7 +42,11 @@ def search(workload, data, name, known):
     previous = known.get(name, {"settings": start, "budget": workload.budget})
     settings = tune(lambda trial: loss(previous["budget"], **trial), previous["settings"])
     if name == "AdamW":
-        return {"settings": settings, "budget": workload.budget, "loss": loss(workload.budget, **settings)}
+        return {
+            "settings": settings,
+            "budget": workload.budget,
+            "loss": loss(workload.budget, **settings),
+        }
     budget = smallest_budget(
         lambda steps: loss(steps, **settings) <= known["AdamW"]["loss"],
         ladder(workload.budget),
@@ -56,8 +60,11 @@ def measure(workload, data, name, found, target, seeds):
         runs = []
         for seed in range(seeds):
             points = CURVE_POINTS if seed == 0 else 1
-            runs.append(train(workload, data, OPTIMIZERS[name][0], found["settings"], budget, seed, points))
-            print(f"  {name}, {budget} steps, seed {seed}: {runs[-1].loss:.4f} in {runs[-1].seconds:.1f} s", flush=True)
+            runs.append(
+                train(workload, data, OPTIMIZERS[name][0], found["settings"], budget, seed, points)
+            )
+            outcome = f"{runs[-1].loss:.4f} in {runs[-1].seconds:.1f} s"
+            print(f"  {name}, {budget} steps, seed {seed}: {outcome}", flush=True)
             misses = 0 if target is None else sum(run.loss > target for run in runs)
             if misses > seeds // 2 and budget < workload.budget:
                 break
@@ -80,7 +87,8 @@ def table(results):
         rows.append(
             [
                 name,
-                ", ".join(f"{key} {value}" for key, value in result["settings"].items()) or "defaults",
+                ", ".join(f"{key} {value}" for key, value in result["settings"].items())
+                or "defaults",
                 result["budget"],
                 f"{loss:.4g}",
                 "" if accuracy is None else f"{accuracy:.1%}",
@@ -99,7 +107,9 @@ def plot(results, title, path):
             panel.plot(*zip(*curve, strict=True), ".-", label=name, color=f"C{index}")
     target = median(results["AdamW"], "loss")
     panel.axhline(target, color="grey", linestyle=":")
-    panel.set(xlabel="Seconds", ylabel="Held-out loss", title=title, ylim=(0.9 * target, 1.9 * target))
+    panel.set(
+        xlabel="Seconds", ylabel="Held-out loss", title=title, ylim=(0.9 * target, 1.9 * target)
+    )
     panel.legend()
     figure.savefig(path, dpi=100)
 
@@ -107,8 +117,12 @@ def plot(results, title, path):
 def main():
     parser = timing.parser(__doc__)
     parser.add_argument("--workload", nargs="+", choices=WORKLOADS, default=list(MAIN))
-    parser.add_argument("--optimizer", nargs="+", choices=OPTIMIZERS, help="default: all with settings")
-    parser.add_argument("--tune", action="store_true", help="search again, and rewrite settings.json")
+    parser.add_argument(
+        "--optimizer", nargs="+", choices=OPTIMIZERS, help="default: all with settings"
+    )
+    parser.add_argument(
+        "--tune", action="store_true", help="search again, and rewrite settings.json"
+    )
     parser.add_argument("--seeds", type=int, default=3, choices=(1, 3, 5))
     parser.add_argument("--out", type=Path, default=Path("benchmark-results"))
     arguments = parser.parse_args()

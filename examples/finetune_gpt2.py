@@ -13,7 +13,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from ekfac import EKFAC
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the hub, or a folder")
+parser.add_argument(
+    "--model", default="distilbert/distilgpt2", help="a name on the hub, or a folder"
+)
 parser.add_argument("--text", type=Path, help="a UTF-8 text file")
 parser.add_argument("--steps", type=int, default=30)
 parser.add_argument("--device", default="cpu")
@@ -35,7 +37,9 @@ held_out, training = windows[torch.randperm(len(windows))].tensor_split([HELD_OU
 model = AutoModelForCausalLM.from_pretrained(arguments.model).to(arguments.device)
 # The loss is a mean over positions, which calls for a small eps. Factors wider than 1,024,
 # the vocabulary's among them, keep only their diagonal, which is what a small CPU can afford.
-preconditioner = EKFAC(model, 1e-4, update_freq=15, ra=True, max_fisher_norm=10, max_factor_dim=1024)
+preconditioner = EKFAC(
+    model, 1e-4, update_freq=15, ra=True, max_fisher_norm=10, max_factor_dim=1024
+)
 optimizer = torch.optim.SGD(model.parameters(), 0.002, momentum=0.5)
 print(preconditioner.summary())
 

@@ -35,7 +35,9 @@ scale = len(x) / NOISE**2
 
 def deviation(point):
     """The standard deviation of the linearised net's output."""
-    slope = dict(zip(curvature.shapes, torch.autograd.grad(net(point), net.parameters()), strict=True))
+    slope = dict(
+        zip(curvature.shapes, torch.autograd.grad(net(point), net.parameters()), strict=True)
+    )
     solved = curvature.solve(slope, PRIOR_PRECISION / scale)
     return (sum((slope[name] * solved[name]).sum() for name in slope) / scale).sqrt()
 

@@ -25,7 +25,9 @@ for name in ("EKFAC", "AutoKFAC"):
     else:
         optimizer, callbacks = AutoKFAC(model), []
     with tempfile.TemporaryDirectory() as folder:
-        arguments = TrainingArguments(folder, max_steps=40, gradient_accumulation_steps=2, disable_tqdm=True)
+        arguments = TrainingArguments(
+            folder, max_steps=40, gradient_accumulation_steps=2, disable_tqdm=True
+        )
         trainer = Trainer(
             model, arguments, train_dataset=data, optimizers=(optimizer, None), callbacks=callbacks
         )

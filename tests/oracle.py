@@ -66,7 +66,9 @@ class Oracle:
         self.steps += 1
         factors = moment(rows.a if rows.pixels is None else rows.pixels), moment(rows.g)
         A, G = (
-            factor.diag().diag() if len(factor) > self.options.get("max_factor_dim", 1e9) else factor
+            factor.diag().diag()
+            if len(factor) > self.options.get("max_factor_dim", 1e9)
+            else factor
             for factor in factors
         )
         if self.options.get("one_hot"):
@@ -147,7 +149,9 @@ def rows_of(layer, x, g, sua=False):
     a = as_matrices(layer, jacobian, None)[:, :, :, 0].movedim(2, 0)
     pixels = positions(x) if sua and kernel else [None] * groups
     if bias:
-        a, pixels = (t if t[0] is None else nn.functional.pad(t, (0, 1), value=1) for t in (a, pixels))
+        a, pixels = (
+            t if t[0] is None else nn.functional.pad(t, (0, 1), value=1) for t in (a, pixels)
+        )
     taps = torch.arange(torch.Size(kernel).numel()).view(kernel)
     centre = int(taps[tuple(size // 2 for size in kernel)])
     parts = zip(a, positions(g), pixels, strict=True)

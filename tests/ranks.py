@@ -221,7 +221,9 @@ def ranks_that_differ(folder):
 
 def other_parallelism_is_refused(folder):
     with warnings.catch_warnings(action="ignore"):
-        wrapped = FullyShardedDataParallel(mlp(), device_id=torch.device("cpu"), use_orig_params=True)
+        wrapped = FullyShardedDataParallel(
+            mlp(), device_id=torch.device("cpu"), use_orig_params=True
+        )
     for net in (wrapped, wrapped.module):
         with pytest.raises(ValueError, match="fully_shard"):
             KFAC(net)
@@ -267,7 +269,13 @@ def checkpoints(mode, folder):
 def sgld(wrap, folder):
     model, preconditioner, twin, alone = setup("ekfac-ra", WRAPS[wrap])
     samplers = [
-        SGLD(net.parameters(), 1e-4, 1000, preconditioner=p, generator=torch.Generator().manual_seed(seed))
+        SGLD(
+            net.parameters(),
+            1e-4,
+            1000,
+            preconditioner=p,
+            generator=torch.Generator().manual_seed(seed),
+        )
         for net, p, seed in [(model, preconditioner, dist.get_rank()), (twin, alone, 0)]
     ]
     batches = data(EXAMPLES, 2, 5)

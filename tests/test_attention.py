@@ -18,7 +18,9 @@ class FourLinears(nn.Module):
         self.maps = nn.ModuleList()
         for weight, bias in parts_of(attention, lambda p: p.detach().clone()):
             self.maps.append(nn.Linear(*weight.shape[::-1], bias=bias is not None))
-            self.maps[-1].load_state_dict({"weight": weight} | ({} if bias is None else {"bias": bias}))
+            self.maps[-1].load_state_dict(
+                {"weight": weight} | ({} if bias is None else {"bias": bias})
+            )
 
     def forward(self, inputs, mask):
         heads = [
@@ -70,7 +72,9 @@ def test_equals_four_linear_layers(method, batch_first, case):
         (loss_of(output) + loss_of(expected)).backward()
         for preconditioner in preconditioners:
             preconditioner.step()
-        for (weight, bias), linear in zip(parts_of(attention, lambda p: p.grad), twin.maps, strict=True):
+        for (weight, bias), linear in zip(
+            parts_of(attention, lambda p: p.grad), twin.maps, strict=True
+        ):
             close(weight, linear.weight.grad)
             if bias is not None:
                 close(bias, linear.bias.grad)

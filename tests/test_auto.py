@@ -114,7 +114,10 @@ def test_updates_every_parameter():
 def test_groups_schedulers_closures_and_weight_decay():
     net, (x,) = mlp(), data(16, 5, steps=1)
     twin, start = copy.deepcopy(net), copy.deepcopy(net)
-    groups = [{"params": [net[0].weight], "weight_decay": 2.0}, {"params": [net[0].bias], "lr": 0.03}]
+    groups = [
+        {"params": [net[0].weight], "weight_decay": 2.0},
+        {"params": [net[0].bias], "lr": 0.03},
+    ]
     optimizer = AutoKFAC(net, 0.01, params=groups)
     assert "no parameter group" in optimizer.summary().skipped["2.weight"]
     optimizer.add_param_group({"params": net[2].parameters()})
@@ -127,7 +130,12 @@ def test_groups_schedulers_closures_and_weight_decay():
     assert optimizer.step(closure) == 7
     run(twin, AutoKFAC(twin, 0.01), [x])
     close(gradients(net), gradients(twin), 0)
-    for name, share, decay in [("0.weight", 0.5, 0.01), ("0.bias", 1.5, 0), ("2.bias", 0.5, 0), ("4.bias", 0, 0)]:
+    for name, share, decay in [
+        ("0.weight", 0.5, 0.01),
+        ("0.bias", 1.5, 0),
+        ("2.bias", 0.5, 0),
+        ("4.bias", 0, 0),
+    ]:
         mine, plain, first = (model.get_parameter(name) for model in (net, twin, start))
         close(mine, first * (1 - decay) + share * (plain - first))
 
@@ -192,7 +200,9 @@ def test_a_nan_batch_costs_one_batch(when):
 @pytest.mark.filterwarnings("ignore:the decomposition of layer")
 @pytest.mark.parametrize("scale", [0, 1e-30, 1e15])
 @pytest.mark.parametrize("broken", [False, True])
-def test_extreme_gradients_and_failed_decompositions_stay_finite(scale, broken, monkeypatch, float32):
+def test_extreme_gradients_and_failed_decompositions_stay_finite(
+    scale, broken, monkeypatch, float32
+):
     net = nn.Sequential(nn.GroupNorm(1, 2), convnet())
     optimizer, start = AutoKFAC(net), weights(net)
     if broken:
@@ -218,7 +228,9 @@ def test_a_bad_option_is_named(name, value):
 def test_the_state_is_no_larger_than_soaps(make):
     """SOAP keeps two moments for each parameter, and two square matrices for each axis."""
     net = make()
-    soap = sum(2 * p.numel() + (p.ndim > 1) * 2 * sum(n * n for n in p.shape) for p in net.parameters())
+    soap = sum(
+        2 * p.numel() + (p.ndim > 1) * 2 * sum(n * n for n in p.shape) for p in net.parameters()
+    )
     optimizer = AutoKFAC(net)
     tensors = [t for entry in optimizer.state_dict()["state"].values() for t in entry.values()]
     assert sum(t.numel() for t in tensors) + optimizer.summary().bytes / 8 <= soap

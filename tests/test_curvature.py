@@ -64,7 +64,11 @@ def test_every_operation_on_every_layer(name, method):
     fisher = dense_fisher(layer, x, g, method)
     loader = in_batches(x, g, [3, 1, 10])
     fitted = fit(layer, loader, linear_loss, method=method, progress=False, include=layer)
-    assert_is(Curvature.from_state_dict(through_a_file(fitted.state_dict())), fisher, lambda v: flat(layer, v))
+    assert_is(
+        Curvature.from_state_dict(through_a_file(fitted.state_dict())),
+        fisher,
+        lambda v: flat(layer, v),
+    )
 
     preconditioner = (KFAC if method == "kfac" else EKFAC)(layer, include=layer)
     linear_loss(layer(x), g).backward()
@@ -87,7 +91,9 @@ def test_norm_layers(name, method):
     x, g = inputs_for(layer, shape), torch.randn(14, *shape)
     grads = example_gradients(layer, x, lambda n: (layer(x[n : n + 1]) * g[n]).sum())
     fisher = concatenated({name: t.square().mean(0) for name, t in grads.items()}).diag()
-    fitted = fit(layer, in_batches(x, g, 5), linear_loss, method=method, progress=False, include=layer)
+    fitted = fit(
+        layer, in_batches(x, g, 5), linear_loss, method=method, progress=False, include=layer
+    )
     assert_is(fitted, fisher, concatenated)
 
 
@@ -128,7 +134,9 @@ def test_fit_does_not_depend_on_the_batching_and_leaves_the_net(likelihood):
     for sizes in (40, [1, 22, 17]):
         torch.manual_seed(0)
         with torch.no_grad():
-            fitted = fit(net, in_batches(x, g, sizes), linear_loss, likelihood=likelihood, progress=False)
+            fitted = fit(
+                net, in_batches(x, g, sizes), linear_loss, likelihood=likelihood, progress=False
+            )
         results.append(fitted.solve(dict(net.named_parameters()), 0.01))
     close(*results)
     assert_same_state(net.state_dict(), before)
@@ -144,11 +152,16 @@ def test_mappings_progress_and_a_bad_batch(capsys):
             return super().forward(features)
 
     net, pairs = Keywords(*mlp()), in_batches(torch.randn(20, 5), torch.randint(3, (20,)), 10)
-    loader = [{"features": x, "labels": y} for x, y in [*pairs, (pairs[0][0] * math.nan, pairs[0][1])]]
+    loader = [
+        {"features": x, "labels": y} for x, y in [*pairs, (pairs[0][0] * math.nan, pairs[0][1])]
+    ]
     with pytest.warns(RuntimeWarning, match="not finite"):
         fitted = fit(net, loader, lambda output, batch: F.cross_entropy(output, batch["labels"]))
     assert "3/3" in capsys.readouterr().err
-    close(fitted.logdet(0.1), fit(nn.Sequential(*net), pairs, F.cross_entropy, progress=False).logdet(0.1))
+    close(
+        fitted.logdet(0.1),
+        fit(nn.Sequential(*net), pairs, F.cross_entropy, progress=False).logdet(0.1),
+    )
 
 
 def test_bad_loaders():

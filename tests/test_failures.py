@@ -9,7 +9,6 @@ from oracle import Oracle, gradient_of, rows_of
 from support import (
     EPS,
     assert_same_state,
-    backward,
     close,
     convnet,
     data,
@@ -88,7 +87,7 @@ def break_linalg(monkeypatch, how, when=lambda matrix: True):
         return values, vectors * math.nan
 
     monkeypatch.setattr(torch.linalg, "eigh", failing)
-    monkeypatch.setattr(torch.linalg, "cholesky_ex", lambda m: (m, torch.ones(len(m))))
+    monkeypatch.setattr(torch.linalg, "cholesky_ex", lambda m, upper: (m, torch.ones(len(m))))
 
 
 @every_method

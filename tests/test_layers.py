@@ -13,8 +13,9 @@ from torch import nn
 from zoo import MAPS, NORMS, inputs_for
 
 import ekfac
-from ekfac import batch, products
+from ekfac import products
 from ekfac.layers.registry import REGISTRY
+from ekfac.statistics import pieces
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
@@ -49,7 +50,7 @@ def test_conforms_to_the_oracle(name, mode):
 
 @pytest.mark.parametrize("name", MAPS)
 def test_chunks_do_not_change_the_result(name, monkeypatch):
-    monkeypatch.setattr(batch, "_CPU_CHUNK", 40)
+    monkeypatch.setattr(pieces, "_CPU_CHUNK", 40)
     make, shape = MAPS[name]
     layer = make()
     follow(layer, lambda: inputs_for(layer, shape), "EKFAC", {"eps": EPS}, steps=1)
@@ -96,7 +97,9 @@ def test_norm_layers_have_a_diagonal_block(name, kind, training):
     plain, x = copy.deepcopy(layer), inputs_for(layer, shape)
     g = torch.randn(x.shape)
     losses = (plain(x) * g).flatten(1).sum(1)
-    grads = [torch.autograd.grad(loss, list(plain.parameters()), retain_graph=True) for loss in losses]
+    grads = [
+        torch.autograd.grad(loss, list(plain.parameters()), retain_graph=True) for loss in losses
+    ]
     examples = torch.stack([torch.cat([t.flatten() for t in grad]) for grad in grads])
 
     preconditioner = kind(layer, EPS, include=type(layer))
@@ -170,11 +173,12 @@ def test_a_very_wide_layer_takes_a_diagonal_side(float32):
 
 @pytest.mark.parametrize("left_order", ["rows", "columns"])
 @pytest.mark.parametrize("right_order", ["rows", "columns"])
-@pytest.mark.parametrize("sizes", [(40, 30, 20), (1, 30, 20), (40, 1, 20), (40, 30, 1)])
+@pytest.mark.parametrize("sizes", [(40, 30, 20), (9, 40, 7), (1, 30, 20), (40, 1, 20), (40, 30, 1)])
 def test_products_by_convolution(monkeypatch, float32, left_order, right_order, sizes):
     monkeypatch.setattr(products, "_CONVOLUTION_IS_FASTER", True)
     monkeypatch.setattr(products, "_LEAST_WORK", 0)
-    left, right = torch.randn(1, *sizes[:2]), torch.randn(sizes[1:])
+    monkeypatch.setattr(products, "_LEAST_IMAGE", 0)
+    left, right = torch.randn(1, *sizes[:2]), torch.randn(1, *sizes[1:])
     left = left if left_order == "rows" else left.mT.contiguous().mT
     right = right if right_order == "rows" else right.mT.contiguous().mT
     close(products.matmul(left, right).double(), left.double() @ right.double(), 1e-5)

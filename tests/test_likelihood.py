@@ -30,7 +30,9 @@ def test_matches_the_exact_fisher(likelihood):
     preconditioner = KFAC(net, likelihood=likelihood)
     train(net, preconditioner, [points.repeat(25_000, 1)])
     for index, expected in exact.items():
-        assert (preconditioner.state_storage[net[index]].ggt - expected).norm() < 0.02 * expected.norm()
+        assert (
+            preconditioner.state_storage[net[index]].ggt - expected
+        ).norm() < 0.02 * expected.norm()
 
 
 def test_a_callable_that_is_the_summed_loss_gives_the_empirical_fisher():
@@ -75,7 +77,9 @@ def test_logits_attribute_and_checkpointing():
         torch.manual_seed(0)
         net = Wrapped(forward)
         preconditioner = KFAC(net, likelihood="categorical")
-        results.append(train(net, preconditioner, data(8, 5), lambda n, x: loss_of(n(x).logits).backward()))
+        results.append(
+            train(net, preconditioner, data(8, 5), lambda n, x: loss_of(n(x).logits).backward())
+        )
     close(*results)
 
 

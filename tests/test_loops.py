@@ -484,3 +484,23 @@ def test_hooks_are_removed(how):
 def test_only_torch_is_imported():
     program = "import sys, ekfac; assert not {'transformers', 'lightning'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize("given", [False, True])
+def test_a_misused_grad_scaler_is_noticed(given, float32):
+    net, scaler = mlp(), torch.amp.GradScaler("cpu")
+    preconditioner = EKFAC(net, ra=True, scaler=scaler if given else None)
+    scaler.scale(loss_of(net(torch.randn(8, 5)))).backward()
+    if not given:
+        scaler.unscale_(torch.optim.SGD(net.parameters()))
+    with pytest.warns(UserWarning, match="unscale_" if given else "scaler="):
+        preconditioner.step()
+
+
+@every_method
+def test_a_net_and_its_preconditioner_copied_together_work_apart(method):
+    net, batches = mlp(), data(16, 5)
+    preconditioner = method(net)
+    train(net, preconditioner, batches[:1])
+    copies = copy.deepcopy((net, preconditioner))
+    close(train(*copies, batches), train(net, preconditioner, batches), 0)

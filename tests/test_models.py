@@ -90,7 +90,9 @@ def test_what_is_not_supported_is_skipped_and_listed(make):
     preconditioner.step()
     close(gradients(nets[0][2]), gradients(nets[1][2]), 0)
     assert not torch.allclose(gradients(nets[0][0]), gradients(nets[1][0]))
-    assert set(preconditioner.summary().skipped) == {f"2.{n}" for n, _ in nets[0][2].named_parameters()}
+    assert set(preconditioner.summary().skipped) == {
+        f"2.{n}" for n, _ in nets[0][2].named_parameters()
+    }
 
 
 def test_a_sparse_embedding_is_skipped_and_listed():
@@ -142,7 +144,9 @@ def test_an_embedding_tied_to_the_head(include):
     looked_up = net[0](tokens)
     logits = net[1:](looked_up)
     loss = loss_of(logits)
-    lookup_g, g = (10 * t for t in torch.autograd.grad(loss, [looked_up, logits], retain_graph=True))
+    lookup_g, g = (
+        10 * t for t in torch.autograd.grad(loss, [looked_up, logits], retain_graph=True)
+    )
     loss.backward()
     kfac.step(update_params=False)
     ekfac.step(update_params=False)
@@ -270,4 +274,6 @@ def test_skip(form):
     before = gradients(net[1])
     preconditioner.step()
     close(gradients(net[1]), before, 0)
-    assert preconditioner.summary().skipped == dict.fromkeys(["1.0.weight", "1.0.bias"], "skip= names it")
+    assert preconditioner.summary().skipped == dict.fromkeys(
+        ["1.0.weight", "1.0.bias"], "skip= names it"
+    )

@@ -60,7 +60,9 @@ def test_the_noise_has_the_covariance_of_the_drift_matrix(kind, sua, monkeypatch
 
     def move(position, gradient, noise):
         nn.utils.vector_to_parameters(position.clone(), net.parameters())
-        for parameter, part in zip(net.parameters(), gradient.split([p.numel() for p in net.parameters()]), strict=True):
+        for parameter, part in zip(
+            net.parameters(), gradient.split([p.numel() for p in net.parameters()]), strict=True
+        ):
             parameter.grad = part.view_as(parameter)
         white[:] = noise.tolist()
         sampler.step()
@@ -94,7 +96,14 @@ def test_resumes_bit_for_bit(kind, stop, float32):
     def build(net, seed):
         preconditioner = kind and kind(net, sua=True, update_freq=2)
         generator = torch.Generator().manual_seed(seed)
-        return SGLD(net.parameters(), 1e-3, 100, preconditioner=preconditioner, burn_in=3, generator=generator)
+        return SGLD(
+            net.parameters(),
+            1e-3,
+            100,
+            preconditioner=preconditioner,
+            burn_in=3,
+            generator=generator,
+        )
 
     net, batches = convnet(), data(8, 2, 4, 4, steps=7)
     sampler = build(net, 1)

@@ -31,7 +31,9 @@ def test_a_recomputation_runs_in_backward(reentrant):
     assert seen == [False, True]
 
 
-@pytest.mark.parametrize("view", [lambda t: t, lambda t: t.view(3, 2), lambda t: t.T, lambda t: t[0]])
+@pytest.mark.parametrize(
+    "view", [lambda t: t, lambda t: t.view(3, 2), lambda t: t.T, lambda t: t[0]]
+)
 def test_a_hook_survives_an_in_place_change(view):
     output, receiver = hookable(view(torch.ones(2, 3, requires_grad=True) * 1))
     seen, slope = [], torch.randn(output.shape)

@@ -48,7 +48,10 @@ class Model(lightning.LightningModule):
 def examples():
     """Two equal epochs."""
     generator, count = torch.Generator().manual_seed(1), BATCH * STEPS
-    pairs = torch.randn(count, 5, generator=generator), torch.randint(3, (count,), generator=generator)
+    pairs = (
+        torch.randn(count, 5, generator=generator),
+        torch.randint(3, (count,), generator=generator),
+    )
     return [{"x": x, "labels": label} for x, label in zip(*pairs, strict=True)] * 2
 
 
@@ -119,7 +122,9 @@ class InOrder(transformers.Trainer):
 
 
 @pytest.mark.parametrize("kind", ["sgd", "auto"])
-@pytest.mark.parametrize(("precision", "clip"), [("full", "before"), ("bf16", None), ("fp16", None), ("fp16", "before")])
+@pytest.mark.parametrize(
+    ("precision", "clip"), [("full", "before"), ("bf16", None), ("fp16", None), ("fp16", "before")]
+)
 def test_hugging_face(kind, precision, clip, tmp_path):
     def run(model, folder, resume=None, **more):
         accelerate.state.AcceleratorState._reset_state(True)

@@ -27,7 +27,10 @@ MAPS = {
     "conv2d-valid-dilated": (make(nn.Conv2d, 2, 2, 2, padding="valid", dilation=3), (2, 6, 5)),
     "conv2d-reflect": (make(nn.Conv2d, 2, 2, 3, padding=1, padding_mode="reflect"), (2, 4, 4)),
     "conv2d-replicate": (make(nn.Conv2d, 1, 2, 3, padding=1, padding_mode="replicate"), (1, 4, 4)),
-    "conv2d-circular": (make(nn.Conv2d, 2, 2, 3, padding="same", padding_mode="circular"), (2, 4, 4)),
+    "conv2d-circular": (
+        make(nn.Conv2d, 2, 2, 3, padding="same", padding_mode="circular"),
+        (2, 4, 4),
+    ),
     "conv2d-groups": (make(nn.Conv2d, 4, 6, 2, groups=2), (4, 4, 4)),
     "conv2d-depthwise": (make(nn.Conv2d, 3, 3, 3, padding=1, groups=3, bias=False), (3, 4, 4)),
     "conv2d-pointwise": (make(nn.Conv2d, 3, 4, 1, stride=2), (3, 4, 4)),

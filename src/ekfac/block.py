@@ -7,6 +7,7 @@ from typing import Any
 from torch.nn.parameter import is_lazy
 
 from ekfac.layers.base import Layer
+from ekfac.options import Settings
 from ekfac.shape import Shape
 
 
@@ -14,7 +15,7 @@ from ekfac.shape import Shape
 class Block:
     name: str
     layers: list[Layer]  # several when a weight is tied
-    max_factor_dim: int
+    settings: Settings  # as they were at the start
     lookups: list[Layer] = field(default_factory=list)  # embeddings tied to this output head
     owns_bias: bool = True
     disabled: str | None = None  # why the optimiser has no use for the block
@@ -71,8 +72,12 @@ class Block:
             transposed=layer.transposed,
             sua=layer._sua,
             elementwise=layer._elementwise,
-            diagonal_input=layer._elementwise or layer._one_hot or inputs > self.max_factor_dim,
-            diagonal_output=layer._elementwise or outputs > self.max_factor_dim,
+            diagonal_input=layer._elementwise or layer._one_hot or self._too_wide(inputs, outputs),
+            diagonal_output=layer._elementwise or self._too_wide(outputs, inputs),
             weight_start=layer._weight_start,
             bias_start=layer._bias_start,
         )
+
+    def _too_wide(self, side: int, other: int) -> bool:
+        lopsided = side > max(2 * other, self.settings.max_lopsided_dim)
+        return lopsided or side > self.settings.max_factor_dim

@@ -27,7 +27,8 @@ def save(estimator: Estimator) -> dict[str, Any]:
         "seed": estimator.sampler.seed,
         "options": {name: getattr(estimator.settings, name) for name in _SCHEDULED},
         "layers": {
-            block.name: _save_layer(block, state) | {"overdue": block in estimator.overdue or block.refusal is not None}
+            block.name: _save_layer(block, state)
+            | {"overdue": block in estimator.overdue or block.refusal is not None}
             for block, state in estimator.states.items()
         },
     }

@@ -60,7 +60,7 @@ def discover(net: nn.Module, settings: Settings) -> tuple[list[Block], dict[nn.M
             bias = (id(lead._bias), lead._bias_start)
             owns_bias = bias not in taken_biases and all(x._bias is lead._bias for x in layers)
             taken_biases.add(bias)
-            blocks.append(Block(name, layers, settings.max_factor_dim, lookups, owns_bias))
+            blocks.append(Block(name, layers, settings, lookups, owns_bias))
             continue
         reasons.update({layer.module: reason for layer in layers})
     return blocks, reasons

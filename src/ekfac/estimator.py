@@ -1,6 +1,5 @@
 """The running estimate of a net's curvature, on which every front class is built."""
 
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, fields, replace
@@ -10,19 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ekfac.batch import Batch, Counts, all_finite
 from ekfac.block import Block
 from ekfac.capture.ledger import Ledger
 from ekfac.capture.recorder import REENTRANT, Recorder
+from ekfac.diagnostics import Diagnostics, warn_of_failures
 from ekfac.discovery import discover, unwrap
 from ekfac.distributed import Team, local, refuse_fsdp1
 from ekfac.likelihood import Sampler
 from ekfac.linalg import headroom, working_dtype
 from ekfac.matrices import rewrite
 from ekfac.options import Settings
-from ekfac.refresh import learn, warn_of_failures
+from ekfac.refresh import learn
 from ekfac.schedule import Schedule
 from ekfac.states.base import BaseState
+from ekfac.statistics.batch import Batch, Scaling, all_finite
 
 
 @dataclass(frozen=True)
@@ -55,20 +55,35 @@ class Estimator:
         self.frozen = False  # by SGLD, after its burn-in
         self.device = torch.device("cpu")
         self.team: Team | None = None
-        self._warned: set[str] = set()
+        self.diagnostics = Diagnostics()
         self.states = {
             block: (state_type._for_elementwise() if block.layers[0]._elementwise else state_type)()
             for block in self.blocks
         }
-        # The hooks go on last, so that an error above leaves none behind.
-        sample = None if settings.likelihood is None else self.sampler
+        self._attach()
+
+    def _attach(self) -> None:
+        """The hooks go on last, so that an earlier error leaves none behind."""
+        sample = None if self.settings.likelihood is None else self.sampler
         self.recorder = Recorder(self.net, self.blocks, sample)
         self.ledger = self.recorder.ledger
-        for block, state in self.states.items():
-            state.settings = settings
-            state._latest = partial(_latest_call, self.ledger, block, settings)
+        if not self.state_type._ignores_scale:
+            self.ledger.on_close = self.diagnostics.note_gradient
+        self.change()
         self.follow_model()
-        self.plan()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"recorder": self.recorder.closed, "ledger": None, "team": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy works on its own copy of the net, unless it is a part of that net."""
+        vars(self).update(state)
+        if state["recorder"] or not vars(self.net):
+            self.recorder = Recorder(self.net, [])
+            self.recorder.close()
+            self.ledger = self.recorder.ledger
+        else:
+            self._attach()
 
     def __del__(self) -> None:
         if hasattr(self, "recorder"):
@@ -84,8 +99,9 @@ class Estimator:
 
     def change(self, **options: Any) -> None:
         self.settings = replace(self.settings, **options)
-        for state in self.states.values():
+        for block, state in self.states.items():
             state.settings = self.settings
+            state._latest = partial(_latest_call, self.ledger, block, self.settings)
         self.plan()
 
     def reset(self) -> None:
@@ -165,7 +181,9 @@ class Estimator:
                 stack.enter_context(torch.autocast(device_type, enabled=False))
         return stack
 
-    def _take_step(self, gradients: dict[Tensor, Tensor], update_stats: bool, force: bool) -> Step | None:
+    def _take_step(
+        self, gradients: dict[Tensor, Tensor], update_stats: bool, force: bool
+    ) -> Step | None:
         active = self.follow_model()
         team = self.join()
         self.ledger.forget_cleared()
@@ -181,7 +199,7 @@ class Estimator:
         )
         (bad, unsampled, forced, present, examples), counts = self.pool_counts(
             [not finite, self._lacks_samples(batches), force, len(gradients), self.ledger.examples],
-            {block: batch._local_counts() for block, batch in batches.items()},
+            {block: batch._pieces.counts() for block, batch in batches.items()},
         )
         if unsampled:
             raise RuntimeError(
@@ -190,12 +208,13 @@ class Estimator:
             )
         if bad or not present:
             return None
+        self.diagnostics.check_loss_scale(self.settings)
 
         gain = _gain(self.settings, examples / team.size)
         measured = {}
         for block, (rows, input_rows) in counts.items() if examples else ():
             batch = measured[block] = batches.get(block) or Batch(block, [], shared)
-            batch._counts, batch._gain = Counts(examples, rows, input_rows), gain
+            batch._scaling = Scaling(gain, examples, rows, input_rows)
         due = set(self.blocks) if forced else self._due()
         failed = learn(team, self.states, measured, due)
         if update_stats:
@@ -207,13 +226,12 @@ class Estimator:
 
         warn_of_failures(failed)
         blocks = [block for block in active if block.weight in gradients and not block.refusal]
-        if update_stats:
-            self.warn_of_unready(blocks, gradients)
+        if self.recorder.closed and update_stats:
+            self.diagnostics.closed()
         weight = examples
         if examples and self.settings.loss_reduction == "sum":
             weight = team.size**2 / examples
-        ready = [block for block in blocks if self.states[block]._ready]
-        return Step(gradients, blocks, ready, weight)
+        return Step(gradients, blocks, self.ready_among(blocks, gradients), weight)
 
     def observe(self, step: Step, weight: float) -> None:
         """Shows the gradients to the states that learn from them, and leaves them as they are."""
@@ -260,10 +278,7 @@ class Estimator:
         """Whether every call of the block that is in `.grad` was recorded and is unharmed."""
         calls = self.ledger.calls(block)
         if any(call.x is not None and not call.intact for call in calls):
-            self._warn_once(
-                f"the input of layer {block.name!r} was modified in place before step(), so its "
-                "statistics are dropped. Give the layer a clone"
-            )
+            self.diagnostics.overwritten_input(block)
         return bool(calls) and all(call.intact for call in calls)
 
     def _lacks_samples(self, batches: dict[Block, Batch]) -> bool:
@@ -271,23 +286,12 @@ class Estimator:
             call.sampled is None for block in batches for call in self.ledger.calls(block)
         )
 
-    def warn_of_unready(self, blocks: list[Block], gradients: dict[Tensor, Tensor]) -> None:
-        if self.recorder.closed:
-            self._warn_once("step() after close() or on a copy: the curvature no longer changes")
-            return
+    def ready_among(self, blocks: list[Block], gradients: dict[Tensor, Tensor]) -> list[Block]:
+        """The blocks that can solve. The others get a warning."""
         for block in blocks:
-            if not self.states[block]._ready and local(gradients[block.weight]).any():
-                self._warn_once(
-                    f"layer {block.name!r} has a gradient but no statistics, so it is not "
-                    "preconditioned. Call the module rather than use its weight directly, keep "
-                    "tracking on, and make the preconditioner before the first compiled call; "
-                    "or name the layer in skip="
-                )
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warnings.warn(message, stacklevel=2)
+            if not self.states[block]._ready:
+                self.diagnostics.no_statistics(block, gradients[block.weight])
+        return [block for block in blocks if self.states[block]._ready]
 
 
 def finite_gradients(gradients: Iterable[Tensor]) -> bool:
@@ -319,7 +323,7 @@ def _latest_call(
     """The input, output gradient, gain and positions of the block's latest recorded call."""
     ledger.forget_cleared()
     for call in reversed(ledger.calls(block)):
-        gy = call.gy if call.sampled is None else call.sampled
+        gy = call.gradient
         if call.x is not None and gy is not None and call.layer in block.layers and block.shape:
             rows = gy.numel() // (block.shape.groups * block.shape.outputs)
             return call.x, gy, _gain(settings, ledger.examples), rows / max(call.length, 1)

@@ -25,15 +25,14 @@ def transpose(factor: Tensor | None) -> Tensor | None:
 def sandwich(left: Tensor | None, gradient: Tensor, right: Tensor | None) -> Tensor:
     """left @ gradient @ right.T, with each dense product made in its factor's dtype."""
     result = gradient
-    # Each turn multiplies the last axis and swaps it to the front, which lets both
-    # products read their operands along rows.
-    for factor in (right, left):
-        if factor is None:
-            result = result.mT
-        elif factor.ndim == 2:
-            result = (result * factor[:, None]).mT
-        else:
-            result = matmul(factor, result.to(factor.dtype).mT)
+    if right is not None and right.ndim == 2:
+        result = result * right[:, None]
+    elif right is not None:
+        result = matmul(result.to(right.dtype), right.mT)
+    if left is not None and left.ndim == 2:
+        result = result * left[:, :, None]
+    elif left is not None:
+        result = matmul(left, result.to(left.dtype))
     return result.to(gradient.dtype)
 
 

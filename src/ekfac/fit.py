@@ -9,17 +9,19 @@ from typing import Any, Literal, Unpack
 import torch
 from torch import Tensor, nn
 
-from ekfac.batch import Batch, all_finite, merge_lookups
 from ekfac.block import Block
 from ekfac.capture.ledger import Pass
 from ekfac.curvature import Curvature, refuse_sua_with_bias, snapshot
+from ekfac.diagnostics import warn_of_failures
 from ekfac.estimator import Estimator
 from ekfac.likelihood import checked_loss, generator_for, new_seed, sampled_loss
 from ekfac.linalg import Decomposer
 from ekfac.options import Likelihood, ModelOptions, Settings, known, spelled_out
 from ekfac.progress import with_progress
-from ekfac.refresh import decompose, warn_of_failures
+from ekfac.refresh import decompose
 from ekfac.states.ekfac import EKFACState
+from ekfac.statistics.batch import Batch, Scaling, all_finite
+from ekfac.statistics.grams import merge_lookups
 from ekfac.summary import summarise
 
 Measured = dict[str, Tensor]
@@ -56,6 +58,7 @@ def fit(
             `BaseKFAC`.
 
     Examples:
+        >>> import torch
         >>> net = torch.nn.Linear(4, 3)
         >>> batches = [(torch.randn(16, 4), torch.randint(3, (16,))) for _ in range(5)]
         >>> fit(net, batches, torch.nn.functional.cross_entropy, progress=False).shapes
@@ -126,7 +129,7 @@ class _Sweep:
             with estimator.full_precision():
                 for block in list(batches):
                     batch = batches.pop(block)
-                    for side, count in enumerate(batch._local_counts()):
+                    for side, count in enumerate(batch._pieces.counts()):
                         counts[block][side] += count
                     measured = measure(block, batch)
                     for name, total in sums.get(block, {}).items():
@@ -145,7 +148,7 @@ class _Sweep:
                 output, target = estimator.net(item[0]), item[1]
             else:
                 raise TypeError(
-                    f"loader must yield (input, target) pairs or mappings, not {type(item).__name__}"
+                    f"loader must yield pairs or mappings, not {type(item).__name__}"
                 )
             if self.likelihood is None:
                 loss = checked_loss(self.loss_fn(output, target), "loss_fn")
@@ -164,7 +167,7 @@ class _Sweep:
             warnings.warn("fit() left out a batch that was not finite", RuntimeWarning, 2)
             return 0, {}
         for batch in batches.values():
-            batch._gain = entry.examples if self.likelihood is None else 1
+            batch._scaling = Scaling(gain=entry.examples if self.likelihood is None else 1)
         return entry.examples, batches
 
     def _pool(

@@ -59,8 +59,8 @@ def _try_cholesky(factor: Tensor, damping: Tensor) -> Tensor | None:
     damped.diagonal(dim1=-2, dim2=-1).add_(damping[:, None])
     try:
         # The matrix is symmetric, and its transpose is already in LAPACK's column order.
-        triangle, status = torch.linalg.cholesky_ex(damped.mT)
-        inverse = torch.cholesky_inverse(triangle).mT.contiguous()
+        triangle, status = torch.linalg.cholesky_ex(damped.mT, upper=True)
+        inverse = torch.cholesky_inverse(triangle, upper=True).mT.contiguous()
     except RuntimeError:
         return None
     return inverse if inverse.sum().isfinite() & ~status.any() else None

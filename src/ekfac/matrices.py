@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from itertools import groupby
 
+import torch
 from torch import Tensor
 
 from ekfac.block import Block
@@ -30,9 +31,45 @@ def rewrite(
                     gathered[parameter] = whole(tensors[parameter])
             shape, weight, bias = block.shape, gathered[block.weight], gathered.get(block.bias)
             assert shape is not None
-            result = function(block, shape.read(weight, bias, working_dtype(weight.dtype), symmetric))
+            result = function(
+                block, shape.read(weight, bias, working_dtype(weight.dtype), symmetric)
+            )
             if result is not None:
                 shape.write(result, weight, bias)
         for parameter, full in gathered.items():
             if is_sharded(target := tensors[parameter]):
                 local(target).copy_(local(split_like(full, target)))
+
+
+def rewrite_to_norm(
+    blocks: list[Block],
+    gradients: Mapping[Tensor, Tensor],
+    solve: Callable[[Block, Tensor], Tensor | None],
+    limit: float | None,
+) -> None:
+    """`rewrite`, with the results clipped to a Fisher norm of `limit`, or if None scaled to 1."""
+    # Half precision could overflow before the results are scaled down.
+    wide = {
+        parameter: gradients[parameter].to(working_dtype(gradients[parameter].dtype))
+        for block in blocks
+        for parameter in (block.weight, block.bias)
+        if parameter in gradients
+    }
+    products: dict[Block, Tensor] = {}
+
+    def solve_and_measure(block: Block, matrix: Tensor) -> Tensor | None:
+        result = solve(block, matrix)
+        if result is not None and block.shape is not None:
+            products[block] = block.shape.inner(matrix, result)
+        return result
+
+    rewrite(blocks, wide, solve_and_measure)
+    if not products:
+        return
+    device = next(iter(products.values())).device
+    squared_norm = torch.stack([product.to(device) for product in products.values()]).sum()
+    scale = squared_norm.rsqrt() if limit is None else (limit * squared_norm.rsqrt()).clamp(max=1)
+    scale = scale.where(squared_norm > 0, 1)
+    for parameter in {p for block in products for p in (block.weight, block.bias) if p in wide}:
+        result = local(wide[parameter])
+        local(gradients[parameter]).copy_(result.mul_(scale.to(result.device)))

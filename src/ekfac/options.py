@@ -59,6 +59,7 @@ class Settings:
     matmul_dtype: torch.dtype | None = None
     scaler: Any = None
     process_group: Any = None
+    max_lopsided_dim: float = math.inf  # the limit for a side over twice as wide as the other
 
     def __post_init__(self) -> None:
         if isinstance(self.update_freq, bool):

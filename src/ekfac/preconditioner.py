@@ -1,21 +1,20 @@
 """The preconditioners: thin fronts that rewrite `.grad` with an estimator's curvature."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any, Generic, Self, TypeVar, Unpack
 
-import torch
 from torch import Tensor, nn
 
 from ekfac import checkpoint
 from ekfac.block import Block
 from ekfac.curvature import Curvature, refuse_sua_with_bias, snapshot
-from ekfac.distributed import local
+from ekfac.diagnostics import warn_of_failures
 from ekfac.estimator import Estimator
 from ekfac.layers.attention import Projection
-from ekfac.linalg import Decomposer, working_dtype
-from ekfac.matrices import rewrite
+from ekfac.linalg import Decomposer
+from ekfac.matrices import rewrite, rewrite_to_norm
 from ekfac.options import Options, Settings, known, spelled_out
-from ekfac.refresh import warn_of_failures
 from ekfac.states.base import BaseState
 from ekfac.states.ekfac import EKFACState
 from ekfac.states.kfac import KFACState
@@ -104,8 +103,12 @@ class BaseKFAC:
     ) -> None:
         if not (isinstance(state_type, type) and issubclass(state_type, BaseState)):
             raise TypeError(f"state_type must be a subclass of BaseState, not {state_type!r}")
-        given = known(options, Options) | self._method_options()
-        settings = Settings(eps, sua, update_freq, alpha, constraint_norm, **given)
+        given = known(options, Options)
+        self._start(
+            net, Settings(eps, sua, update_freq, alpha, constraint_norm, **given), state_type
+        )
+
+    def _start(self, net: nn.Module, settings: Settings, state_type: type[BaseState]) -> None:
         estimator = Estimator(net, settings, state_type)
         estimator.require_layers()
         self._estimator = estimator
@@ -117,9 +120,6 @@ class BaseKFAC:
             for block, state in estimator.states.items()
             for layer in block.layers + block.lookups
         }
-
-    def _method_options(self) -> dict[str, Any]:
-        return {}
 
     def _change(self, **options: Any) -> None:
         self._estimator.change(**options)
@@ -169,46 +169,22 @@ class BaseKFAC:
             if grad is not None:
                 copies[parameter] = grad.detach().clone()
         blocks = [block for block in estimator.follow_model() if block.weight in copies]
-        estimator.warn_of_unready(blocks, copies)
         with estimator.full_precision():
-            self._precondition([b for b in blocks if estimator.states[b]._ready], copies, 0)
+            self._precondition(estimator.ready_among(blocks, copies), copies, 0)
         return [copies.get(parameter) for _, parameter in named]
 
     def _precondition(
         self, blocks: list[Block], gradients: dict[Tensor, Tensor], weight: float
     ) -> None:
         settings, states = self._estimator.settings, self._estimator.states
-        limit = 1.0 if settings.constraint_norm else settings.max_fisher_norm
-        if limit is None:
-            rewrite(blocks, gradients, lambda block, matrix: states[block]._advance(matrix, weight))
-            return
-
-        # Half precision could overflow before the results are scaled down.
-        wide = {
-            parameter: gradients[parameter].to(working_dtype(gradients[parameter].dtype))
-            for block in blocks
-            for parameter in (block.weight, block.bias)
-            if parameter in gradients
-        }
-        products: dict[Block, Tensor] = {}
 
         def solve(block: Block, matrix: Tensor) -> Tensor | None:
-            result = states[block]._advance(matrix, weight)
-            if result is not None:
-                products[block] = states[block].shape.inner(matrix, result)
-            return result
+            return states[block]._advance(matrix, weight)
 
-        rewrite(blocks, wide, solve)
-        if not products:
-            return
-        device = next(iter(products.values())).device
-        squared_norm = torch.stack([product.to(device) for product in products.values()]).sum()
-        scale = torch.where(squared_norm > 0, limit * squared_norm.rsqrt(), 1)
-        if not settings.constraint_norm:
-            scale.clamp_(max=1)
-        for parameter in {p for block in products for p in (block.weight, block.bias) if p in wide}:
-            result = local(wide[parameter])
-            local(gradients[parameter]).copy_(result.mul_(scale.to(result.device)))
+        if settings.constraint_norm or settings.max_fisher_norm is not None:
+            rewrite_to_norm(blocks, gradients, solve, settings.max_fisher_norm)
+        else:
+            rewrite(blocks, gradients, solve)
 
     def summary(self) -> Summary:
         """Each layer's factor sizes and bytes, and each parameter left alone, with the reason."""
@@ -268,6 +244,7 @@ class KFAC(BaseKFAC):
         pi: Balance the damping by the factors' mean eigenvalues. Otherwise π is 1.
 
     Examples:
+        >>> import torch
         >>> net = torch.nn.Linear(4, 2)
         >>> preconditioner = KFAC(net, 0.1, update_freq=10)
         >>> net(torch.randn(8, 4)).square().mean().backward()
@@ -291,12 +268,9 @@ class KFAC(BaseKFAC):
         pi: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        self._pi = pi
         given = known(options, Options)
-        super().__init__(net, eps, sua, update_freq, alpha, constraint_norm, KFACState, **given)
-
-    def _method_options(self) -> dict[str, Any]:
-        return {"pi": self._pi}
+        settings = Settings(eps, sua, update_freq, alpha, constraint_norm, pi=pi, **given)
+        self._start(net, settings, KFACState)
 
 
 class EKFAC(BaseKFAC):
@@ -315,6 +289,7 @@ class EKFAC(BaseKFAC):
             `KFAC`'s. None means 0.75. With `ra=False` it must be None or 1.
 
     Examples:
+        >>> import torch
         >>> net = torch.nn.Linear(4, 2)
         >>> preconditioner = EKFAC(net, 0.1, update_freq=100)
         >>> net(torch.randn(8, 4)).square().mean().backward()
@@ -338,26 +313,22 @@ class EKFAC(BaseKFAC):
         ra: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        self._ra = ra
-        # A bool in fourth place is the likelier mistake, so it is the one to report.
-        Settings(update_freq=update_freq)
-        alpha, given = self._resolve(alpha), known(options, Options)
-        super().__init__(net, eps, sua, update_freq, alpha, constraint_norm, EKFACState, **given)
-
-    def _method_options(self) -> dict[str, Any]:
-        return {"ra": self._ra}
+        given = known(options, Options)
+        settings = Settings(eps, sua, update_freq, 1.0, constraint_norm, ra=ra, **given)
+        self._start(net, replace(settings, alpha=_table_alpha(alpha, ra)), EKFACState)
 
     def _change(self, **options: Any) -> None:
         if "alpha" in options:
-            options["alpha"] = self._resolve(options["alpha"])
+            options["alpha"] = _table_alpha(options["alpha"], self.ra)
         super()._change(**options)
 
-    def _resolve(self, alpha: float | None) -> float:
-        if alpha is None:
-            return 0.75 if self._ra else 1.0
-        if not self._ra and alpha != 1:
-            raise ValueError(
-                f"alpha={alpha} weighs a running average, which EKFAC keeps only with ra=True: "
-                "pass ra=True, or leave alpha out"
-            )
-        return alpha
+
+def _table_alpha(alpha: float | None, ra: bool) -> float:
+    if alpha is None:
+        return 0.75 if ra else 1.0
+    if not ra and alpha != 1:
+        raise ValueError(
+            f"alpha={alpha} weighs a running average, which EKFAC keeps only with ra=True: "
+            "pass ra=True, or leave alpha out"
+        )
+    return alpha

@@ -5,9 +5,13 @@ from functools import cache
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.grad import conv2d_weight
 
 # Below this many multiplications, setting up a convolution costs more than it saves.
-_LEAST_WORK = 2**23
+_LEAST_WORK = 2**24
+# torch keeps smaller images away from oneDNN.
+_LEAST_IMAGE = 20_481
+_LEAST_BFLOAT16_WORK = 2**20
 
 
 def cpu_capabilities() -> dict[str, object]:
@@ -28,26 +32,29 @@ _CONVOLUTION_IS_FASTER = (
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right`, for operands of two or more axes."""
-    rows, inner, columns = left.shape[-2], left.shape[-1], right.shape[-1]
-    if not (
+    if left.ndim == 3 == right.ndim and left.shape[0] == 1 == right.shape[0]:
+        # Batched kernels copy transposed operands, which plain ones read in place.
+        return matmul(left[0], right[0]).unsqueeze(0)
+    if (
         _CONVOLUTION_IS_FASTER
-        and rows * inner * columns >= _LEAST_WORK
-        and left.is_cpu
+        and left.ndim == 2 == right.ndim
         and left.dtype == torch.float32
-        and left.numel() == rows * inner
-        and right.numel() == inner * columns
+        and left.is_cpu
+        and left.numel() * right.shape[1] >= _LEAST_WORK
+        and left.numel() >= _LEAST_IMAGE
     ):
-        return left @ right
-    product = _convolve(left.reshape(rows, inner), right.reshape(inner, columns))
-    return product[(None,) * (max(left.ndim, right.ndim) - 2)]
+        return _convolve(left, right)
+    return left @ right
 
 
 def _convolve(left: Tensor, right: Tensor) -> Tensor:
-    """Picks the convolution that reads both matrices in the order they are stored."""
+    """Picks the convolution that suits the order in which the matrices are stored."""
+    (rows, inner), columns = left.shape, right.shape[1]
     # Dilation does nothing to a 1x1 kernel, but keeps one-thread runs on oneDNN.
-    if left.stride(1) != 1:
-        shape = (left.shape[0], right.shape[1], 1, 1)
-        kernel = torch.nn.grad.conv2d_weight(_image(right), shape, _image(left.T), dilation=2)
+    if left.stride(0) == 1 and inner >= 2 * max(rows, columns):
+        # A weight gradient is quick only over many pixels. Otherwise `left` is copied.
+        shape = (rows, columns, 1, 1)
+        kernel = conv2d_weight(_image(right), shape, _image(left.T), dilation=2)
         return kernel.flatten(1)
     if right.stride(0) == 1:
         image = F.conv2d(_image(left), right.T[:, :, None, None], dilation=2)
@@ -64,7 +71,7 @@ def _image(matrix: Tensor) -> Tensor:
 def fastest_dtype(matrix: Tensor) -> torch.dtype:
     """bfloat16 if products with this float32 matrix would be quicker in it, or else its own."""
     rows, columns = matrix.shape[-2:]
-    if matrix.dtype != torch.float32 or rows * columns * max(rows, columns) < _LEAST_WORK // 8:
+    if matrix.dtype != torch.float32 or rows * columns * max(rows, columns) < _LEAST_BFLOAT16_WORK:
         return matrix.dtype
     return torch.bfloat16 if _has_bfloat16(matrix.device) else matrix.dtype
 

@@ -1,16 +1,15 @@
 """Folding statistics into states and decomposing them, with the work divided among ranks."""
 
-import warnings
-
 import torch
 from torch import Tensor
 
-from ekfac.batch import Batch, merge_lookups
 from ekfac.block import Block
 from ekfac.distributed import Team, divide
 from ekfac.linalg import Decomposer, working_dtype
 from ekfac.shape import Shape
 from ekfac.states.base import BaseState
+from ekfac.statistics.batch import Batch
+from ekfac.statistics.grams import merge_lookups
 
 
 def learn(
@@ -29,8 +28,8 @@ def learn(
         }
         team.add(tensor for tensors in measured.values() for tensor in tensors.values())
         for block in blocks:
-            counts = batches[block]._counts
-            states[block]._positions = counts.rows / counts.examples
+            scaling = batches[block]._scaling
+            states[block]._positions = scaling.rows / scaling.examples
             if block in measured:
                 states[block].fold(merge_lookups(measured.pop(block)))
         failed += decompose(team, {block: states[block] for block in blocks if block in due})
@@ -83,14 +82,3 @@ def cost(shape: Shape) -> int:
     """The relative cost of decomposing both factors."""
     sides = (shape.input_factor, shape.output_factor)
     return sum(side[0] * side[1] ** (3 if len(side) == 3 else 1) for side in sides)
-
-
-def warn_of_failures(names: list[str]) -> None:
-    for name in names:
-        warnings.warn(
-            f"the decomposition of layer {name!r} failed, in float64 on the CPU too. The last "
-            "good one stays, or else the factor's diagonal serves until the next refresh. "
-            "If this recurs, lower max_factor_dim",
-            RuntimeWarning,
-            stacklevel=2,
-        )

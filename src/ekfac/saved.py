@@ -46,4 +46,6 @@ def require_tensor(tensor: Any, sizes: Any, where: str) -> None:
 def read_shape(saved: Any, where: str) -> Shape:
     names = [field.name for field in fields(Shape)]
     require(saved, names, f"the shape of {where}")
-    return Shape(**{name: saved[name] for name in names} | {"kernel": tuple(saved["kernel"])})
+    sizes: dict[str, Any] = {name: saved[name] for name in names}
+    sizes["kernel"] = tuple(sizes["kernel"])
+    return Shape(**sizes)

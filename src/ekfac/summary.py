@@ -69,7 +69,9 @@ def summarise(estimator: Estimator) -> Summary:
     return Summary(layers, left_alone(estimator.net, estimator.blocks, estimator.reasons))
 
 
-def left_alone(net: nn.Module, blocks: list[Block], reasons: dict[nn.Module, str]) -> dict[str, str]:
+def left_alone(
+    net: nn.Module, blocks: list[Block], reasons: dict[nn.Module, str]
+) -> dict[str, str]:
     """The reason for each trainable parameter that is in no working block."""
     covered = {id(p) for block in blocks if not block.objection for p in (block.weight, block.bias)}
     by_parameter = {
@@ -78,12 +80,15 @@ def left_alone(net: nn.Module, blocks: list[Block], reasons: dict[nn.Module, str
         for layer in block.layers
         for parameter in (layer._weight, layer._bias)
     }
-    skipped = {}
+    skipped, modules = {}, dict(net.named_modules())
     for name, parameter in net.named_parameters():
         if parameter.requires_grad and id(parameter) not in covered:
             # A parametrisation keeps the parameters in a child of the layer.
-            owner = net.get_submodule(name.rpartition(".")[0].partition("parametrizations")[0].rstrip("."))
-            unsupported = f"{type(owner).__name__} is not a supported layer, or does not use it as a weight"
+            path = name.rpartition(".")[0].partition("parametrizations")[0].rstrip(".")
+            owner = modules.get(path, net)
+            unsupported = (
+                f"it is not the weight or bias of a supported layer ({type(owner).__name__})"
+            )
             skipped[name] = by_parameter.get(id(parameter)) or reasons.get(owner, unsupported)
     return skipped
 

@@ -1,5 +1,6 @@
 """The record of which calls are in `.grad`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -24,6 +25,11 @@ class Call:
     gy: Tensor | None = None  # from the training loss, summed over backward passes
     sampled: Tensor | None = None  # from targets drawn from the model
     owner: object = None  # the token of the pass that the call is in
+
+    @property
+    def gradient(self) -> Tensor | None:
+        """The output gradient that statistics are taken from."""
+        return self.gy if self.sampled is None else self.sampled
 
     @property
     def intact(self) -> bool:
@@ -62,6 +68,7 @@ class Ledger:
         self.passes: list[Pass] = []
         self._backward: _Backward | None = None
         self._shards: list[nn.Parameter] = []  # sharded weights that hold the passes' gradient
+        self.on_close: Callable[[Block], None] | None = None  # told a block that was reached
 
     @property
     def examples(self) -> int:
@@ -107,6 +114,8 @@ class Ledger:
                 entry.add(call)
             if gradient is not None:
                 call.gy = gradient if call.gy is None else call.gy + gradient
+        if self.on_close is not None:
+            self.on_close(calls[0].block)
         # While FSDP2's gradient sync is off, nothing lands in the shards for zero_grad to clear.
         shards = [block.weight for block in backward.reached if is_sharded(block.weight)]
         if any(map(_holds_gradient, shards)):

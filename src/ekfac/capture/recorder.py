@@ -33,9 +33,7 @@ class Recorder:
         sample: Makes a loss from the net's output, whose gradients the calls are given too.
     """
 
-    def __init__(
-        self, net: nn.Module, blocks: list[Block], sample: Sampler | None = None
-    ) -> None:
+    def __init__(self, net: nn.Module, blocks: list[Block], sample: Sampler | None = None) -> None:
         self.ledger = Ledger()
         self.closed = False
         self._recording: Collection[Block] = ()
@@ -98,10 +96,6 @@ class Recorder:
         self.ledger.clear()
         self.closed = True
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A copy of the model has no working hooks, so a copy of their owner is closed.
-        return Recorder, (nn.Module(), []), {"closed": True}
-
     def collect(self) -> None:
         """Starts to gather calls for `differentiate`."""
         self._edges = None if in_backward() else []
@@ -161,7 +155,9 @@ class Recorder:
         def listener(role: str, x: Tensor, output: Tensor) -> Tensor:
             return self._record(*parts[role], x, output) if role in parts else output
 
-        if any(self._keeps(block) and self._accepts(part, module) for block, part in parts.values()):
+        if any(
+            self._keeps(block) and self._accepts(part, module) for block, part in parts.values()
+        ):
             attention.listen(module, listener)
 
     def _after_attention(
@@ -235,11 +231,14 @@ class Recorder:
                 ledger.open()
 
         block.sharded = managed_by_fsdp2(layer.module)
-        self._watched[block] = weight, [
-            weight.register_hook(before_accumulating),
-            # Unlike the hook above, this one stays silent for autograd.grad.
-            weight.register_post_accumulate_grad_hook(lambda _: ledger.reach(block)),
-        ]
+        self._watched[block] = (
+            weight,
+            [
+                weight.register_hook(before_accumulating),
+                # Unlike the hook above, this one stays silent for autograd.grad.
+                weight.register_post_accumulate_grad_hook(lambda _: ledger.reach(block)),
+            ],
+        )
 
 
 @torch.no_grad()

@@ -13,7 +13,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m ekfac.demo", description=__doc__)
     parser.add_argument("--device", default="cpu", help="for example cuda (default: cpu)")
     parser.add_argument("--seed", default=0, type=int, help="default: 0")
-    parser.add_argument("--steps", default=600, type=int, help="for each optimiser (default: 600)")
+    parser.add_argument("--steps", default=200, type=int, help="for each optimiser (default: 200)")
     parser.add_argument("--out", default="demo.png", type=Path, help="the plot (default: demo.png)")
     arguments = parser.parse_args(argv)
     if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:

@@ -13,7 +13,9 @@ def describe(curves: dict[str, list[Point]]) -> str:
     for name, curve in curves.items():
         last = curve[-1]
         reached = next((f"{point.seconds:.1f}" for point in curve if point.loss <= target), "never")
-        lines.append(f"{name:10}{last.loss:13.4f}{last.accuracy:10.1%}{last.seconds:9.1f}{reached:>29}")
+        lines.append(
+            f"{name:10}{last.loss:13.4f}{last.accuracy:10.1%}{last.seconds:9.1f}{reached:>29}"
+        )
     return "\n".join(lines)
 
 

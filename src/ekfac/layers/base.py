@@ -24,6 +24,7 @@ class Layer:
     _opt_in: ClassVar[bool] = False  # preconditioned only when `include` names it
     _elementwise: ClassVar[bool] = False
     _one_hot: ClassVar[bool] = False  # input rows are indices
+    _rows_are_input: ClassVar[bool] = False  # so layers with one input have one input factor
 
     def __init__(self, module: nn.Module) -> None:
         self.module: Any = module
@@ -85,7 +86,7 @@ class Layer:
     def _plain_output(self, x: Tensor, output: Tensor) -> Tensor:
         """What the registered type would have returned, to check a subclass against."""
         assert self._plain_type is not None
-        return self._plain_type.forward(self.module, x)  # type: ignore[no-any-return]
+        return self._plain_type.forward(self.module, x)
 
     def _kept_input(self, x: Tensor) -> Tensor:
         """What the weight multiplies, if that can only be known during the forward pass."""

@@ -58,7 +58,7 @@ class Conv(Layer):
     def _plain_output(self, x: Tensor, output: Tensor) -> Tensor:
         assert self._plain_type is not None
         forward = self._plain_type._conv_forward  # type: ignore[attr-defined]
-        return forward(self.module, x, self._weight, self._bias)  # type: ignore[no-any-return]
+        return forward(self.module, x, self._weight, self._bias)
 
     def _image(self, x: Tensor, gy: Tensor) -> Tensor:
         """What the kernel slides over, (example, group, channel, *space)."""
@@ -94,13 +94,13 @@ class TransposedConv(Conv):
     def _plain_output(self, x: Tensor, output: Tensor) -> Tensor:
         assert self._plain_type is not None
         size = output.shape[-len(self._kernel) :]
-        return self._plain_type.forward(self.module, x, size)  # type: ignore[no-any-return]
+        return self._plain_type.forward(self.module, x, size)
 
     def _image(self, x: Tensor, gy: Tensor) -> Tensor:
         module = self.module
         steps = zip(x.shape[2:], module.stride, strict=True)
         spread = x.new_zeros(*x.shape[:2], *[(size - 1) * stride + 1 for size, stride in steps])
-        spread[(..., *[slice(None, None, stride) for stride in module.stride])] = x
+        spread[(slice(None), slice(None), *[slice(None, None, step) for step in module.stride])] = x
         padding: list[int] = []
         for axis, size in enumerate(self._kernel):
             span = module.dilation[axis] * (size - 1)

@@ -9,6 +9,7 @@ class Embedding(Linear):
     transposed = True
     _opt_in = True
     _one_hot = True
+    _rows_are_input = False
 
     def example_axis(self, x: Tensor) -> int | None:
         return self._axis_among(x.ndim)

@@ -6,6 +6,8 @@ from ekfac.layers.base import Layer
 
 
 class Linear(Layer):
+    _rows_are_input = True
+
     def example_axis(self, x: Tensor) -> int | None:
         return self._axis_among(x.ndim - 1)
 

@@ -10,6 +10,7 @@ from ekfac.layers.linear import Linear
 class Norm(Layer):
     _opt_in = True
     _elementwise = True
+    _rows_are_input = False
 
     @property
     def groups(self) -> int:

@@ -26,6 +26,10 @@ from ekfac.summary import Summary, summarise
 _ADAM_RATE = 4.0
 _ADAM_MEMORY = 0.99
 _ADAM_EPS = 1e-8
+# An update's effect on a layer's output grows as the root of the fan-in. Past this, it is held.
+_FULL_RATE_FAN_IN = 256
+# The wide side of a lopsided layer costs far more to decompose than it gains in steps.
+_MAX_LOPSIDED_DIM = 1280
 
 
 class AutoKFAC(CurvatureOptimizer):
@@ -56,6 +60,7 @@ class AutoKFAC(CurvatureOptimizer):
             `include` gives embeddings a basis; norm layers always take Adam's step.
 
     Examples:
+        >>> import torch
         >>> net = torch.nn.Linear(4, 2)
         >>> optimizer = AutoKFAC(net)
         >>> net(torch.randn(8, 4)).square().mean().backward()
@@ -78,6 +83,7 @@ class AutoKFAC(CurvatureOptimizer):
     ) -> None:
         settings = Settings(
             sua=True,
+            max_lopsided_dim=_MAX_LOPSIDED_DIM,
             update_freq=update_freq,
             likelihood=likelihood,
             matmul_dtype=matmul_dtype,
@@ -142,7 +148,9 @@ class AutoKFAC(CurvatureOptimizer):
         def precondition(block: Block, momentum: Tensor) -> Tensor:
             state = self._estimator.states[block]
             assert isinstance(state, AutoState)
-            return state.direction(momentum, int(self.state[block.weight]["step"]))
+            fan_in = 1 if block.layers[0]._one_hot else state.shape.channels * state.shape.taps
+            size = min(1, math.sqrt(_FULL_RATE_FAN_IN / fan_in))
+            return state.direction(momentum, int(self.state[block.weight]["step"]), size)
 
         rewrite(step.active, updates, precondition, symmetric=True)
         for group, parameter in members:

@@ -80,7 +80,12 @@ class CurvatureOptimizer(torch.optim.Optimizer):
         self._allocate()
         indices = [index for group in groups for index in group["params"]]
         state = {
-            parameter: self._read_entry(parameter, state_dict["state"].get(index, {}), position, position not in shared["idle"])
+            parameter: self._read_entry(
+                parameter,
+                state_dict["state"].get(index, {}),
+                position,
+                position not in shared["idle"],
+            )
             for position, (index, (_, parameter)) in enumerate(
                 zip(indices, self._members(), strict=True)
             )
@@ -90,7 +95,9 @@ class CurvatureOptimizer(torch.optim.Optimizer):
         self.state.update(state)
         self._load_shared(shared)
 
-    def _read_entry(self, parameter: Tensor, saved: Any, position: int, required: bool) -> dict[str, Tensor]:
+    def _read_entry(
+        self, parameter: Tensor, saved: Any, position: int, required: bool
+    ) -> dict[str, Tensor]:
         where = f"the state of {self._name(parameter, position)}"
         require(saved, self.state.get(parameter, ()) if saved or required else (), where)
         entry = {}
@@ -101,7 +108,9 @@ class CurvatureOptimizer(torch.optim.Optimizer):
                 entry[name] = tensor.to("cpu", copy=True)
                 continue
             lazy = torch.nn.parameter.is_lazy(parameter)
-            require_tensor(tensor, tensor.shape if lazy else parameter.shape, f"{name!r} in {where}")
+            require_tensor(
+                tensor, tensor.shape if lazy else parameter.shape, f"{name!r} in {where}"
+            )
             tensor = tensor.to(parameter.device, working_dtype(parameter.dtype), copy=True)
             entry[name] = split_like(tensor, parameter)
         return entry

@@ -10,6 +10,7 @@ from torch.optim.optimizer import ParamsT
 from ekfac import checkpoint
 from ekfac.block import Block
 from ekfac.curvature import normal
+from ekfac.diagnostics import warn_of_failures
 from ekfac.distributed import Team, local, split_like
 from ekfac.estimator import finite_gradients
 from ekfac.likelihood import new_seed
@@ -18,7 +19,6 @@ from ekfac.matrices import rewrite
 from ekfac.optim.base import CurvatureOptimizer, new_counter
 from ekfac.options import Settings, integer, number
 from ekfac.preconditioner import BaseKFAC
-from ekfac.refresh import warn_of_failures
 from ekfac.saved import VERSION, require_header
 from ekfac.states.ekfac import EKFACState
 from ekfac.states.kfac import KFACState
@@ -49,6 +49,7 @@ class SGLD(CurvatureOptimizer):
             False runs a separate chain on each rank.
 
     Examples:
+        >>> import torch
         >>> from ekfac import KFAC
         >>> net = torch.nn.Linear(4, 1)
         >>> sampler = SGLD(net.parameters(), 0.01, 1000, preconditioner=KFAC(net), burn_in=100)
@@ -103,7 +104,9 @@ class SGLD(CurvatureOptimizer):
                 "the samples are not the posterior's. Leave them out, and lower lr if need be"
             )
         if settings.loss_reduction != "mean":
-            raise ValueError("SGLD takes a mean loss: leave the preconditioner's loss_reduction out")
+            raise ValueError(
+                "SGLD takes a mean loss: leave the preconditioner's loss_reduction out"
+            )
         if not issubclass(estimator.state_type, KFACState | EKFACState):
             raise TypeError("preconditioner must be a KFAC or an EKFAC, to shape the noise")
         if self._burn_in == 0 and not any(state._ready for state in estimator.states.values()):
@@ -132,7 +135,9 @@ class SGLD(CurvatureOptimizer):
             if present and not bad:
                 self._move([])
             return loss
-        with self._estimator.step(not self._frozen, parameters=[p for _, p in self._members()]) as step:
+        with self._estimator.step(
+            not self._frozen, parameters=[p for _, p in self._members()]
+        ) as step:
             if step is not None:
                 self._estimator.observe(step, 0 if self._frozen else step.table_weight)
                 states = self._estimator.states

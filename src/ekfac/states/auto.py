@@ -6,11 +6,11 @@ from functools import cache, reduce
 import torch
 from torch import Tensor
 
-from ekfac.batch import Batch
 from ekfac.factor import Spectrum, diagonal_of
 from ekfac.linalg import Decomposer, compose
-from ekfac.products import fastest_dtype, matmul
+from ekfac.products import fastest_dtype
 from ekfac.states.base import BaseState
+from ekfac.statistics.batch import Batch
 
 _SIDES = ("input", "output")
 _FACTOR_MEMORY = 0.6  # the weight of the old factor at a refresh
@@ -29,14 +29,13 @@ class AutoState(BaseState):
     """Keeps no factors: their eigenvalues and bases are the running average."""
 
     decomposed = ("input_values", "input_basis", "output_values", "output_basis")
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._factors: dict[str, Tensor] = {}  # held only during a refresh
+    _ignores_scale = True
 
     def layout(self) -> dict[str, tuple[int, ...]]:
         layout = {"table": self.shape.matrix}
-        for side, sizes in zip(_SIDES, (self.shape.input_factor, self.shape.output_factor), strict=True):
+        for side, sizes in zip(
+            _SIDES, (self.shape.input_factor, self.shape.output_factor), strict=True
+        ):
             if len(sizes) == 3:
                 layout |= {f"{side}_values": sizes[:2], f"{side}_basis": sizes}
         return layout
@@ -50,12 +49,19 @@ class AutoState(BaseState):
             self.tensors["table"] = measured["input"].new_zeros(self.shape.matrix)
 
     def decompose(self, decomposer: Decomposer) -> dict[str, Tensor]:
-        result = {}
+        # The table stays: both bases are sorted by eigenvalue, so an entry keeps its rank.
+        # Projecting it onto the new basis blurs it, and trained more slowly.
+        result: dict[str, Tensor] = {}
         for side, factor in self._factors.items():
             if factor.ndim == 2:  # the table scales a diagonal side by itself
                 continue
             # With a mean eigenvalue of 1, neither a loss's scale nor a GradScaler's matters.
-            factor = factor / _positive(diagonal_of(factor).mean(-1))[:, None, None]
+            factor = (
+                factor
+                / diagonal_of(factor)
+                .mean(-1)
+                .clamp_(min=torch.finfo(factor.dtype).tiny)[:, None, None]
+            )
             diagonal_of(factor).add_(torch.linspace(0, _TIE_BREAK, factor.shape[-1]).to(factor))
             if self._ready:
                 old = compose(self.tensors[f"{side}_values"], self.tensors[f"{side}_basis"])
@@ -65,16 +71,10 @@ class AutoState(BaseState):
             result |= {f"{side}_values": values, f"{side}_basis": basis}
         return result
 
-    def _end_refresh(self) -> None:
-        # The table stays: both bases are sorted by eigenvalue, so an entry keeps its rank.
-        # Projecting it onto the new basis blurs it, and trained more slowly.
-        super()._end_refresh()
-        self._factors = {}
-
-    def direction(self, momentum: Tensor, steps: int) -> Tensor:
-        """The update, with a root mean square of 1. The momentum enters the table too."""
+    def direction(self, momentum: Tensor, steps: int, size: float) -> Tensor:
+        """The update, with a root mean square of `size`. The momentum enters the table too."""
         if not self._ready:
-            return _unit(momentum.clone())
+            return _resize(momentum.clone(), size)
         table, shape = self.tensors["table"], self.shape
         dtype = self.settings.matmul_dtype or fastest_dtype(table)
         bases = (f"{side}_basis" for side in _SIDES)
@@ -86,7 +86,8 @@ class AutoState(BaseState):
         rotated = spectrum.rotate(momentum)
 
         table.lerp_(rotated.square(), max(1 - _TABLE_MEMORY, 1 / steps))
-        scale = (table / _positive(table.mean())).add_(_DAMPING).rsqrt_().sqrt_()
+        damping = table.sum().mul_(_DAMPING / table.numel()).add_(torch.finfo(table.dtype).tiny)
+        scale = (table + damping).rsqrt_().sqrt_()
         update = rotated * scale
         if shape.sua:  # the taps of a convolution are among its inputs
             wide = _orthogonalise(update.permute(1, 2, 0, 3).flatten(2), dtype)
@@ -94,34 +95,34 @@ class AutoState(BaseState):
         else:
             update = _orthogonalise(update, dtype)
 
-        update = spectrum.rotate_back(_unit(scale.mul_(update)))
+        update = spectrum.rotate_back(_resize(scale.mul_(update), size))
         return (cosines.T @ update.flatten(1)).view(table.shape) if shape.sua else update
 
 
-def _unit(update: Tensor) -> Tensor:
-    norm = torch.linalg.vector_norm(update)
-    return update.div_(_positive(norm / math.sqrt(update.numel())))
+def _resize(update: Tensor, size: float) -> Tensor:
+    return update.div_(_positive(torch.linalg.vector_norm(update)).div_(size * math.sqrt(update.numel())))
 
 
 def _orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     """Evens out the larger singular values of each of (group, rows, columns)."""
-    if matrices.shape[1] > matrices.shape[2]:
-        return _orthogonalise(matrices.mT, dtype).mT
-    norms = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
-    result = (matrices / _positive(norms)).to(dtype)
-    if result.shape[1] == 1:
-        return result
+    groups, rows, columns = matrices.shape
+    if min(rows, columns) == 1:
+        return matrices / _positive(torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True))
+    # float16 has too little range for a Gram matrix that is not yet normalised.
+    result = matrices.squeeze(0).to(matrices.dtype if dtype == torch.float16 else dtype)
+    multiply_add = torch.addmm if groups == 1 else torch.baddbmm
+    first, third, fifth = _POLYNOMIAL
     for step in range(_NEWTON_SCHULZ_STEPS):
-        first, third, fifth = _POLYNOMIAL
-        gram = matmul(result, result.mT)
+        gram = result @ result.mT if rows <= columns else result.mT @ result
         if step == 0:
-            # The Gram matrix's norm bounds the largest singular value far more tightly.
-            bound = _positive(torch.linalg.vector_norm(gram, dim=(1, 2), keepdim=True))
+            # This bounds the largest singular value far more tightly than the matrix's own norm.
+            bound = _positive(torch.linalg.vector_norm(gram, dim=(-2, -1), keepdim=True))
             gram /= bound
-        polynomial = matmul(gram, gram).mul_(fifth).add_(gram, alpha=third)
-        diagonal_of(polynomial).add_(first)
-        result = matmul(polynomial.mul_(bound.rsqrt()) if step == 0 else polynomial, result)
-    return result
+            result = result * bound.rsqrt_()
+        polynomial = multiply_add(gram, gram, gram, beta=third, alpha=fifth)
+        pair = (polynomial, result) if rows <= columns else (result, polynomial)
+        result = multiply_add(result, *pair, beta=first)
+    return result.view(groups, rows, columns)
 
 
 @cache
@@ -139,4 +140,5 @@ def _cosine_basis(kernel: tuple[int, ...], dtype: torch.dtype, device: torch.dev
 
 
 def _positive(divisor: Tensor) -> Tensor:
-    return divisor.clamp_(min=torch.finfo(divisor.dtype).tiny)
+    """Lifts a norm to where its square does not underflow."""
+    return divisor.clamp_(min=torch.finfo(divisor.dtype).tiny ** 0.5)

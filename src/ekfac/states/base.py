@@ -6,11 +6,11 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ekfac.batch import Batch
 from ekfac.factor import Spectrum
 from ekfac.linalg import Decomposer
 from ekfac.options import Settings
 from ekfac.shape import Shape
+from ekfac.statistics.batch import Batch
 
 
 class BaseState:
@@ -38,6 +38,7 @@ class BaseState:
         self._positions: float | None = None
         self._ready = False
         self._sound = False  # whether the decomposition is a real one, not the diagonal
+        self._factors: dict[str, Tensor] = {}  # those that are held only during a refresh
         self._cache: dict[str, Any] = {}  # whatever is derived from the decomposition
         self._latest: Callable[[], tuple[Tensor, Tensor, float, float] | None] = lambda: None
 
@@ -90,6 +91,8 @@ class BaseState:
 
     # The rest is for the built-in methods, and may change between releases.
 
+    _ignores_scale: ClassVar[bool] = False  # whether a loss scale drops out of the result
+
     @classmethod
     def _for_elementwise(cls) -> "type[BaseState]":
         """The state to use for a norm layer, whose Fisher block is diagonal."""
@@ -106,7 +109,7 @@ class BaseState:
         return False
 
     def _end_refresh(self) -> None:
-        self._cache.clear()
+        self._factors, self._cache = {}, {}
 
     def _measure_table(self, batch: Batch) -> Tensor:
         """Statistics in the basis, which are taken after any refresh."""
@@ -130,7 +133,7 @@ class BaseState:
             return tensor
         if name not in self._cache:
             self._cache[name] = tensor.to(dtype)
-        return self._cache[name]  # type: ignore[no-any-return]
+        return self._cache[name]
 
     def _shown(self, name: str) -> Tensor | None:
         """A tensor as users see it, with a group axis only if there are several groups."""

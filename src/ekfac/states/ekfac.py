@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from ekfac.batch import Batch
 from ekfac.factor import Spectrum
 from ekfac.linalg import Decomposer
 from ekfac.states.base import BaseState
+from ekfac.statistics.batch import Batch
 
 
 class EKFACState(BaseState):
@@ -17,10 +17,6 @@ class EKFACState(BaseState):
     """
 
     decomposed = ("input_basis", "output_basis", "table")
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._factors: dict[str, Tensor] = {}  # held only during a refresh
 
     @property
     def kfe_x(self) -> Tensor | None:
@@ -80,12 +76,10 @@ class EKFACState(BaseState):
     def _wants_table(self) -> bool:
         return not self.settings.ra
 
-    def _end_refresh(self) -> None:
-        super()._end_refresh()
-        self._factors = {}
-
     def _measure_table(self, batch: Batch) -> Tensor:
-        return batch.squared_gradients(self.tensors.get("input_basis"), self.tensors.get("output_basis"))
+        return batch.squared_gradients(
+            self.tensors.get("input_basis"), self.tensors.get("output_basis")
+        )
 
     def _advance(self, gradient: Tensor, weight: float) -> Tensor:
         input_basis, output_basis = self._operand("input_basis"), self._operand("output_basis")

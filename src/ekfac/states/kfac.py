@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from ekfac.batch import Batch
 from ekfac.factor import Spectrum, diagonal_of, sandwich
 from ekfac.linalg import Decomposer
 from ekfac.states.base import BaseState
+from ekfac.statistics.batch import Batch
 
 
 class _RunningState(BaseState):
