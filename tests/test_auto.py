@@ -91,6 +91,14 @@ def test_loop_equals_its_plain_twin(loop):
     close(run(net, AutoKFAC(net), batches, LOOPS[loop]), run(twin, AutoKFAC(twin), batches))
 
 
+@pytest.mark.parametrize(("fan_in", "size"), [(100, 0.01), (1024, 0.005), (1600, 0.004)])
+def test_wide_layers_take_smaller_steps_and_lopsided_ones_no_basis(fan_in, size, float32):
+    layer = nn.Linear(fan_in, 3, bias=False)
+    optimizer, start = AutoKFAC(layer, 0.01, matmul_dtype=torch.float32), weights(layer)
+    close((run(layer, optimizer, data(8, fan_in, steps=1)) - start).std().item(), size, 1e-4)
+    assert len(optimizer.summary().layers["Linear"].input_factor) == (2 if fan_in > 1280 else 3)
+
+
 def test_other_parameters_take_adams_step():
     net = nn.Sequential(nn.LayerNorm(5), Recurrent(5, 4), Standardised(4, 3))
     twin, batches = copy.deepcopy(net), data(8, 2, 5)

@@ -20,5 +20,5 @@ class Slowing(Schedule):
     """
 
     def refreshes(self, step: int, settings: Settings) -> bool:
-        gap = 1 << step.bit_length() // 2
-        return step % min(gap * (1 + (step >= 4)), settings.update_freq) == 0
+        gap = 2 * 2 ** (step.bit_length() // 2)
+        return step <= 2 or step % min(gap, settings.update_freq) == 0

@@ -47,7 +47,8 @@ class AutoKFAC(CurvatureOptimizer):
 
     Args:
         net: The model.
-        lr: The root mean square of each layer's update.
+        lr: The root mean square of each layer's update. A layer with a fan-in over 256 takes
+            `sqrt(256 / fan_in)` of it, and Adam's step four times it.
         momentum: The weight of the old momentum, in [0, 1).
         weight_decay: Decoupled, as in AdamW: each step multiplies by 1 - lr * weight_decay.
         params: The parameters to train, or groups of them that may set `lr`, `momentum` and
@@ -57,7 +58,8 @@ class AutoKFAC(CurvatureOptimizer):
         matmul_dtype: The precision of the products with the momentum. By default, large float32
             layers use bfloat16 if the device has it. `torch.float32` turns that off.
         **options: `batch_first`, `skip`, `max_factor_dim` and `process_group`, as in `BaseKFAC`.
-            `include` gives embeddings a basis; norm layers always take Adam's step.
+            `include` gives embeddings a basis; norm layers always take Adam's step. A side wider
+            than 1,280 and over twice the other has no basis, whatever `max_factor_dim` is.
 
     Examples:
         >>> import torch
@@ -71,7 +73,7 @@ class AutoKFAC(CurvatureOptimizer):
     def __init__(
         self,
         net: nn.Module,
-        lr: float = 0.006,
+        lr: float = 0.007,
         *,
         momentum: float = 0.8,
         weight_decay: float = 0.0,
