@@ -28,8 +28,8 @@ labels[:wrong] = (labels[:wrong] + torch.randint(1, 10, (wrong,))) % 10
 loader = torch.utils.data.DataLoader(list(zip(images, labels, strict=True)), 100, shuffle=True)
 
 net = nn.Sequential(nn.AvgPool2d(2), nn.Flatten(), nn.Linear(196, 64), nn.ReLU(), nn.Linear(64, 10))
-optimizer = ekfac.optim.AutoKFAC(net)
-for _ in range(3):
+optimizer = ekfac.optim.AutoKFAC(net, 0.004)
+for _ in range(2):
     for x, y in loader:
         optimizer.zero_grad()
         F.cross_entropy(net(x), y).backward()
@@ -40,7 +40,7 @@ scores = torch.zeros(len(labels))
 for index, (x, y) in enumerate(zip(images[:, None], labels[:, None], strict=True)):
     grads = torch.autograd.grad(F.cross_entropy(net(x), y), net.parameters())
     gradient = dict(zip(curvature.shapes, grads, strict=True))
-    solved = curvature.solve(gradient, 0.01)
+    solved = curvature.solve(gradient, 0.1)
     scores[index] = sum((gradient[name] * solved[name]).sum() for name in gradient)
 
 suspects = scores.argsort(descending=True)

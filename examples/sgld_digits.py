@@ -1,8 +1,9 @@
 """Samples a convolutional net's posterior on MNIST with K-FAC SGLD. Needs the [demo] extra.
 
-Adding plain noise to a preconditioned gradient samples the wrong distribution, and
-constraint_norm makes it worse by shrinking the drift while the noise stays. `SGLD` shapes the
-noise with the same matrix as the drift. This runs both ways, and plots the held-out loss.
+A common mistake is to precondition and normalise the gradient, and then add plain noise of
+variance 2 * rate. The drift cannot balance that noise, and the loss climbs. `SGLD` shapes the
+noise with the same matrix as the drift, and scales it to the size of the data set. Its rate
+multiplies the gradient of a mean loss, so it can be far higher. This runs both ways.
 """
 
 import argparse
@@ -17,10 +18,10 @@ from ekfac import KFAC
 from ekfac.optim import SGLD
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--steps", type=int, default=1500)
+parser.add_argument("--steps", type=int, default=600)
 parser.add_argument("--out", default="sgld_digits.png")
 arguments = parser.parse_args()
-RATE, HELD_OUT, EXAMPLES = 5e-4, 1000, 4000
+HELD_OUT, EXAMPLES = 1000, 4000
 
 torch.manual_seed(0)
 pixels, labels = map(torch.tensor, mnist_data())
@@ -35,8 +36,11 @@ for right in (True, False):
         *(nn.Linear(320, 50), nn.ReLU(), nn.Linear(50, 10)),
     )
     preconditioner = KFAC(net, 0.5, sua=True, update_freq=5, pi=True, constraint_norm=not right)
-    driven = preconditioner if right else None
-    sampler = SGLD(net.parameters(), RATE, EXAMPLES, preconditioner=driven, prior_precision=1.0)
+    if right:
+        options = {"preconditioner": preconditioner, "prior_precision": 1.0}
+        sampler = SGLD(net.parameters(), 0.03, EXAMPLES, **options)
+    else:
+        sampler = SGLD(net.parameters(), 5e-4, num_data=1)
     curve = {}
     for step in range(1, arguments.steps + 1):
         rows = torch.randint(HELD_OUT, len(labels), (64,))
@@ -52,6 +56,6 @@ for right in (True, False):
     print(f"{name}: held-out loss {curve[step]:.3f}")
     plt.plot(curve.keys(), curve.values(), label=name)
 
-plt.gca().set(xlabel="Step", ylabel="Held-out loss of the current sample")
+plt.gca().set(xlabel="Step", ylabel="Held-out loss of the current sample", yscale="log")
 plt.legend()
 plt.savefig(arguments.out, dpi=80)

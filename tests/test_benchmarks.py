@@ -40,7 +40,9 @@ def test_each_model_takes_its_batch(name):
 def test_a_run_learns(name):
     x = torch.randn(256, 4)
     pair = x, x[:, :3].argmax(1)
-    run = train(Workload(lambda: torch.nn.Linear(4, 3), 32, 0), (pair, pair), *OPTIMIZERS[name], 400, 0, 2)
+    run = train(
+        Workload(lambda: torch.nn.Linear(4, 3), 32, 0), (pair, pair), *OPTIMIZERS[name], 400, 0, 2
+    )
     assert run.loss == run.curve[-1][1] < run.curve[0][1] < math.log(3)
 
 

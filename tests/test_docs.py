@@ -111,7 +111,7 @@ def digits_read_once(digits, monkeypatch):
 
 @pytest.mark.usefixtures("digits_read_once")
 def test_influence_example(monkeypatch, capsys):
-    run_script(monkeypatch, "examples/influence.py", "--examples", 1000)
+    run_script(monkeypatch, "examples/influence.py", "--examples", 2000)
     ((found, changed),) = numbers(capsys, r"(\d+) of the top (\d+)")
     assert found > 0.4 * changed
 
@@ -119,7 +119,7 @@ def test_influence_example(monkeypatch, capsys):
 @pytest.mark.usefixtures("digits_read_once")
 def test_sgld_example(monkeypatch, capsys):
     run_script(monkeypatch, "examples/sgld_digits.py", "--steps", 20)
-    assert len(numbers(capsys, r"held-out (?:loss) (\d)\.(\d+)")) == 2
+    assert len(numbers(capsys, r"held-out (?:loss) (\d+)\.(\d+)")) == 2
     assert Path("sgld_digits.png").exists()
 
 
@@ -128,10 +128,14 @@ def test_fine_tuning_example_on_a_tiny_model(monkeypatch, capsys):
     import transformers
 
     words = ["to", "be", "or", "not"]
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(dict(zip(words, range(4), strict=True))))
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel(dict(zip(words, range(4), strict=True)))
+    )
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained("tiny")
-    config = transformers.GPT2Config(vocab_size=4, n_embd=8, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0)
+    config = transformers.GPT2Config(
+        vocab_size=4, n_embd=8, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0
+    )
     transformers.GPT2LMHeadModel(config).save_pretrained("tiny")
     # As Notepad saves it, with a byte order mark and carriage returns.
     Path("text.txt").write_text("to be or not to be\r\n" * 400, "utf-8-sig")
@@ -151,7 +155,11 @@ def test_demo(capsys):
 
     main(["--steps", "3", "--seed", "1", "--out", "race.png"])
     assert Path("race.png").stat().st_size > 1000
-    assert re.findall(r"^(\w+) +\d\.\d+ ", capsys.readouterr().out, re.MULTILINE) == ["SGD", "EKFAC", "AutoKFAC"]
+    assert re.findall(r"^(\w+) +\d\.\d+ ", capsys.readouterr().out, re.MULTILINE) == [
+        "SGD",
+        "EKFAC",
+        "AutoKFAC",
+    ]
     for option, value in [("--device", "abacus"), ("--out", "nowhere/plot.png"), ("--steps", "0")]:
         with pytest.raises(SystemExit):
             main([option, value])

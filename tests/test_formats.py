@@ -19,7 +19,9 @@ KINDS = {
     "KFAC": lambda net: KFAC(net, update_freq=10, alpha=0.5, include=nn.GroupNorm),
     "EKFAC": lambda net: EKFAC(net, update_freq=10, ra=True, max_factor_dim=12),
     "AutoKFAC": AutoKFAC,
-    "SGLD": lambda net: SGLD(net.parameters(), 1e-3, 100, preconditioner=KFAC(net, sua=True), temperature=0),
+    "SGLD": lambda net: SGLD(
+        net.parameters(), 1e-3, 100, preconditioner=KFAC(net, sua=True), temperature=0
+    ),
 }
 
 
@@ -68,10 +70,18 @@ def write_fixture():
         for _ in range(3):
             step(net, stepper, torch.randn(8, 2, 4, 4))
         v = {name: tensor.clone() for name, tensor in net.state_dict().items()}
-        saved[kind] = {"net": v, "state": stepper.state_dict(), "next": step(net, stepper, saved["x"])}
+        saved[kind] = {
+            "net": v,
+            "state": stepper.state_dict(),
+            "next": step(net, stepper, saved["x"]),
+        }
         if kind == "EKFAC":
             curvature = stepper.curvature()
-            saved["Curvature"] = {"state": curvature.state_dict(), "v": v, "solved": curvature.solve(v, 0.1)}
+            saved["Curvature"] = {
+                "state": curvature.state_dict(),
+                "v": v,
+                "solved": curvature.solve(v, 0.1),
+            }
     with (FIXTURES / f"format-{VERSION}.pt").open("xb") as file:
         torch.save(saved, file)
 

@@ -147,9 +147,7 @@ class _Sweep:
             elif isinstance(item, tuple | list) and len(item) == 2:
                 output, target = estimator.net(item[0]), item[1]
             else:
-                raise TypeError(
-                    f"loader must yield pairs or mappings, not {type(item).__name__}"
-                )
+                raise TypeError(f"loader must yield pairs or mappings, not {type(item).__name__}")
             if self.likelihood is None:
                 loss = checked_loss(self.loss_fn(output, target), "loss_fn")
             else:

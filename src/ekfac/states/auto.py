@@ -100,7 +100,9 @@ class AutoState(BaseState):
 
 
 def _resize(update: Tensor, size: float) -> Tensor:
-    return update.div_(_positive(torch.linalg.vector_norm(update)).div_(size * math.sqrt(update.numel())))
+    return update.div_(
+        _positive(torch.linalg.vector_norm(update)).div_(size * math.sqrt(update.numel()))
+    )
 
 
 def _orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
