@@ -77,7 +77,7 @@ class GPT(nn.Module):
         return self.head(self.norm(self.blocks(self.tokens(tokens) + self.positions(positions))))
 
 
-# The models below played no part in choosing AutoKFAC's defaults.
+# AutoKFAC's defaults were not tuned on the models below, but see docs/benchmarks.md on the mlp.
 
 
 def mlp():

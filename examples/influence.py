@@ -28,7 +28,7 @@ labels[:wrong] = (labels[:wrong] + torch.randint(1, 10, (wrong,))) % 10
 loader = torch.utils.data.DataLoader(list(zip(images, labels, strict=True)), 100, shuffle=True)
 
 net = nn.Sequential(nn.AvgPool2d(2), nn.Flatten(), nn.Linear(196, 64), nn.ReLU(), nn.Linear(64, 10))
-optimizer = ekfac.optim.AutoKFAC(net, 0.004)
+optimizer = ekfac.optim.AutoKFAC(net, 0.012)
 for _ in range(2):
     for x, y in loader:
         optimizer.zero_grad()

@@ -18,7 +18,7 @@ x = torch.cat([torch.rand(60, 1) * 2 - 3, torch.rand(60, 1) * 2 + 1])
 y = (1.5 * x).sin() + NOISE * torch.randn_like(x)
 net = nn.Sequential(nn.Linear(1, 32), nn.Tanh(), nn.Linear(32, 1))
 
-optimizer = ekfac.optim.AutoKFAC(net, 0.03)
+optimizer = ekfac.optim.AutoKFAC(net, 0.09)
 schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, STEPS)
 for _ in range(STEPS):
     optimizer.zero_grad()

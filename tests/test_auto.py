@@ -44,7 +44,7 @@ def matrix_of(layer):
 
 def test_follows_its_formula():
     layer = nn.Linear(4, 3)
-    optimizer = AutoKFAC(layer, 0.01, momentum=0.7)
+    optimizer = AutoKFAC(layer, 0.03, momentum=0.7)
     momentum, table, factors = 0, 0, None
     for step, (x, g) in enumerate(zip(data(9, 4), data(9, 3, seed=2), strict=True), start=1):
         (rows,) = rows_of(nn.Linear(4, 3), x, g)
@@ -73,7 +73,7 @@ def test_follows_its_formula():
 def test_fits_every_type_of_layer(name):
     make, shape = MAPS[name]
     layer, teacher = make(), make()
-    x, optimizer = inputs_for(layer, shape, 64), AutoKFAC(layer, 0.2, include=layer)
+    x, optimizer = inputs_for(layer, shape, 64), AutoKFAC(layer, 0.6, include=layer)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.96)
     before = F.mse_loss(layer(x), teacher(x))
     for _ in range(100):
@@ -94,9 +94,19 @@ def test_loop_equals_its_plain_twin(loop):
 @pytest.mark.parametrize(("fan_in", "size"), [(100, 0.01), (1024, 0.005), (1600, 0.004)])
 def test_wide_layers_take_smaller_steps_and_lopsided_ones_no_basis(fan_in, size, float32):
     layer = nn.Linear(fan_in, 3, bias=False)
-    optimizer, start = AutoKFAC(layer, 0.01, matmul_dtype=torch.float32), weights(layer)
+    optimizer, start = AutoKFAC(layer, 0.03, matmul_dtype=torch.float32), weights(layer)
     close((run(layer, optimizer, data(8, fan_in, steps=1)) - start).std().item(), size, 1e-4)
     assert len(optimizer.summary().layers["Linear"].input_factor) == (2 if fan_in > 1280 else 3)
+
+
+@pytest.mark.parametrize(
+    ("after", "size"), [(nn.ReLU, 0.01), (nn.Sigmoid, 0.03), (partial(nn.RMSNorm, 3), 0.03)]
+)
+def test_a_net_with_unbounded_activations_takes_a_third_of_the_rate(after, size):
+    net = nn.Sequential(nn.Linear(5, 3), after())
+    start = weights(net[0])
+    run(net, AutoKFAC(net, 0.03), data(8, 5, steps=1))
+    close((weights(net[0]) - start).square().mean().sqrt().item(), size)
 
 
 def test_other_parameters_take_adams_step():

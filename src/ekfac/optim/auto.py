@@ -28,6 +28,8 @@ _ADAM_MEMORY = 0.99
 _ADAM_EPS = 1e-8
 # An update's effect on a layer's output grows as the root of the fan-in. Past this, it is held.
 _FULL_RATE_FAN_IN = 256
+# If nothing holds a net's activations in range, the layers' changes compound through its depth.
+_UNBOUNDED_SHARE = 1 / 3
 # The wide side of a lopsided layer costs far more to decompose than it gains in steps.
 _MAX_LOPSIDED_DIM = 1280
 
@@ -48,7 +50,8 @@ class AutoKFAC(CurvatureOptimizer):
     Args:
         net: The model.
         lr: The root mean square of each layer's update. A layer with a fan-in over 256 takes
-            `sqrt(256 / fan_in)` of it, and Adam's step four times it.
+            `sqrt(256 / fan_in)` of it, and a net with no norm layer or `nn.Sigmoid` a third of
+            that. Adam's step takes four times `lr`.
         momentum: The weight of the old momentum, in [0, 1).
         weight_decay: Decoupled, as in AdamW: each step multiplies by 1 - lr * weight_decay.
         params: The parameters to train, or groups of them that may set `lr`, `momentum` and
@@ -95,6 +98,7 @@ class AutoKFAC(CurvatureOptimizer):
         defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
         super().__init__(net.parameters() if params is None else params, defaults)
         self._estimator = Estimator(net, settings, AutoState, Slowing())
+        self._share = 1.0 if any(map(_bounds_its_output, net.modules())) else _UNBOUNDED_SHARE
         self._enable_blocks()
         self._look_started()
 
@@ -151,7 +155,7 @@ class AutoKFAC(CurvatureOptimizer):
             state = self._estimator.states[block]
             assert isinstance(state, AutoState)
             fan_in = 1 if block.layers[0]._one_hot else state.shape.channels * state.shape.taps
-            size = min(1, math.sqrt(_FULL_RATE_FAN_IN / fan_in))
+            size = self._share * min(1, math.sqrt(_FULL_RATE_FAN_IN / fan_in))
             return state.direction(momentum, int(self.state[block.weight]["step"]), size)
 
         rewrite(step.active, updates, precondition, symmetric=True)
@@ -194,6 +198,12 @@ class AutoKFAC(CurvatureOptimizer):
 
     def _load_shared(self, saved: Any) -> None:
         checkpoint.load(self._estimator, saved)
+
+
+def _bounds_its_output(module: nn.Module) -> bool:
+    # By name, because many libraries define norm layers of their own.
+    names = (base.__name__ for base in type(module).__mro__)
+    return isinstance(module, nn.Sigmoid) or any("Norm" in name for name in names)
 
 
 def _by_parameter(blocks: Iterable[Block]) -> dict[Tensor, Block]:
