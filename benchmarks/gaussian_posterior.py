@@ -67,7 +67,7 @@ def main():
     torch.manual_seed(0)
     problem, rows = Problem(), []
     largest = float(torch.linalg.eigvalsh(problem.precision)[-1]) / EXAMPLES
-    for kind, steps, unit in [(None, 200_000, 1 / largest), (KFAC, 10_000, 1), (EKFAC, 10_000, 1)]:
+    for kind, steps, unit in [(None, 30_000, 1 / largest), (KFAC, 8_000, 1), (EKFAC, 8_000, 1)]:
         # The last is close to plain SGLD's limit of stability, where it mixes fastest.
         for share in (0.1, 0.3, 1.9):
             chain = problem.whiten(sample(problem, kind, share * unit, steps))

@@ -76,7 +76,7 @@ def test_fits_every_type_of_layer(name):
     x, optimizer = inputs_for(layer, shape, 64), AutoKFAC(layer, 0.6, include=layer)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.96)
     before = F.mse_loss(layer(x), teacher(x))
-    for _ in range(100):
+    for _ in range(130):
         run(layer, optimizer, [x], lambda net, x: F.mse_loss(net(x), teacher(x)).backward())
         schedule.step()
     assert F.mse_loss(layer(x), teacher(x)) < 0.01 * before

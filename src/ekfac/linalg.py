@@ -60,6 +60,7 @@ def _try_cholesky(factor: Tensor, damping: Tensor) -> Tensor | None:
     try:
         # The matrix is symmetric, and its transpose is already in LAPACK's column order.
         triangle, status = torch.linalg.cholesky_ex(damped.mT, upper=True)
+        del damped  # or three matrices of this size would be held at once
         inverse = torch.cholesky_inverse(triangle, upper=True).mT.contiguous()
     except RuntimeError:
         return None
