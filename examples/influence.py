@@ -25,15 +25,18 @@ chosen = torch.randperm(len(labels))[: arguments.examples]
 images, labels = pixels[chosen].float().view(-1, 1, 28, 28) / 255, labels[chosen].long()
 wrong = len(labels) // 20
 labels[:wrong] = (labels[:wrong] + torch.randint(1, 10, (wrong,))) % 10
-loader = torch.utils.data.DataLoader(list(zip(images, labels, strict=True)), 100, shuffle=True)
+loader = torch.utils.data.DataLoader(list(zip(images, labels, strict=True)), 50, shuffle=True)
 
 net = nn.Sequential(nn.AvgPool2d(2), nn.Flatten(), nn.Linear(196, 64), nn.ReLU(), nn.Linear(64, 10))
-optimizer = ekfac.optim.AutoKFAC(net, 0.012)
+optimizer = ekfac.optim.AutoKFAC(net, 0.02)
+# Two epochs learn the digits, and leave too little time to memorise the wrong labels.
+schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, 2 * len(loader))
 for _ in range(2):
     for x, y in loader:
         optimizer.zero_grad()
         F.cross_entropy(net(x), y).backward()
         optimizer.step()
+        schedule.step()
 
 curvature = ekfac.fit(net, loader, None, likelihood="categorical")
 scores = torch.zeros(len(labels))
