@@ -27,6 +27,7 @@ from test_models import Recurrent, Standardised
 from torch import nn
 from zoo import MAPS, inputs_for
 
+from ekfac.linalg import fixed_noise
 from ekfac.optim import AutoKFAC
 
 
@@ -38,8 +39,21 @@ def run(net, optimizer, batches, loop=backward):
     return weights(net)
 
 
+def with_a_wide_layer():
+    return nn.Sequential(nn.GroupNorm(1, 2), convnet(), nn.Linear(3, 260), nn.Linear(260, 3))
+
+
 def matrix_of(layer):
     return as_matrices(layer, layer.weight, layer.bias).detach()[0]
+
+
+def whitened(rotated, table):
+    scale = (table / table.mean() + 1e-4) ** -0.25
+    left, values, right = torch.linalg.svd(scale * rotated, full_matrices=False)
+    values = values / values.norm(4)
+    for _ in range(2):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    return scale * (left * values @ right)
 
 
 def test_follows_its_formula():
@@ -57,15 +71,63 @@ def test_follows_its_formula():
         momentum = 0.7 * momentum + 0.3 * gradient
         rotated = Qg.T @ (0.3 * gradient + 0.7 * momentum) @ Qa
         table += (rotated**2 - table) / step
-        scale = (table / table.mean() + 1e-4) ** -0.25
-        left, values, right = torch.linalg.svd(scale * rotated, full_matrices=False)
-        values = values / values.norm(4)
-        for _ in range(2):
-            values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
-        update = Qg @ (scale * (left * values @ right)) @ Qa.T
+        update = Qg @ whitened(rotated, table) @ Qa.T
         expected = matrix_of(layer) - 0.01 * update / update.square().mean().sqrt()
         run(layer, optimizer, [x], lambda net, x, g=g: net(x).backward(g / 9))
         close(matrix_of(layer), expected)
+
+
+def frame(factor, guess, iterations):
+    """Dense: the projector off the 32 leading directions, and then those directions."""
+    span = torch.linalg.qr(torch.linalg.matrix_power(factor, iterations) @ guess).Q
+    values, turn = torch.linalg.eigh(span.T @ factor @ span)
+    vectors = span @ turn
+    return values, vectors, torch.cat([torch.eye(len(factor)) - vectors @ vectors.T, vectors], 1)
+
+
+def test_wide_sides_keep_their_leading_directions():
+    layer = nn.Linear(260, 270, bias=False)
+    optimizer, table = AutoKFAC(layer, 0.03, momentum=0), 0
+    olds = [None, None]
+    for step in (1, 2, 3):
+        x, g = torch.randn(90, 260), torch.randn(90, 270)
+        frames = []
+        for side, rows in enumerate((g, x)):
+            factor = moment(rows[:, None])
+            factor = factor / factor.diag().mean() + torch.linspace(0, 1e-4, len(factor)).diag()
+            if step == 1:
+                *olds[side], dense = frame(factor, fixed_noise(1, len(factor), 32)[0], 4)
+            else:
+                values, vectors = olds[side]
+                factor = 0.4 * factor + 0.6 * (vectors * values) @ vectors.T
+                *olds[side], dense = frame(factor, vectors, 2)
+            frames.append(dense)
+        rotated = frames[0].T @ g.T @ x @ frames[1]
+        table += (rotated**2 - table) / step
+        update = frames[0] @ whitened(rotated, table) @ frames[1].T
+        size = 0.01 * math.sqrt(256 / 260)
+        expected = matrix_of(layer) - size * update / update.square().mean().sqrt()
+        run(layer, optimizer, [x], lambda net, x, g=g: net(x).backward(g))
+        close(matrix_of(layer), expected)
+
+
+@pytest.mark.parametrize(
+    ("make", "sizes"),
+    [
+        (partial(nn.Linear, 6, 6), (6,)),
+        (partial(nn.Linear, 260, 260), (260,)),
+        (partial(nn.Conv2d, 3, 3, 3, padding=1), (3, 4, 4)),
+        (partial(nn.Conv1d, 4, 4, 3, padding=1, groups=2), (4, 5)),
+        (partial(nn.Conv1d, 260, 260, 1, bias=False), (260, 3)),
+        (partial(nn.TransformerEncoderLayer, 4, 2, 4, 0.0, batch_first=True), (3, 4)),
+    ],
+)
+def test_layers_that_are_alike_step_as_they_would_alone(make, sizes, monkeypatch):
+    net, batches = nn.Sequential(make(), nn.Tanh(), make(), nn.Tanh(), make()), data(40, *sizes)
+    twin = copy.deepcopy(net)
+    together = run(net, AutoKFAC(net), batches)
+    monkeypatch.setattr("ekfac.optim.auto._STACK_ELEMENTS", 0)
+    close(together, run(twin, AutoKFAC(twin), batches), 1e-7)
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -86,7 +148,8 @@ def test_fits_every_type_of_layer(name):
 @pytest.mark.parametrize("loop", LOOPS)
 def test_loop_equals_its_plain_twin(loop):
     # The hidden layers are wider than the batch, so the factors are singular.
-    net = nn.Sequential(nn.Linear(5, 20), nn.Tanh(), nn.Linear(20, 20), nn.Tanh(), nn.Linear(20, 3))
+    layers = nn.Linear(5, 20), nn.Tanh(), nn.Linear(20, 260), nn.Tanh(), nn.Linear(260, 3)
+    net = nn.Sequential(*layers)
     twin, batches = copy.deepcopy(net), data(16, 5, steps=6)
     close(run(net, AutoKFAC(net), batches, LOOPS[loop]), run(twin, AutoKFAC(twin), batches))
 
@@ -173,7 +236,7 @@ def test_grad_scaler(float32):
 @pytest.mark.parametrize("stop", [0, 1, 3, 5])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_resumes_bit_for_bit(stop, dtype):
-    net = nn.Sequential(nn.GroupNorm(1, 2), convnet()).to(dtype)
+    net = with_a_wide_layer().to(dtype)
     batches = [x.to(dtype) for x in data(16, 2, 4, 4, steps=10)]
     optimizer = AutoKFAC(net, likelihood="categorical", matmul_dtype=dtype)
     run(net, optimizer, batches[:stop])
@@ -221,7 +284,7 @@ def test_a_nan_batch_costs_one_batch(when):
 def test_extreme_gradients_and_failed_decompositions_stay_finite(
     scale, broken, monkeypatch, float32
 ):
-    net = nn.Sequential(nn.GroupNorm(1, 2), convnet())
+    net = with_a_wide_layer()
     optimizer, start = AutoKFAC(net), weights(net)
     if broken:
         break_linalg(monkeypatch, "nan")

@@ -7,10 +7,15 @@ for the identity. Gradients are (..., group, output, input).
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
-from ekfac.linalg import Decomposer
+from ekfac.linalg import Decomposer, fixed_noise
 from ekfac.products import matmul
+
+_PROBES = 4
+# In units of the dtype's precision. Rotating a gradient there and back loses about 10 of them.
+_ROUNDING = 32
 
 
 def diagonal_of(factor: Tensor) -> Tensor:
@@ -59,6 +64,17 @@ class Spectrum:
 
     def rotate_back(self, rotated: Tensor) -> Tensor:
         return sandwich(self.output_basis, rotated, self.input_basis)
+
+    def rotates_to(self, gradient: Tensor, rotated: Tensor) -> bool:
+        """Whether `rotate(gradient)` is `rotated`, to rounding, judged on a few random vectors."""
+        probes = fixed_noise(_PROBES, gradient.shape[-1]).to(gradient)[None]
+        turned = sandwich(None, probes, transpose(self.input_basis))
+        found = sandwich(self.output_basis, rotated @ turned.mT, None)
+        expected = gradient @ probes.mT
+        rounding = _ROUNDING * torch.finfo(gradient.dtype).eps
+        # Groups may differ in scale, so each has to agree on its own.
+        error, size = (torch.linalg.matrix_norm(m) for m in (found - expected, expected))
+        return bool((error <= rounding * size).all())
 
     def apply(self, function: Callable[[Tensor], Tensor], gradient: Tensor) -> Tensor:
         """Multiplies by any function of the matrix: itself, a damped inverse, a square root."""

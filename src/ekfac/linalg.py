@@ -67,6 +67,11 @@ def _try_cholesky(factor: Tensor, damping: Tensor) -> Tensor | None:
     return inverse if inverse.sum().isfinite() & ~status.any() else None
 
 
+def fixed_noise(*sizes: int) -> Tensor:
+    """Normal draws that are the same in every run and on every rank."""
+    return torch.randn(sizes, generator=torch.Generator().manual_seed(0), device="cpu")
+
+
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
     """Statistics are kept in float32 or better, whatever the model's precision."""
     return torch.promote_types(dtype, torch.float32)

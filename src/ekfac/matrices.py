@@ -1,6 +1,7 @@
 """Rewriting tensors that have the shapes of parameters, one block's matrix at a time."""
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from itertools import groupby
 
 import torch
@@ -24,21 +25,32 @@ def rewrite(
     present = (block for block in blocks if block.weight in tensors)
     # Attention packs three blocks into one weight, which is then gathered only once.
     for _, packed in groupby(present, key=lambda block: id(block.weight)):
-        gathered: dict[Tensor, Tensor] = {}
-        for block in packed:
-            for parameter in (block.weight, block.bias):
-                if parameter in tensors and parameter not in gathered:
-                    gathered[parameter] = whole(tensors[parameter])
-            shape, weight, bias = block.shape, gathered[block.weight], gathered.get(block.bias)
-            assert shape is not None
-            result = function(
-                block, shape.read(weight, bias, working_dtype(weight.dtype), symmetric)
-            )
-            if result is not None:
-                shape.write(result, weight, bias)
-        for parameter, full in gathered.items():
-            if is_sharded(target := tensors[parameter]):
-                local(target).copy_(local(split_like(full, target)))
+        rewrite_together(list(packed), tensors, partial(map, function), symmetric)
+
+
+def rewrite_together(
+    blocks: list[Block],
+    tensors: Mapping[Tensor, Tensor],
+    function: Callable[[list[Block], list[Tensor]], Iterable[Tensor | None]],
+    symmetric: bool = False,
+) -> None:
+    """`rewrite`, for a function that takes all of these blocks at once."""
+    gathered: dict[Tensor, Tensor] = {}
+    parts, matrices = [], []
+    for block in blocks:
+        for parameter in (block.weight, block.bias):
+            if parameter in tensors and parameter not in gathered:
+                gathered[parameter] = whole(tensors[parameter])
+        shape, weight, bias = block.shape, gathered[block.weight], gathered.get(block.bias)
+        assert shape is not None
+        parts.append((shape, weight, bias))
+        matrices.append(shape.read(weight, bias, working_dtype(weight.dtype), symmetric))
+    for (shape, weight, bias), result in zip(parts, function(blocks, matrices), strict=True):
+        if result is not None:
+            shape.write(result, weight, bias)
+    for parameter, full in gathered.items():
+        if is_sharded(target := tensors[parameter]):
+            local(target).copy_(local(split_like(full, target)))
 
 
 def rewrite_to_norm(

@@ -1,6 +1,7 @@
 """Matrix products, sent to the fastest exact kernel that the device has."""
 
 from functools import cache
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,8 @@ _LEAST_WORK = 2**24
 # torch keeps smaller images away from oneDNN.
 _LEAST_IMAGE = 20_481
 _LEAST_BFLOAT16_WORK = 2**20
+# The height of the strips in which one triangle of a symmetric product is made.
+_STRIP = 128
 
 
 def cpu_capabilities() -> dict[str, object]:
@@ -86,4 +89,25 @@ def _has_bfloat16(device: torch.device) -> bool:
 
 def gram(rows: Tensor, diagonal: bool = False) -> Tensor:
     """The sum of the outer products of (..., row, feature), or only its diagonal."""
-    return rows.square().sum(-2) if diagonal else matmul(rows.mT, rows)
+    if diagonal:
+        return rows.square().sum(-2)
+    if not has_strips(rows):
+        return matmul(rows.mT, rows)
+    width = rows.shape[-1]
+    matrix, result = rows.reshape(-1, width), rows.new_empty(width, width)
+    strips = width // _STRIP
+    for start, stop in pairwise(width * index // strips for index in range(strips + 1)):
+        torch.mm(matrix[:, start:stop].T, matrix[:, start:], out=result[start:stop, start:])
+        result[stop:, start:stop] = result[start:stop, stop:].T
+    return result.view(*rows.shape[:-2], width, width)
+
+
+def has_strips(rows: Tensor) -> bool:
+    """Whether `gram` is quicker if it makes one triangle, strip by strip, and mirrors it."""
+    return (
+        rows.shape[-1] >= 3 * _STRIP
+        and rows.shape[:-2].numel() == 1
+        and rows.is_cpu
+        and rows.dtype.itemsize >= 4
+        and not (_CONVOLUTION_IS_FASTER and rows.dtype == torch.float32)
+    )

@@ -32,9 +32,11 @@ def learn(
             states[block]._positions = scaling.rows / scaling.examples
             if block in measured:
                 states[block].fold(merge_lookups(measured.pop(block)))
-        failed += decompose(team, {block: states[block] for block in blocks if block in due})
+        refreshed = {block: states[block] for block in blocks if block in due}
+        failed += decompose(team, refreshed, tables_follow=True)
         tables = {
-            block: states[block]._measure_table(batches[block])
+            # A refresh is when memory peaks, so nothing more is kept then.
+            block: states[block]._measure_table(batches[block], prepare=block not in due)
             for block in blocks
             if states[block]._wants_table()
         }
@@ -44,8 +46,11 @@ def learn(
     return failed
 
 
-def decompose(team: Team, states: dict[Block, BaseState]) -> list[str]:
-    """Each state is decomposed by one rank, so all ranks hold the very same basis."""
+def decompose(team: Team, states: dict[Block, BaseState], tables_follow: bool = False) -> list[str]:
+    """Each state is decomposed by one rank, so all ranks hold the very same basis.
+
+    With `tables_follow`, a table that is about to be measured is not sent.
+    """
     if not states:
         return []
     owners = divide([cost(state.shape) for state in states.values()], team.size)
@@ -55,6 +60,8 @@ def decompose(team: Team, states: dict[Block, BaseState]) -> list[str]:
     for (block, state), owner in zip(states.items(), owners, strict=True):
         decomposer = Decomposer()
         names = [name for name in state.layout() if name in state.decomposed]
+        if tables_follow and state._wants_table():
+            names.remove("table")
         if owner == team.rank:
             result = state.decompose(decomposer)
         else:

@@ -1,8 +1,8 @@
 """An optimiser that needs no tuning, built on the preconditioners' curvature."""
 
 import math
-from collections.abc import Callable, Iterable
-from typing import Any, Unpack
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, Unpack, cast
 
 import torch
 from torch import Tensor, nn
@@ -15,11 +15,12 @@ from ekfac.discovery import unwrap
 from ekfac.distributed import local
 from ekfac.estimator import Estimator, Step
 from ekfac.linalg import working_dtype
-from ekfac.matrices import rewrite
+from ekfac.matrices import rewrite_together
 from ekfac.optim.base import CurvatureOptimizer, new_counter
 from ekfac.options import Likelihood, ModelOptions, Settings, known, number, spelled_out
 from ekfac.schedule import Slowing
 from ekfac.states.auto import AutoState
+from ekfac.states.direction import directions
 from ekfac.summary import Summary, summarise
 
 # Adam's steps have a root mean square near a quarter of its rate, and ours of the whole rate.
@@ -30,8 +31,10 @@ _ADAM_EPS = 1e-8
 _FULL_RATE_FAN_IN = 256
 # If nothing holds a net's activations in range, the layers' changes compound through its depth.
 _UNBOUNDED_SHARE = 1 / 3
-# The wide side of a lopsided layer costs far more to decompose than it gains in steps.
+# The wide side of a lopsided layer costs far more to measure than it gains in steps.
 _MAX_LOPSIDED_DIM = 1280
+# Past this many weights, stacking layers saves nothing, and under FSDP2 costs memory.
+_STACK_ELEMENTS = 2**19
 
 
 class AutoKFAC(CurvatureOptimizer):
@@ -62,7 +65,8 @@ class AutoKFAC(CurvatureOptimizer):
             layers use bfloat16 if the device has it. `torch.float32` turns that off.
         **options: `batch_first`, `skip`, `max_factor_dim` and `process_group`, as in `BaseKFAC`.
             `include` gives embeddings a basis; norm layers always take Adam's step. A side wider
-            than 1,280 and over twice the other has no basis, whatever `max_factor_dim` is.
+            than 257 keeps only its leading eigenvectors. One wider than 1,280 and over twice the
+            other has no basis, whatever `max_factor_dim` is.
 
     Examples:
         >>> import torch
@@ -151,20 +155,45 @@ class AutoKFAC(CurvatureOptimizer):
             else:
                 updates[parameter] = _adam(state, gradient, weight)
 
-        def precondition(block: Block, momentum: Tensor) -> Tensor:
-            state = self._estimator.states[block]
-            assert isinstance(state, AutoState)
-            fan_in = 1 if block.layers[0]._one_hot else state.shape.channels * state.shape.taps
-            size = self._share * min(1, math.sqrt(_FULL_RATE_FAN_IN / fan_in))
-            return state.direction(momentum, int(self.state[block.weight]["step"]), size)
-
-        rewrite(step.active, updates, precondition, symmetric=True)
+        for blocks in self._stacks(step.active):
+            rewrite_together(blocks, updates, self._precondition, symmetric=True)
         for group, parameter in members:
             weights, update = local(parameter), local(updates.pop(parameter))
             if group["weight_decay"]:
                 # One rounding: on its own, the decay would vanish in half precision.
                 update.add_(weights, alpha=group["weight_decay"])
             weights.sub_(update, alpha=float(group["lr"]))
+
+    def _stacks(self, blocks: list[Block]) -> list[list[Block]]:
+        """Gathers small layers that are alike, so that one set of calls serves them all."""
+        stacks: list[list[Block]] = []
+        latest: dict[Hashable, list[Block]] = {}
+        for block in blocks:
+            state, weight = self._estimator.states[block], block.weight
+            shape = state.shape
+            kind = (
+                (shape.matrix, shape.kernel, shape.input_factor, shape.output_factor),
+                (weight.device, weight.dtype, state._ready, self._steps(block), self._size(block)),
+            )
+            room = _STACK_ELEMENTS // math.prod(shape.matrix) if shape.groups == 1 else 1
+            if kind not in latest or len(latest[kind]) >= room:
+                latest[kind] = []
+                stacks.append(latest[kind])
+            latest[kind].append(block)
+        return stacks
+
+    def _precondition(self, blocks: list[Block], momenta: list[Tensor]) -> Sequence[Tensor]:
+        states = [cast(AutoState, self._estimator.states[block]) for block in blocks]
+        return directions(states, momenta, self._steps(blocks[0]), self._size(blocks[0]))
+
+    def _steps(self, block: Block) -> int:
+        return int(self.state[block.weight]["step"])
+
+    def _size(self, block: Block) -> float:
+        """The root mean square of the block's update, as a share of the rate."""
+        shape = self._estimator.states[block].shape
+        fan_in = 1 if block.layers[0]._one_hot else shape.channels * shape.taps
+        return self._share * min(1, math.sqrt(_FULL_RATE_FAN_IN / fan_in))
 
     def _entry(self, parameter: Tensor, block: Block | None) -> dict[str, Tensor]:
         """A parameter's state, in float32 or better, wherever the parameter now is."""

@@ -111,8 +111,8 @@ class BaseState:
     def _end_refresh(self) -> None:
         self._factors, self._cache = {}, {}
 
-    def _measure_table(self, batch: Batch) -> Tensor:
-        """Statistics in the basis, which are taken after any refresh."""
+    def _measure_table(self, batch: Batch, prepare: bool = False) -> Tensor:
+        """Statistics in the basis, taken after any refresh. `prepare` may keep work for `solve`."""
         raise NotImplementedError
 
     def _advance(self, gradient: Tensor, weight: float) -> Tensor | None:

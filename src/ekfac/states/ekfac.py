@@ -76,15 +76,21 @@ class EKFACState(BaseState):
     def _wants_table(self) -> bool:
         return not self.settings.ra
 
-    def _measure_table(self, batch: Batch) -> Tensor:
-        return batch.squared_gradients(
-            self.tensors.get("input_basis"), self.tensors.get("output_basis")
-        )
+    def _measure_table(self, batch: Batch, prepare: bool = False) -> Tensor:
+        # The table rotates the rows anyway, and `.grad` is usually just their product.
+        settings = self.settings
+        plain = not (settings.likelihood or settings.scaler or settings.matmul_dtype)
+        bases = self.tensors.get("input_basis"), self.tensors.get("output_basis")
+        table = batch._table(*bases, with_gradient=prepare and plain and batch._rows_are_cheaper)
+        self._cache["rotated"] = table.gradient
+        return table.total
 
     def _advance(self, gradient: Tensor, weight: float) -> Tensor:
         input_basis, output_basis = self._operand("input_basis"), self._operand("output_basis")
         spectrum = Spectrum(input_basis, output_basis, self.tensors["table"])
-        rotated = spectrum.rotate(gradient)
+        rotated = self._cache.pop("rotated", None)
+        if rotated is None or not spectrum.rotates_to(gradient, rotated):
+            rotated = spectrum.rotate(gradient)
         if weight and self.settings.ra:
             # Here alpha weighs the old average, as in the libraries that users come from.
             alpha = self.settings.alpha

@@ -13,6 +13,9 @@ from ekfac.statistics.grams import input_gram, lookup_squares, output_gram
 from ekfac.statistics.pieces import Pieces
 from ekfac.statistics.table import Table
 
+# The multiplications below which checking a shortcut costs more than it saves.
+_LEAST_WORK = 2**22
+
 
 @dataclass(frozen=True)
 class Scaling:
@@ -57,8 +60,28 @@ class Batch:
         It has the shape of the layer's gradient matrix. A basis is (group, n, n), with its
         vectors as columns, or None for the identity.
         """
-        total = Table(self._pieces, input_basis, output_basis).total
-        return total.mul_(self._scaling.gain**2 / self._scaling.examples)
+        return self._table(input_basis, output_basis).total
+
+    def _table(
+        self, input_basis: Tensor | None, output_basis: Tensor | None, with_gradient: bool = False
+    ) -> Table:
+        table = Table(self._pieces, input_basis, output_basis, with_gradient)
+        table.total.mul_(self._scaling.gain**2 / self._scaling.examples)
+        return table
+
+    @property
+    def _rows_are_cheaper(self) -> bool:
+        """Whether the rotated gradient is much quicker to build from the rows than from `.grad`.
+
+        They must all be on this rank. An accelerator would have to wait for the check.
+        """
+        pieces, shape, rows = self._pieces, self._pieces.shape, self._scaling.rows
+        return (
+            pieces.device.type == "cpu"
+            and rows == pieces.counts()[0]
+            and 2 * rows < shape.inputs + shape.outputs
+            and rows * shape.inputs * shape.outputs >= _LEAST_WORK
+        )
 
 
 def all_finite(batches: Iterable[Batch], gain: float) -> bool:

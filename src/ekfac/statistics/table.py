@@ -10,11 +10,20 @@ from ekfac.statistics.pieces import Piece, Pieces
 
 
 class Table:
-    """`total` holds the sum, in the shape of the gradient matrix."""
+    """`total` holds the sum, in the shape of the gradient matrix.
+
+    With `with_gradient`, `gradient` is the plain sum over the rows that were squared one by one.
+    """
 
     def __init__(
-        self, pieces: Pieces, input_basis: Tensor | None, output_basis: Tensor | None
+        self,
+        pieces: Pieces,
+        input_basis: Tensor | None,
+        output_basis: Tensor | None,
+        with_gradient: bool = False,
     ) -> None:
+        self._with_gradient = with_gradient
+        self.gradient: Tensor | None = None
         self._pieces, self._shape = pieces, pieces.shape
         self._input_basis, self._output_basis = input_basis, output_basis
         self.total = pieces.zeros(*pieces.shape.matrix)
@@ -35,10 +44,11 @@ class Table:
         """Squares each row's gradient on its own."""
         width = max(self._shape.channels * self._shape.taps, self._shape.outputs)
         for x, gy in self._pieces.chunks(piece, width):
-            inputs, outputs = self._rotated_rows(piece.layer, x, gy)
-            self.total += matmul(
-                outputs.flatten(-3, -2).square().mT, inputs.flatten(-3, -2).square()
-            )
+            inputs, outputs = (r.flatten(-3, -2) for r in self._rotated_rows(piece.layer, x, gy))
+            self.total += matmul(outputs.square().mT, inputs.square())
+            if self._with_gradient:
+                part = matmul(outputs.mT, inputs)
+                self.gradient = part if self.gradient is None else self.gradient.add_(part)
 
     def _add_examples(self, calls: list[Piece]) -> None:
         """Squares each example's gradient, summed over its positions and calls."""

@@ -1,0 +1,62 @@
+"""Quicker routes that only large layers take give the same numbers."""
+
+import copy
+
+import pytest
+import torch
+from support import close, gradients
+from torch import nn
+
+from ekfac import EKFAC, products
+from ekfac.factor import Spectrum
+from ekfac.polar import orthogonalise
+
+
+@pytest.mark.parametrize("sizes", [(7, 384), (1, 500, 641)])
+def test_a_gram_matrix_from_strips(sizes):
+    rows = torch.randn(sizes)
+    assert products.has_strips(rows)
+    close(products.gram(rows), rows.mT @ rows)
+    close(products.gram(rows.mT.contiguous().mT), rows.mT @ rows)
+
+
+@pytest.mark.parametrize("sizes", [(1, 390, 400), (1, 400, 390)])
+def test_orthogonalising_by_strips(sizes, monkeypatch):
+    matrix = torch.randn(sizes)
+    by_strips = orthogonalise(matrix, matrix.dtype)
+    monkeypatch.setattr(products, "_STRIP", 1000)
+    close(by_strips, orthogonalise(matrix, matrix.dtype))
+
+
+EDITS = {
+    "none": lambda layer: None,
+    "slight weight decay": lambda layer: layer.weight.grad.add_(layer.weight.detach(), alpha=1e-11),
+    "clipping": lambda layer: nn.utils.clip_grad_norm_(layer.parameters(), 0.01),
+    "one masked weight": lambda layer: layer.weight.grad[3, 4].zero_(),
+    "a zeroed bias": lambda layer: layer.bias.grad.zero_(),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_ekfac_rotates_the_rows_only_if_they_make_up_the_gradient(edit, monkeypatch):
+    layer, batches = nn.Linear(250, 260), torch.randn(2, 100, 250)
+    twin, verdicts, judge = copy.deepcopy(layer), [], Spectrum.rotates_to
+
+    def run(net):
+        with EKFAC(net, 1e-3, update_freq=10) as preconditioner:
+            for x in batches:
+                net.zero_grad()
+                net(x).sin().sum(1).mean().backward()
+                EDITS[edit](net)
+                preconditioner.step()
+        return gradients(net)
+
+    def watched(*arguments):
+        verdicts.append(judge(*arguments))
+        return verdicts[-1]
+
+    monkeypatch.setattr(Spectrum, "rotates_to", watched)
+    result = run(layer)
+    assert verdicts == [edit == "none"]
+    monkeypatch.setattr(Spectrum, "rotates_to", lambda *_: False)
+    close(result, run(twin))
