@@ -77,14 +77,14 @@ class GPT(nn.Module):
         return self.head(self.norm(self.blocks(self.tokens(tokens) + self.positions(positions))))
 
 
-# AutoKFAC's defaults were not tuned on the models below, but see docs/benchmarks.md on the mlp.
-
-
 def mlp():
     layers = [nn.Flatten()]
     for fan_in, fan_out in pairwise([784, 384, 384, 192]):
         layers += [nn.Linear(fan_in, fan_out), nn.ReLU()]
     return nn.Sequential(*layers, nn.Linear(192, 10))
+
+
+# AutoKFAC's defaults were not tuned on the models below.
 
 
 def mobilenet():
@@ -108,3 +108,21 @@ class VisionTransformer(nn.Module):
 
     def forward(self, images):
         return self.head(self.blocks(self.patches(images).flatten(2).mT + self.positions).mean(1))
+
+
+class CausalBlock(nn.Module):
+    def __init__(self, width, hidden, dilation):
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        self.pad = nn.ZeroPad1d((2 * dilation, 0))
+        self.expand = nn.Conv1d(width, 2 * hidden, 3, dilation=dilation)
+        self.contract = nn.Conv1d(hidden, width, 1)
+
+    def forward(self, x):
+        return x + self.contract(F.glu(self.expand(self.pad(self.norm(x).mT)), 1)).mT
+
+
+def gated_convnet(vocabulary=65, width=80):
+    blocks = [CausalBlock(width, 2 * width, dilation) for dilation in (1, 2, 4)]
+    head = [nn.LayerNorm(width), nn.Linear(width, vocabulary)]
+    return nn.Sequential(nn.Embedding(vocabulary, width), *blocks, *head)

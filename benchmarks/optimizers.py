@@ -4,8 +4,14 @@ Each builder takes the net, the name of its likelihood and its settings, and ret
 to step, in order.
 """
 
+from unittest import mock
+
 import torch
 from torch import nn
+
+from ekfac import EKFAC, KFAC
+from ekfac.optim import AutoKFAC
+from ekfac.products import fastest_dtype
 
 WEIGHT_DECAY = 0.01  # AdamW's default, given to the baselines that have decoupled decay
 
@@ -28,7 +34,10 @@ class FlatMuon(torch.optim.Muon):
     def step(self):
         for weight, view in self.views.items():
             view.grad = weight.grad.flatten(1)
-        super().step()
+        # Muon iterates in bfloat16, which is many times slower on a device that lacks it.
+        dtype = fastest_dtype(max(self.views.values(), key=torch.numel))
+        with mock.patch.object(torch.Tensor, "bfloat16", lambda self: self.to(dtype, copy=True)):
+            super().step()
 
 
 def muon(net, likelihood, lr):
@@ -48,22 +57,16 @@ def soap(net, likelihood, lr):
 
 
 def kfac(net, likelihood, lr, eps):
-    from ekfac import KFAC
-
     options = {"update_freq": 20, "stats_freq": 10, "alpha": 0.5, "pi": True}
     return [KFAC(net, eps, max_fisher_norm=0.1 / lr, **options), *sgd(net, likelihood, lr)]
 
 
 def ekfac(net, likelihood, lr, eps):
-    from ekfac import EKFAC
-
     options = {"update_freq": 20, "ra": True}
     return [EKFAC(net, eps, max_fisher_norm=0.1 / lr, **options), *sgd(net, likelihood, lr)]
 
 
 def autokfac(net, likelihood):
-    from ekfac.optim import AutoKFAC
-
     return [AutoKFAC(net, likelihood=likelihood)]
 
 

@@ -84,9 +84,10 @@ MAIN = {
     "resnet": Workload(models.resnet, 128, 550),
     "gpt": Workload(models.GPT, 32, 700, "tinyshakespeare.txt", read_text),
 }
-UNSEEN = {
+OTHERS = {
     "mlp": Workload(models.mlp, 256, 1500),
     "mobilenet": Workload(models.mobilenet, 128, 600),
     "vit": Workload(models.VisionTransformer, 128, 700),
+    "gated": Workload(models.gated_convnet, 32, 600, "tinyshakespeare.txt", read_text),
 }
-WORKLOADS = MAIN | UNSEEN
+WORKLOADS = MAIN | OTHERS
