@@ -17,7 +17,7 @@ parser.add_argument(
     "--model", default="distilbert/distilgpt2", help="a name on the hub, or a folder"
 )
 parser.add_argument("--text", type=Path, help="a UTF-8 text file")
-parser.add_argument("--steps", type=int, default=30)
+parser.add_argument("--steps", type=int, default=20)
 parser.add_argument("--device", default="cpu")
 arguments = parser.parse_args()
 BATCH, POSITIONS, HELD_OUT = 8, 64, 16
@@ -38,7 +38,7 @@ model = AutoModelForCausalLM.from_pretrained(arguments.model).to(arguments.devic
 # The loss is a mean over positions, which calls for a small eps. Factors wider than 1,024,
 # the vocabulary's among them, keep only their diagonal, which is what a small CPU can afford.
 preconditioner = EKFAC(
-    model, 1e-4, update_freq=15, ra=True, max_fisher_norm=10, max_factor_dim=1024
+    model, 1e-4, update_freq=15, ra=True, max_fisher_norm=1, max_factor_dim=1024
 )
 optimizer = torch.optim.SGD(model.parameters(), 0.002, momentum=0.5)
 print(preconditioner.summary())
