@@ -37,9 +37,7 @@ held_out, training = windows[torch.randperm(len(windows))].tensor_split([HELD_OU
 model = AutoModelForCausalLM.from_pretrained(arguments.model).to(arguments.device)
 # The loss is a mean over positions, which calls for a small eps. Factors wider than 1,024,
 # the vocabulary's among them, keep only their diagonal, which is what a small CPU can afford.
-preconditioner = EKFAC(
-    model, 1e-4, update_freq=15, ra=True, max_fisher_norm=1, max_factor_dim=1024
-)
+preconditioner = EKFAC(model, 1e-4, update_freq=15, ra=True, max_fisher_norm=1, max_factor_dim=1024)
 optimizer = torch.optim.SGD(model.parameters(), 0.002, momentum=0.5)
 print(preconditioner.summary())
 

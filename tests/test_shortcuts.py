@@ -7,7 +7,7 @@ import torch
 from support import close, gradients
 from torch import nn
 
-from ekfac import EKFAC, products
+from ekfac import EKFAC, KFAC, products
 from ekfac.factor import Spectrum
 from ekfac.polar import orthogonalise
 
@@ -18,6 +18,31 @@ def test_a_gram_matrix_from_strips(sizes):
     assert products.has_strips(rows)
     close(products.gram(rows), rows.mT @ rows)
     close(products.gram(rows.mT.contiguous().mT), rows.mT @ rows)
+
+
+def test_a_product_with_padded_rows(monkeypatch):
+    monkeypatch.setattr(products, "_CONVOLUTION_IS_FASTER", False)
+    left, right = torch.randn(210, 300), torch.randn(300, 251)
+    result = products.matmul(left.float(), right.float())
+    assert result.stride() == (256, 1)
+    close(result.double(), left @ right, 1e-4)
+
+
+@pytest.mark.parametrize("method", [KFAC, EKFAC])
+def test_padded_rows_change_no_step(method, monkeypatch):
+    layer, batches = nn.Linear(12, 10), torch.randn(2, 30, 12)
+
+    def run(net):
+        with method(net, 0.1, update_freq=10) as preconditioner:
+            for x in batches:
+                net.zero_grad()
+                net(x).sin().sum(1).mean().backward()
+                preconditioner.step()
+        return gradients(net)
+
+    plain = run(copy.deepcopy(layer))
+    monkeypatch.setattr(products, "_gains_from_alignment", lambda left, right: left.ndim == 2)
+    close(run(layer), plain)
 
 
 @pytest.mark.parametrize("sizes", [(1, 390, 400), (1, 400, 390)])

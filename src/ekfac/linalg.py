@@ -42,7 +42,9 @@ class Decomposer:
 
 def compose(values: Tensor, vectors: Tensor | None) -> Tensor:
     """The factor that has these eigenvalues and eigenvectors."""
-    return values if vectors is None else matmul(vectors * values[:, None], vectors.mT)
+    if vectors is None:
+        return values
+    return matmul(vectors * values[:, None], vectors.mT).contiguous()
 
 
 def _try_eigh(matrix: Tensor) -> tuple[Tensor, Tensor] | None:

@@ -1,7 +1,6 @@
 """Matrix products, sent to the fastest exact kernel that the device has."""
 
 from functools import cache
-from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +14,9 @@ _LEAST_IMAGE = 20_481
 _LEAST_BFLOAT16_WORK = 2**20
 # The height of the strips in which one triangle of a symmetric product is made.
 _STRIP = 128
+# The floats in an AVX register, and the least width that pays for padding rows to a multiple.
+_VECTOR = 8
+_LEAST_ALIGNED = 200
 
 
 def cpu_capabilities() -> dict[str, object]:
@@ -34,7 +36,7 @@ _CONVOLUTION_IS_FASTER = (
 
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right`, for operands of two or more axes."""
+    """`left @ right`, for operands of two or more axes. The result may not be contiguous."""
     if left.ndim == 3 == right.ndim and left.shape[0] == 1 == right.shape[0]:
         # Batched kernels copy transposed operands, which plain ones read in place.
         return matmul(left[0], right[0]).unsqueeze(0)
@@ -47,7 +49,23 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
         and left.numel() >= _LEAST_IMAGE
     ):
         return _convolve(left, right)
+    if _gains_from_alignment(left, right):
+        columns = right.shape[1]
+        padded = left.new_empty(len(left), columns + -columns % _VECTOR)
+        return torch.mm(left, right, out=padded[:, :columns])
     return left @ right
+
+
+def _gains_from_alignment(left: Tensor, right: Tensor) -> bool:
+    """MKL is a quarter slower if the result's rows are unaligned, as a bias column leaves them."""
+    return (
+        left.ndim == 2 == right.ndim
+        and left.is_cpu
+        and left.dtype == torch.float32
+        and right.shape[1] % _VECTOR != 0
+        and min(right.shape) >= _LEAST_ALIGNED
+        and not (left.requires_grad or right.requires_grad)
+    )
 
 
 def _convolve(left: Tensor, right: Tensor) -> Tensor:
@@ -92,11 +110,11 @@ def gram(rows: Tensor, diagonal: bool = False) -> Tensor:
     if diagonal:
         return rows.square().sum(-2)
     if not has_strips(rows):
-        return matmul(rows.mT, rows)
+        return matmul(rows.mT, rows).contiguous()
     width = rows.shape[-1]
     matrix, result = rows.reshape(-1, width), rows.new_empty(width, width)
-    strips = width // _STRIP
-    for start, stop in pairwise(width * index // strips for index in range(strips + 1)):
+    for start in range(0, width, _STRIP):
+        stop = start + _STRIP
         torch.mm(matrix[:, start:stop].T, matrix[:, start:], out=result[start:stop, start:])
         result[stop:, start:stop] = result[start:stop, stop:].T
     return result.view(*rows.shape[:-2], width, width)
