@@ -12,6 +12,16 @@ from ekfac.factor import Spectrum
 from ekfac.polar import orthogonalise
 
 
+def last_gradients(method, net, eps, batches, edit=lambda layer: None):
+    with method(net, eps, update_freq=10) as preconditioner:
+        for x in batches:
+            net.zero_grad()
+            net(x).sin().sum(1).mean().backward()
+            edit(net)
+            preconditioner.step()
+    return gradients(net)
+
+
 @pytest.mark.parametrize("sizes", [(7, 384), (1, 500, 641)])
 def test_a_gram_matrix_from_strips(sizes):
     rows = torch.randn(sizes)
@@ -31,18 +41,9 @@ def test_a_product_with_padded_rows(monkeypatch):
 @pytest.mark.parametrize("method", [KFAC, EKFAC])
 def test_padded_rows_change_no_step(method, monkeypatch):
     layer, batches = nn.Linear(12, 10), torch.randn(2, 30, 12)
-
-    def run(net):
-        with method(net, 0.1, update_freq=10) as preconditioner:
-            for x in batches:
-                net.zero_grad()
-                net(x).sin().sum(1).mean().backward()
-                preconditioner.step()
-        return gradients(net)
-
-    plain = run(copy.deepcopy(layer))
+    plain = last_gradients(method, copy.deepcopy(layer), 0.1, batches)
     monkeypatch.setattr(products, "_gains_from_alignment", lambda left, right: left.ndim == 2)
-    close(run(layer), plain)
+    close(last_gradients(method, layer, 0.1, batches), plain)
 
 
 @pytest.mark.parametrize("sizes", [(1, 390, 400), (1, 400, 390)])
@@ -67,21 +68,12 @@ def test_ekfac_rotates_the_rows_only_if_they_make_up_the_gradient(edit, monkeypa
     layer, batches = nn.Linear(250, 260), torch.randn(2, 100, 250)
     twin, verdicts, judge = copy.deepcopy(layer), [], Spectrum.rotates_to
 
-    def run(net):
-        with EKFAC(net, 1e-3, update_freq=10) as preconditioner:
-            for x in batches:
-                net.zero_grad()
-                net(x).sin().sum(1).mean().backward()
-                EDITS[edit](net)
-                preconditioner.step()
-        return gradients(net)
-
     def watched(*arguments):
         verdicts.append(judge(*arguments))
         return verdicts[-1]
 
     monkeypatch.setattr(Spectrum, "rotates_to", watched)
-    result = run(layer)
+    result = last_gradients(EKFAC, layer, 1e-3, batches, EDITS[edit])
     assert verdicts == [edit == "none"]
     monkeypatch.setattr(Spectrum, "rotates_to", lambda *_: False)
-    close(result, run(twin))
+    close(result, last_gradients(EKFAC, twin, 1e-3, batches, EDITS[edit]))

@@ -42,9 +42,7 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
         return matmul(left[0], right[0]).unsqueeze(0)
     if (
         _CONVOLUTION_IS_FASTER
-        and left.ndim == 2 == right.ndim
-        and left.dtype == torch.float32
-        and left.is_cpu
+        and _is_plain_cpu_product(left, right)
         and left.numel() * right.shape[1] >= _LEAST_WORK
         and left.numel() >= _LEAST_IMAGE
     ):
@@ -56,12 +54,14 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
     return left @ right
 
 
+def _is_plain_cpu_product(left: Tensor, right: Tensor) -> bool:
+    return left.ndim == 2 == right.ndim and left.is_cpu and left.dtype == torch.float32
+
+
 def _gains_from_alignment(left: Tensor, right: Tensor) -> bool:
     """MKL is a quarter slower if the result's rows are unaligned, as a bias column leaves them."""
     return (
-        left.ndim == 2 == right.ndim
-        and left.is_cpu
-        and left.dtype == torch.float32
+        _is_plain_cpu_product(left, right)
         and right.shape[1] % _VECTOR != 0
         and min(right.shape) >= _LEAST_ALIGNED
         and not (left.requires_grad or right.requires_grad)
