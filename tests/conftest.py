@@ -1,6 +1,10 @@
+import sys
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from ekfac.layers import registry
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -20,3 +24,25 @@ def seeded_float64():
 @pytest.fixture
 def float32():
     torch.set_default_dtype(torch.float32)
+
+
+@pytest.fixture
+def own_registry(monkeypatch):
+    """What the test registers is forgotten afterwards."""
+    monkeypatch.setattr(registry, "REGISTRY", dict(registry.REGISTRY))
+
+
+@pytest.fixture
+def elsewhere(tmp_path, monkeypatch, own_registry):
+    """For programs that write files."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MPLBACKEND", "agg")
+
+
+@pytest.fixture
+def one_rank(monkeypatch):
+    """The environment that torchrun would give a lone process."""
+    launcher = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    launcher["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    for name, value in launcher.items():
+        monkeypatch.setenv(name, value)

@@ -8,19 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from ekfac.layers import registry
-
 pytestmark = pytest.mark.usefixtures("float32", "elsewhere")
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-@pytest.fixture
-def elsewhere(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MPLBACKEND", "agg")
-    monkeypatch.setattr(registry, "REGISTRY", dict(registry.REGISTRY))
 
 
 def snippets(page, language):
@@ -28,11 +19,7 @@ def snippets(page, language):
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if snippets(p, "python")], ids=lambda p: p.name)
-def test_python_snippets(page, monkeypatch):
-    launcher = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
-    launcher["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    for name, value in launcher.items():
-        monkeypatch.setenv(name, value)
+def test_python_snippets(page, one_rank):
     namespace = {}
     for snippet in snippets(page, "python"):
         exec(compile(snippet, page.name, "exec"), namespace)

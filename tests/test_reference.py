@@ -1,4 +1,4 @@
-"""Replays runs of Thrandis/EKFAC-pytorch and trojanzoo, if their recordings are at hand."""
+"""Replays runs of Thrandis/EKFAC-pytorch and trojanzoo: twelve, of five float64 steps."""
 
 import json
 from pathlib import Path
@@ -11,10 +11,9 @@ from torch import nn
 
 import ekfac
 
-RECORDINGS = Path(__file__).parents[2] / "shared" / "vectors" / "reference.npz"
+RECORDINGS = Path(__file__).with_name("fixtures") / "reference.npz"
 
 
-@pytest.mark.skipif(not RECORDINGS.exists(), reason="the recorded runs are not beside the checkout")
 @pytest.mark.parametrize("index", range(12))
 def test_matches_the_existing_libraries(index):
     data = np.load(RECORDINGS)

@@ -1,0 +1,228 @@
+"""Programs that were run with a released version, and whose results are in `fixtures/`.
+
+Run this file with a release to record it: `python tests/released.py 2` writes the fixtures of
+format version 2. The pickles name this module's classes, so those keep their names.
+"""
+
+import inspect
+import io
+import json
+import re
+import sys
+import zlib
+from pathlib import Path
+from pkgutil import resolve_name
+
+import torch
+from support import backward, convnet, weights
+from torch import nn
+
+import ekfac
+from ekfac import EKFAC, KFAC, BaseKFAC
+from ekfac.optim import SGLD, AutoKFAC
+
+FIXTURES = Path(__file__).with_name("fixtures")
+ROOT = Path(__file__).parents[1]
+PUBLIC = [
+    *(f"ekfac:{name}" for name in ekfac.__all__ if name != "optim"),
+    *(f"ekfac.optim:{name}" for name in ekfac.optim.__all__),
+    "ekfac.fit:fit",
+    "ekfac.summary:Summary",
+    "ekfac.statistics.batch:Batch",
+    "ekfac.linalg:Decomposer",
+    "ekfac.integrations.lightning:PreconditionerCallback",
+    "ekfac.integrations.transformers:PreconditionerCallback",
+]
+
+
+class Mixer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(2, 2))
+
+    def forward(self, x):
+        return self.weight @ x
+
+
+class MixerLayer(ekfac.Layer):
+    def input_rows(self, x, gy):
+        return x.mT[None]
+
+    def output_rows(self, gy):
+        return gy.mT[None]
+
+
+class CountingState(ekfac.BaseState):
+    """A method with an attribute that only a pickle keeps."""
+
+    folds = 0
+
+    def layout(self):
+        return {"squares": self.shape.matrix}
+
+    def measure(self, batch):
+        return {"squares": batch.squared_gradients()}
+
+    def fold(self, measured):
+        self.folds += 1
+        super().fold(measured)
+
+    def solve(self, gradient):
+        return gradient / (self.tensors["squares"] + self.settings.eps)
+
+
+class Labelled(EKFAC):
+    def __init__(self, net, label):
+        super().__init__(net, update_freq=10)
+        self.label = label
+
+
+class Everything(nn.Module):
+    """One layer of each family."""
+
+    def __init__(self):
+        super().__init__()
+        self.up = nn.ConvTranspose2d(2, 2, 1)
+        self.norms = nn.Sequential(nn.BatchNorm2d(2), nn.InstanceNorm2d(2, affine=True))
+        self.attention = nn.MultiheadAttention(4, 2, batch_first=True)
+        self.tokens, self.head = nn.Embedding(5, 4), nn.Linear(4, 5, bias=False)
+        self.norm, self.head.weight = nn.LayerNorm(4), self.tokens.weight
+
+    def forward(self, x):
+        tokens = x[:, 0].argmax(-1)
+        x = self.norms(self.up(x).tanh()).prod(1) + self.tokens(tokens)
+        return self.head(self.norm(x + self.attention(x, x, x)[0]))
+
+
+def small():
+    return nn.Sequential(nn.GroupNorm(1, 2), convnet())
+
+
+def mixed():
+    return nn.Sequential(nn.Flatten(2), Mixer(), nn.Tanh(), nn.Linear(16, 3))
+
+
+def sampler(net, preconditioner=None, **options):
+    return SGLD(net.parameters(), 1e-3, 100, preconditioner=preconditioner, **options)
+
+
+NORMS = [nn.BatchNorm2d, nn.InstanceNorm2d, nn.LayerNorm]
+CASES = {
+    "KFAC": (small, lambda net: KFAC(net, update_freq=2, alpha=0.5, pi=True, include=net[0])),
+    "KFAC-everything": (Everything, lambda net: KFAC(net, update_freq=2, include=NORMS)),
+    "EKFAC": (small, lambda net: EKFAC(net, update_freq=10, likelihood="categorical")),
+    "EKFAC-ra": (small, lambda net: EKFAC(net, sua=True, update_freq=10, ra=True, skip="1.0")),
+    "EKFAC-subclass": (small, lambda net: Labelled(net, "mine")),
+    "BaseKFAC-extended": (mixed, lambda net: BaseKFAC(net, state_type=CountingState)),
+    "AutoKFAC": (small, lambda net: AutoKFAC(net, weight_decay=0.1)),
+    "AutoKFAC-groups": (small, lambda net: AutoKFAC(net, 0.02, params=net[1][2:].parameters())),
+    "SGLD-plain": (small, sampler),
+    "SGLD": (small, lambda net: sampler(net, EKFAC(net, update_freq=10, ra=True))),
+    "SGLD-frozen": (small, lambda net: sampler(net, KFAC(net, 0.01), burn_in=2, temperature=0)),
+}
+
+
+def step(net, stepper, x):
+    net.zero_grad()
+    backward(net, x)
+    stepper.step()
+    if not isinstance(stepper, torch.optim.Optimizer):
+        torch.optim.SGD(net.parameters(), 0.01).step()
+    return weights(net)
+
+
+def pickled(item):
+    buffer = io.BytesIO()
+    torch.save(item, buffer)
+    return torch.frombuffer(bytearray(zlib.compress(buffer.getvalue())), dtype=torch.uint8)
+
+
+def unpickled(data):
+    return torch.load(io.BytesIO(zlib.decompress(data.numpy())), weights_only=False)
+
+
+def python_snippets(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def parameters_of(function):
+    """[name, kind, default] for each parameter."""
+    return [
+        [p.name, p.kind.name, None if p.default is p.empty else repr(p.default)]
+        for p in inspect.signature(function).parameters.values()
+    ]
+
+
+def signatures():
+    """The parameters of each public function, class and method. Other members have None."""
+    found = {}
+    for path in PUBLIC:
+        item = resolve_name(path)
+        handed_out = path.endswith(("Batch", "Decomposer", "Summary", "Curvature"))
+        found[path] = None if handed_out else parameters_of(item)
+        for base in getattr(item, "__mro__", ()):
+            for name in vars(base) if base.__module__.startswith("ekfac") else ():
+                if not name.startswith("_"):
+                    member = getattr(item, name)
+                    found[f"{path}.{name}"] = parameters_of(member) if callable(member) else None
+    return found
+
+
+def trained(make, build):
+    net = make()
+    stepper = build(net)
+    for _ in range(3):
+        step(net, stepper, torch.randn(8, 2, 4, 4))
+    net.zero_grad()
+    return net, stepper
+
+
+def record_objects():
+    torch.set_default_dtype(torch.float64)
+    torch.manual_seed(0)
+    ekfac.register_layer(Mixer, MixerLayer)
+    batches = torch.randn(2, 8, 2, 4, 4)
+    saved = {"batches": batches}
+    for name, case in CASES.items():
+        net, stepper = trained(*case)
+        saved[name] = {
+            "net": {key: tensor.clone() for key, tensor in net.state_dict().items()},
+            "state": stepper.state_dict(),
+            "pickle": pickled((net, stepper)),
+            "next": [step(net, stepper, x) for x in batches],
+        }
+
+    net, preconditioner = trained(*CASES["KFAC"])
+    curvature = preconditioner.curvature()
+    v = {name: torch.randn(shape) for name, shape in curvature.shapes.items()}
+    saved["Curvature"] = {"pickle": pickled(curvature), "v": v, "solved": curvature.solve(v, 0.1)}
+    state = preconditioner.state_storage[net[1][0]]
+    saved["parts"] = {"pickle": pickled((state, preconditioner.summary())), "xxt": state.xxt}
+
+    net.preconditioner, net.sampler = preconditioner, sampler(net, preconditioner, temperature=0)
+    saved["held"] = {
+        "state": preconditioner.state_dict(),
+        "net first": pickled(net),
+        "preconditioner first": pickled((preconditioner, net)),
+        "sampler first": pickled((net.sampler, net)),
+        "next": [step(net, net.sampler, x) for x in batches],
+    }
+    return saved
+
+
+def record(version):
+    pages = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+    manual = {page.name: code for page in pages if (code := python_snippets(page))}
+    for name, content in [("manual", manual), ("signatures", signatures())]:
+        lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in content.items())
+        with (FIXTURES / f"{name}-{version}.json").open("x") as file:
+            file.write("{\n" + ",\n".join(lines) + "\n}\n")
+    with (FIXTURES / f"objects-{version}.pt").open("xb") as file:
+        torch.save(record_objects(), file)
+
+
+if __name__ == "__main__":
+    # By its own name, so that the pickles do not name __main__.
+    import released
+
+    released.record(int(sys.argv[1]))

@@ -1,0 +1,107 @@
+"""Programs, states and pickles of released versions work as they did then."""
+
+import json
+from pkgutil import resolve_name
+
+import pytest
+import released
+import torch
+from released import CASES, FIXTURES, parameters_of, step, unpickled
+from support import assert_same_state, close
+
+import ekfac
+
+VERSIONS = [1]
+every_version = pytest.mark.parametrize("version", VERSIONS)
+
+
+def read(name, version):
+    return json.loads((FIXTURES / f"{name}-{version}.json").read_text())
+
+
+def objects(version):
+    return torch.load(FIXTURES / f"objects-{version}.pt", weights_only=True)
+
+
+def assert_continues(net, stepper, saved, name):
+    for x, expected in zip(saved["batches"], saved[name]["next"], strict=True):
+        close(step(net, stepper, x), expected, 1e-10)
+
+
+@every_version
+@pytest.mark.usefixtures("own_registry")
+@pytest.mark.parametrize("name", CASES)
+def test_a_state_resumes(version, name):
+    ekfac.register_layer(released.Mixer, released.MixerLayer)
+    saved, (make, build) = objects(version), CASES[name]
+    net = make()
+    net.load_state_dict(saved[name]["net"])
+    stepper = build(net)
+    stepper.load_state_dict(saved[name]["state"])
+    assert_continues(net, stepper, saved, name)
+
+
+@every_version
+@pytest.mark.parametrize("name", CASES)
+def test_a_pickle_resumes(version, name):
+    saved = objects(version)
+    net, stepper = unpickled(saved[name]["pickle"])
+    assert_same_state(stepper.state_dict(), saved[name]["state"])
+    assert_continues(net, stepper, saved, name)
+
+
+@every_version
+def test_a_pickle_keeps_what_subclasses_added(version):
+    saved = objects(version)
+    assert unpickled(saved["EKFAC-subclass"]["pickle"])[1].label == "mine"
+    net, preconditioner = unpickled(saved["BaseKFAC-extended"]["pickle"])
+    assert preconditioner.state_storage[net[1]].folds == 3
+
+
+@every_version
+def test_a_pickled_curvature_state_and_summary(version):
+    saved = objects(version)
+    curvature = unpickled(saved["Curvature"]["pickle"])
+    close(curvature.solve(saved["Curvature"]["v"], 0.1), saved["Curvature"]["solved"], 1e-12)
+    state, summary = unpickled(saved["parts"]["pickle"])
+    close(state.xxt, saved["parts"]["xxt"], 0)
+    assert (state.num_locations, state.settings.alpha, state.shape.matrix) == (16, 0.5, (1, 3, 19))
+    assert summary.layers["1.0"].input_factor == (1, 19, 19)
+
+
+@every_version
+@pytest.mark.parametrize("order", ["net first", "preconditioner first", "sampler first"])
+def test_a_pickled_net_that_holds_its_preconditioner_and_sampler(version, order):
+    saved = objects(version)
+    loaded = unpickled(saved["held"][order])
+    net = loaded if order == "net first" else loaded[1]
+    assert_same_state(net.preconditioner.state_dict(), saved["held"]["state"])
+    if order == "net first":
+        with pytest.warns(UserWarning, match="on a copy"):
+            step(net, net.sampler, saved["batches"][0])
+    else:
+        assert_continues(net, net.sampler, saved, "held")
+        assert net.preconditioner.state_dict()["steps"] == 5
+
+
+@every_version
+def test_the_signatures_still_accept_every_call(version):
+    for path, then in read("signatures", version).items():
+        member = resolve_name(path)
+        if then is None:
+            continue
+        now = parameters_of(member)
+        positional = [parameter for parameter in then if parameter[1] == "POSITIONAL_OR_KEYWORD"]
+        assert now[: len(positional)] == positional, path
+        assert all(parameter in now for parameter in then), path
+        assert all(p in then or p[2] is not None or "VAR" in p[1] for p in now), path
+
+
+@pytest.mark.usefixtures("float32", "elsewhere", "one_rank")
+@pytest.mark.parametrize(
+    ("version", "page"), [(v, page) for v in VERSIONS for page in read("manual", v)]
+)
+def test_the_manual_runs_unchanged(version, page):
+    namespace = {}
+    for snippet in read("manual", version)[page]:
+        exec(compile(snippet, page, "exec"), namespace)
