@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from ekfac import EKFAC, KFAC
+from ekfac.linalg.products import fastest_dtype
 from ekfac.optim import AutoKFAC
-from ekfac.products import fastest_dtype
 
 WEIGHT_DECAY = 0.01  # AdamW's default, given to the baselines that have decoupled decay
 

@@ -27,7 +27,7 @@ from test_models import Recurrent, Standardised
 from torch import nn
 from zoo import MAPS, inputs_for
 
-from ekfac.linalg import fixed_noise
+from ekfac.linalg.noise import fixed_noise
 from ekfac.optim import AutoKFAC
 
 
@@ -126,7 +126,7 @@ def test_layers_that_are_alike_step_as_they_would_alone(make, sizes, monkeypatch
     net, batches = nn.Sequential(make(), nn.Tanh(), make(), nn.Tanh(), make()), data(40, *sizes)
     twin = copy.deepcopy(net)
     together = run(net, AutoKFAC(net), batches)
-    monkeypatch.setattr("ekfac.optim.auto._STACK_ELEMENTS", 0)
+    monkeypatch.setattr("ekfac.engine.rewrite._STACK_ELEMENTS", 0)
     close(together, run(twin, AutoKFAC(twin), batches), 1e-7)
 
 

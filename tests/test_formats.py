@@ -11,8 +11,8 @@ from support import assert_same_state, backward, close, convnet, weights
 from torch import nn
 
 from ekfac import EKFAC, KFAC, Curvature
+from ekfac.engine.saved import VERSION
 from ekfac.optim import SGLD, AutoKFAC
-from ekfac.saved import VERSION
 
 FIXTURES = Path(__file__).with_name("fixtures")
 KINDS = {

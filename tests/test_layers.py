@@ -13,9 +13,8 @@ from torch import nn
 from zoo import MAPS, NORMS, inputs_for
 
 import ekfac
-from ekfac import products
-from ekfac.layers.registry import REGISTRY
-from ekfac.statistics import pieces
+from ekfac.layers.registry import BUILT_IN
+from ekfac.linalg import products
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
@@ -36,8 +35,7 @@ MODES = {
 def test_the_zoo_has_every_registered_layer():
     types = {type(make()) for make, _ in (MAPS | NORMS).values()} | {nn.MultiheadAttention}
     names = {f"{kind.__module__}.{kind.__qualname__}" for kind in types}
-    built_in = {key for key, layer in REGISTRY.items() if layer.__module__.startswith("ekfac.")}
-    assert built_in <= types | names
+    assert set(BUILT_IN) <= types | names
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -50,7 +48,7 @@ def test_conforms_to_the_oracle(name, mode):
 
 @pytest.mark.parametrize("name", MAPS)
 def test_chunks_do_not_change_the_result(name, monkeypatch):
-    monkeypatch.setattr(pieces, "_CPU_CHUNK", 40)
+    monkeypatch.setattr(products, "_CPU_CHUNK", 40)
     make, shape = MAPS[name]
     layer = make()
     follow(layer, lambda: inputs_for(layer, shape), "EKFAC", {"eps": EPS}, steps=1)

@@ -1,6 +1,7 @@
 """Programs, states and pickles of released versions work as they did then."""
 
 import json
+import re
 from pkgutil import resolve_name
 
 import pytest
@@ -17,6 +18,11 @@ every_version = pytest.mark.parametrize("version", VERSIONS)
 
 def read(name, version):
     return json.loads((FIXTURES / f"{name}-{version}.json").read_text())
+
+
+def without_modules(parameters):
+    """A class that is a default may move."""
+    return [[*rest, text and re.sub(r"ekfac[\w.]*\.", "", text)] for *rest, text in parameters]
 
 
 def objects(version):
@@ -90,7 +96,7 @@ def test_the_signatures_still_accept_every_call(version):
         member = resolve_name(path)
         if then is None:
             continue
-        now = parameters_of(member)
+        then, now = map(without_modules, (then, parameters_of(member)))
         positional = [parameter for parameter in then if parameter[1] == "POSITIONAL_OR_KEYWORD"]
         assert now[: len(positional)] == positional, path
         assert all(parameter in now for parameter in then), path

@@ -7,9 +7,10 @@ import torch
 from support import close, gradients
 from torch import nn
 
-from ekfac import EKFAC, KFAC, products
-from ekfac.factor import Spectrum
-from ekfac.polar import orthogonalise
+from ekfac import EKFAC, KFAC
+from ekfac.linalg import products
+from ekfac.linalg.kronecker import Spectrum
+from ekfac.linalg.newton_schulz import orthogonalise
 
 
 def last_gradients(method, net, eps, batches, edit=lambda layer: None):

@@ -133,6 +133,18 @@ def managed_by_fsdp2(module: nn.Module) -> bool:
     return bool(getattr(module, "_is_fsdp_managed_module", False))
 
 
+def reshard(net: nn.Module) -> None:
+    """Has FSDP2's modules show the parameters that are trained, as their `state_dict()` does.
+
+    A forward pass with no backward leaves the root showing gathered copies in their place.
+    """
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp is not None and dist.is_initialized():
+        for module in net.modules():
+            if isinstance(module, fsdp.FSDPModule):
+                module.reshard()
+
+
 def refuse_fsdp1(net: nn.Module) -> None:
     if any(getattr(parameter, "_fsdp_flattened", False) for parameter in net.parameters()):
         raise ValueError(

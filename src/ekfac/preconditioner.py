@@ -1,27 +1,37 @@
 """The preconditioners: thin fronts that rewrite `.grad` with an estimator's curvature."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import cached_property
+from operator import attrgetter
 from typing import Any, Generic, Self, TypeVar, Unpack
 
 from torch import Tensor, nn
 
-from ekfac import checkpoint
-from ekfac.block import Block
-from ekfac.curvature import Curvature, refuse_sua_with_bias, snapshot
-from ekfac.diagnostics import warn_of_failures
-from ekfac.estimator import Estimator
-from ekfac.layers.attention import Projection
-from ekfac.linalg import Decomposer
-from ekfac.matrices import rewrite, rewrite_to_norm
+from ekfac.curvature.snapshot import Curvature, snapshot
+from ekfac.engine import checkpoint, pickling
+from ekfac.engine.estimator import Estimator
+from ekfac.engine.method import Method
+from ekfac.engine.solve import observe, precondition
+from ekfac.engine.summary import Summary, summarise
+from ekfac.engine.track import Track
+from ekfac.linalg.precision import full_precision
 from ekfac.options import Options, Settings, known, spelled_out
 from ekfac.states.base import BaseState
 from ekfac.states.ekfac import EKFACState
 from ekfac.states.kfac import KFACState
-from ekfac.summary import Summary, summarise
-from ekfac.track import Track
 
 Value = TypeVar("Value")
+
+# How the rest of the package reaches the engine, without adding a name to users' subclasses.
+estimator_of: Callable[["BaseKFAC"], Estimator] = attrgetter("_estimator")
+
+# Written out, so that saved state does not depend on what the classes are called.
+_KINDS = {BaseState: "BaseState", KFACState: "KFACState", EKFACState: "EKFACState"}
+
+
+def method_of(state_type: type[BaseState], ra: bool) -> Method:
+    return Method(_KINDS.get(state_type, state_type.__name__) + "(ra=True)" * ra, state_type)
 
 
 class _Option(Generic[Value]):
@@ -34,12 +44,19 @@ class _Option(Generic[Value]):
         self._name = name
 
     def __get__(self, instance: "BaseKFAC | None", owner: type) -> Value:
-        return self if instance is None else getattr(instance._estimator.settings, self._name)  # type: ignore[return-value]
+        return self if instance is None else getattr(estimator_of(instance).settings, self._name)  # type: ignore[return-value]
 
     def __set__(self, instance: "BaseKFAC", value: Value) -> None:
         if not self._assignable:
             raise AttributeError(f"{self._name} is fixed: make a new preconditioner to change it")
-        instance._change(**{self._name: value})
+        estimator_of(instance).change(**{self._name: value})
+
+
+class _TableAlpha(_Option[float]):
+    """EKFAC's `alpha`, whose default and range depend on `ra`."""
+
+    def __set__(self, instance: "BaseKFAC", value: float | None) -> None:
+        super().__set__(instance, _table_alpha(value, estimator_of(instance).settings.ra))
 
 
 class BaseKFAC:
@@ -77,8 +94,6 @@ class BaseKFAC:
 
     Attributes:
         track: Whether passes are recorded: `track.enable()`, `track.disable()`, `with track():`.
-        state_storage: Each layer's state, by module. Attention's are under
-            `(module, "query")`, `(module, "key")`, `(module, "value")` and `module.out_proj`.
     """
 
     eps = _Option[float]()
@@ -109,20 +124,21 @@ class BaseKFAC:
         )
 
     def _start(self, net: nn.Module, settings: Settings, state_type: type[BaseState]) -> None:
-        estimator = Estimator(net, settings, state_type)
-        estimator.require_layers()
-        self._estimator = estimator
-        self.track = Track(estimator)
-        self.state_storage: dict[Any, BaseState] = {
-            (layer.module, layer.role)
-            if isinstance(layer, Projection) and layer.module is layer._host
-            else layer.module: state
-            for block, state in estimator.states.items()
-            for layer in block.layers + block.lookups
-        }
+        self._estimator = Estimator(net, settings, method_of(state_type, settings.ra))
+        self._estimator.require_layers()
+        self.track = Track(self._estimator)
 
-    def _change(self, **options: Any) -> None:
-        self._estimator.change(**options)
+    @cached_property
+    def state_storage(self) -> dict[Any, BaseState]:
+        """Each layer's state, by module.
+
+        Attention's are under `(module, "query")`, `(module, "key")`, `(module, "value")` and
+        `module.out_proj`.
+        """
+        states = self._estimator.states.items()
+        return {
+            layer.key: state for block, state in states for layer in block.layers + block.lookups
+        }
 
     def step(
         self, update_stats: bool = True, update_params: bool = True, force: bool = False
@@ -138,14 +154,15 @@ class BaseKFAC:
         """
         if not (update_stats or update_params or force):
             return
-        with self._estimator.step(update_stats, force) as step:
+        estimator = self._estimator
+        with estimator.step(update_stats, force) as step:
             if step is None:
                 return
-            weight = step.table_weight if update_stats else 0
+            states, settings = estimator.states, estimator.settings
             if update_params:
-                self._precondition(step.ready, step.gradients, weight)
+                precondition(states, step.ready, step.gradients, settings, step.weight)
             else:
-                self._estimator.observe(step, weight)
+                observe(states, step.ready, step.gradients, step.weight)
 
     def calc_grad(self, grads: Iterable[Tensor | None]) -> list[Any]:
         """Preconditioned copies of `grads`, given in `net.parameters()` order. No state changes.
@@ -153,7 +170,7 @@ class BaseKFAC:
         Norm control applies as in `step()`. An entry may be None, and stays so.
         """
         estimator, given = self._estimator, list(grads)
-        named = list(estimator.net.named_parameters())
+        states, named = estimator.view(), list(estimator.net.named_parameters())
         if len(given) != len(named):
             raise ValueError(
                 f"grads has {len(given)} entries, but net.parameters() has {len(named)}: "
@@ -168,23 +185,11 @@ class BaseKFAC:
                 )
             if grad is not None:
                 copies[parameter] = grad.detach().clone()
-        blocks = [block for block in estimator.follow_model() if block.weight in copies]
-        with estimator.full_precision():
-            self._precondition(estimator.ready_among(blocks, copies), copies, 0)
+        in_use = [block for block in states if not block.objection]
+        with full_precision(estimator.device):
+            ready = estimator.ready_among(states, in_use, copies)
+            precondition(states, ready, copies, estimator.settings)
         return [copies.get(parameter) for _, parameter in named]
-
-    def _precondition(
-        self, blocks: list[Block], gradients: dict[Tensor, Tensor], weight: float
-    ) -> None:
-        settings, states = self._estimator.settings, self._estimator.states
-
-        def solve(block: Block, matrix: Tensor) -> Tensor | None:
-            return states[block]._advance(matrix, weight)
-
-        if settings.constraint_norm or settings.max_fisher_norm is not None:
-            rewrite_to_norm(blocks, gradients, solve, settings.max_fisher_norm)
-        else:
-            rewrite(blocks, gradients, solve)
 
     def summary(self) -> Summary:
         """Each layer's factor sizes and bytes, and each parameter left alone, with the reason."""
@@ -192,16 +197,7 @@ class BaseKFAC:
 
     def curvature(self) -> Curvature:
         """A snapshot of the present estimate of the Fisher matrix, without damping."""
-        estimator = self._estimator
-        refuse_sua_with_bias(estimator.blocks)
-        spectra = {}
-        with estimator.full_precision():
-            for block in estimator.follow_model():
-                if estimator.states[block]._ready:
-                    decomposer = Decomposer()
-                    spectra[block] = estimator.states[block]._fisher(decomposer)
-                    warn_of_failures([block.name] * decomposer.failed)
-        return snapshot(estimator.net, spectra, self.summary().skipped)
+        return snapshot(self._estimator)
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the state, as plain data. It is the same on every rank."""
@@ -217,17 +213,29 @@ class BaseKFAC:
 
     def reset(self) -> None:
         """Forgets all statistics, and counts steps from 0 again."""
-        self._estimator.reset()
+        self._estimator.restart()
 
     def close(self) -> None:
         """Removes the hooks. So does leaving a `with` block, or dropping the last reference."""
-        self._estimator.recorder.close()
+        self._estimator.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        ours = ("_estimator", "track", "state_storage")
+        added = {name: item for name, item in vars(self).items() if name not in ours}
+        packed = pickling.pack(self._estimator)
+        return {"ekfac": packed, "state_type": self._estimator.method.state_type, "added": added}
+
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        method = method_of(pickled["state_type"], pickled["ekfac"]["options"]["ra"])
+        self._estimator = pickling.unpack(pickled["ekfac"], method)
+        self.track = Track(self._estimator)
+        vars(self).update(pickled["added"])
 
 
 class KFAC(BaseKFAC):
@@ -299,6 +307,7 @@ class EKFAC(BaseKFAC):
     """
 
     ra = _Option[bool](assignable=False)
+    alpha = _TableAlpha()
 
     @spelled_out(Options)
     def __init__(
@@ -316,11 +325,6 @@ class EKFAC(BaseKFAC):
         given = known(options, Options)
         settings = Settings(eps, sua, update_freq, 1.0, constraint_norm, ra=ra, **given)
         self._start(net, replace(settings, alpha=_table_alpha(alpha, ra)), EKFACState)
-
-    def _change(self, **options: Any) -> None:
-        if "alpha" in options:
-            options["alpha"] = _table_alpha(options["alpha"], self.ra)
-        super()._change(**options)
 
 
 def _table_alpha(alpha: float | None, ra: bool) -> float:

@@ -1,1 +1,1 @@
-"""Every hook: pairs each layer's inputs with its output gradients."""
+"""Passes become statistics: every hook, the ledger of what is in `.grad`, and batches."""

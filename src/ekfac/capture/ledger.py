@@ -6,10 +6,10 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from ekfac.block import Block
 from ekfac.capture.autograd import after_backward, version
-from ekfac.distributed import is_sharded, local
-from ekfac.layers.base import Layer
+from ekfac.distributed import is_sharded, local, managed_by_fsdp2
+from ekfac.layers.base import LinearMap
+from ekfac.layers.block import Block
 
 
 @dataclass(eq=False)
@@ -17,7 +17,7 @@ class Call:
     """One forward call of a layer. Until a gradient arrives, only the graph keeps it alive."""
 
     block: Block
-    layer: Layer
+    layer: LinearMap
     examples: int | None  # the size of the batch, if the call shows it
     length: int  # the size of the axis that would hold the examples
     x: Tensor | None = None  # None if the call is only counted
@@ -45,6 +45,13 @@ class Pass:
     token: object = field(default_factory=object)
 
     @classmethod
+    def of(cls, calls: list[Call]) -> "Pass":
+        entry = cls.counted(calls)
+        for call in calls:
+            entry.add(call)
+        return entry
+
+    @classmethod
     def counted(cls, calls: list[Call]) -> "Pass":
         """An empty pass with as many examples as the first call that shows any."""
         shown = (call.examples for call in calls if call.examples is not None)
@@ -64,11 +71,17 @@ class _Backward:
 
 
 class Ledger:
-    def __init__(self) -> None:
+    """Keeps the calls whose gradients are in `.grad`, by pass, and drops those that leave it.
+
+    Args:
+        on_close: Is told one of the blocks that a backward pass reached, as that pass ends.
+    """
+
+    def __init__(self, on_close: Callable[[Block], None] | None = None) -> None:
         self.passes: list[Pass] = []
         self._backward: _Backward | None = None
         self._shards: list[nn.Parameter] = []  # sharded weights that hold the passes' gradient
-        self.on_close: Callable[[Block], None] | None = None  # told a block that was reached
+        self._on_close = on_close
 
     @property
     def examples(self) -> int:
@@ -76,6 +89,14 @@ class Ledger:
 
     def calls(self, block: Block) -> list[Call]:
         return [call for entry in self.passes for call in entry.calls.get(block, ())]
+
+    def latest(self, block: Block) -> Call | None:
+        """The block's last call in `.grad` that kept its tensors, lookups aside."""
+        self.forget_cleared()
+        for call in reversed(self.calls(block)):
+            if call.x is not None and call.gradient is not None and call.layer in block.layers:
+                return call
+        return None
 
     def open(self) -> _Backward:
         """Notes that a backward pass is running, before it has changed any `.grad`."""
@@ -114,8 +135,8 @@ class Ledger:
                 entry.add(call)
             if gradient is not None:
                 call.gy = gradient if call.gy is None else call.gy + gradient
-        if self.on_close is not None:
-            self.on_close(calls[0].block)
+        if self._on_close is not None:
+            self._on_close(calls[0].block)
         # While FSDP2's gradient sync is off, nothing lands in the shards for zero_grad to clear.
         shards = [block.weight for block in backward.reached if is_sharded(block.weight)]
         if any(map(_holds_gradient, shards)):
@@ -130,7 +151,8 @@ class Ledger:
             cleared = {
                 block
                 for block in self._blocks()
-                if not block.sharded and not _holds_gradient(block.weight)
+                if not managed_by_fsdp2(block.layers[0].module)
+                and not _holds_gradient(block.weight)
             }
         for entry in self.passes:
             for block in cleared.intersection(entry.calls):

@@ -20,6 +20,8 @@ _EVALUATIONS = 20
 
 
 class Point(NamedTuple):
+    """One evaluation on the held-out digits."""
+
     step: int
     seconds: float
     loss: float

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from ekfac.preconditioner import EKFAC, BaseKFAC
+from ekfac.preconditioner import EKFAC, BaseKFAC, estimator_of
 
 
 class Driver:
+    """Builds a preconditioner when training starts, and steps it before the optimiser."""
+
     def __init__(self, make: Callable[..., BaseKFAC] = EKFAC, *args: Any, **options: Any) -> None:
         if not callable(make):
             raise TypeError(
@@ -19,28 +21,29 @@ class Driver:
         self.preconditioner: BaseKFAC | None = None
         self._make, self._args, self._options = make, args, options
 
-    def _start(self, model: nn.Module, saved: Any) -> None:
-        self._stop()
+    def start_preconditioning(self, model: nn.Module, saved: Any) -> None:
+        self.stop_preconditioning()
         preconditioner = self._make(model, *self._args, **self._options)
         if saved is not None:
             preconditioner.load_state_dict(saved)
         self.preconditioner = preconditioner
 
-    def _stop(self) -> None:
+    def stop_preconditioning(self) -> None:
         if self.preconditioner is not None:
             self.preconditioner.close()
 
-    def _step(self, optimizer: torch.optim.Optimizer, scaler: Any) -> None:
+    def precondition(self, optimizer: torch.optim.Optimizer, scaler: Any) -> None:
         assert self.preconditioner is not None
-        estimator = self.preconditioner._estimator
+        estimator = estimator_of(self.preconditioner)
         # With several optimisers, only the one that holds the weights may trigger a step.
         held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-        if not any(id(block.weight) in held for block in estimator.blocks):
+        blocks = estimator.view()
+        if not any(id(block.weight) in held for block in blocks):
             return
         if scaler is not None:
             if estimator.settings.scaler is not scaler:
                 estimator.change(scaler=scaler)
-            if any(block.weight.grad is not None for block in estimator.follow_model()):
+            if any(not block.objection and block.weight.grad is not None for block in blocks):
                 _ensure_unscaled(scaler, optimizer)
         self.preconditioner.step()
 

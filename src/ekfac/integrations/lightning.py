@@ -34,16 +34,16 @@ class PreconditionerCallback(Driver, Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # By now every strategy has sharded the model and read the checkpoint.
-        self._start(pl_module, self._saved)
+        self.start_preconditioning(pl_module, self._saved)
         self._saved = None
 
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: torch.optim.Optimizer
     ) -> None:
-        self._step(optimizer, getattr(trainer.precision_plugin, "scaler", None))
+        self.precondition(optimizer, getattr(trainer.precision_plugin, "scaler", None))
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._stop()
+        self.stop_preconditioning()
 
     def state_dict(self) -> dict[str, Any]:
         if self._saved is not None or self.preconditioner is None:

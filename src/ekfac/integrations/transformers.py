@@ -39,7 +39,7 @@ class PreconditionerCallback(Driver, TrainerCallback):
         saved = None
         if state.global_step:
             saved = torch.load(_find(args, state), map_location="cpu", weights_only=True)
-        self._start(kwargs["model"], saved)
+        self.start_preconditioning(kwargs["model"], saved)
         # Callbacks are not told which checkpoint is resumed, but they are given its state.
         state.stateful_callbacks[_ORIGIN] = {"output_dir": str(Path(args.output_dir).resolve())}
 
@@ -49,7 +49,7 @@ class PreconditionerCallback(Driver, TrainerCallback):
         # The scaler knows the optimiser inside Accelerate's wrapper.
         while hasattr(optimizer, "optimizer"):
             optimizer = optimizer.optimizer
-        self._step(optimizer, scaler)
+        self.precondition(optimizer, scaler)
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if args.should_save and not args.save_only_model and self.preconditioner is not None:
@@ -58,7 +58,7 @@ class PreconditionerCallback(Driver, TrainerCallback):
             torch.save(self.preconditioner.state_dict(), folder / _FILE)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._stop()
+        self.stop_preconditioning()
 
 
 def _checkpoint(output_dir: str, state: Any) -> Path:

@@ -1,1 +1,1 @@
-"""Geometry only: how a call of a module becomes rows of inputs and output gradients."""
+"""The model as blocks: how a call of a module becomes rows of inputs and output gradients."""

@@ -1,116 +1,195 @@
-"""What the library needs to know of a type of layer."""
+"""What the library knows of a layer: its description, its hooks and its rows."""
 
-from typing import Any, ClassVar
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor, nn
 
-from ekfac.products import gram
+from ekfac.linalg.products import gram
 
 
-class Layer:
-    """Describes a module as one linear map, applied at several positions of each example.
+@dataclass(frozen=True)
+class Placement:
+    """What a layer is told of the net around it."""
 
-    The module has a parameter `weight` of shape (outputs, inputs), and may have a `bias`.
-    A subclass says where the rows are, by `input_rows` and `output_rows`, and is named in
-    a call of `register_layer`. Both methods get a few examples at a time, example axis first.
+    batch_first: bool = True
+    in_transformer: bool = False  # where an input of two axes is one sequence
+    sua: bool = False
+    plain_type: Any = None  # the registered class, if the module's own has changed the call
 
-    Attributes:
-        module: The module that is described.
-        transposed: Set it on the class if the weight is stored as (inputs, outputs).
-    """
 
-    transposed: ClassVar[bool] = False
+@dataclass(frozen=True)
+class Description:
+    """All that a layer says of itself before it is called."""
 
-    _opt_in: ClassVar[bool] = False  # preconditioned only when `include` names it
-    _elementwise: ClassVar[bool] = False
-    _one_hot: ClassVar[bool] = False  # input rows are indices
-    _rows_are_input: ClassVar[bool] = False  # so layers with one input have one input factor
-
-    def __init__(self, module: nn.Module) -> None:
-        self.module: Any = module
-        self._host = module  # the module whose calls are watched
-        self._weight_name, self._bias_name = "weight", "bias"
-        self._weight_start: int | None = None
-        self._bias_start: int | None = None
-        self._batch_first = True
-        self._in_transformer = False  # where an input of two axes is one sequence
-        self._sua = False
-        self._plain_type: type[nn.Module] | None = None  # set if a subclass changed the call
+    role: str = ""  # tells apart the maps of one module, and ends the layer's name
+    weight: str = "weight"
+    bias: str = "bias"
+    # Where a parameter packs several maps: this one's first row in each, and its outputs.
+    weight_start: int | None = None
+    bias_start: int | None = None
+    packed_outputs: int | None = None
+    groups: int = 1
+    kernel: tuple[int, ...] = ()
+    sua: bool = False
+    transposed: bool = False  # the weight is stored inputs first
+    elementwise: bool = False  # each weight is a group, with one input and one output
+    one_hot: bool = False  # input rows are indices
+    rows_are_input: bool = False  # so layers with one input have one input factor
+    opt_in: bool = False  # preconditioned only when `include` names it
 
     @property
-    def groups(self) -> int:
-        """How many independent maps lie side by side along the weight's first axis."""
-        return 1
+    def reading(self) -> tuple[bool, int, bool]:
+        """Equal for layers that read a tied weight as the same matrix."""
+        return self.transposed, self.groups, self.one_hot
+
+
+class Tap(Protocol):
+    """A layer's line to a recorder."""
+
+    @property
+    def layer(self) -> "LinearMap": ...
+
+    @property
+    def in_use(self) -> bool:
+        """Whether the layer is preconditioned at present."""
+
+    @property
+    def keeps(self) -> bool:
+        """Whether the coming step needs the layer's tensors, and not just the batch's size."""
+
+    def accepts(self, module: nn.Module) -> bool:
+        """Whether this call of the module can end in `.grad`."""
+
+    def record(self, x: Tensor, output: Tensor) -> Tensor:
+        """Enters a call, and returns the output that the net must go on with."""
+
+    def refuse(self, reason: str) -> None:
+        """Gives the layer up."""
+
+
+class Hooks(NamedTuple):
+    """The bodies of a module's forward hooks. With a `before`, `after` runs on an error too."""
+
+    after: Callable[..., Any]
+    before: Callable[..., Any] | None = None
+
+
+class LinearMap:
+    """A weight that a module applies at several positions of each example.
+
+    Attributes:
+        module: The module that holds the weight.
+        host: The module whose calls are watched.
+    """
+
+    def __init__(self, module: nn.Module, placement: Placement) -> None:
+        self.module: Any = module
+        self.host = module
+        self.placement = placement
+        self.description = self.describe()
+
+    @classmethod
+    def all_in(cls, module: nn.Module, placement: Placement) -> Sequence["LinearMap"]:
+        """The linear maps in a module."""
+        return [cls(module, placement)]
+
+    def describe(self) -> Description:
+        raise NotImplementedError
+
+    @property
+    def key(self) -> Any:
+        """What users find the layer's state under, in `state_storage`."""
+        return self.module
+
+    # getattr would run a parametrisation, and spectral norm's changes the model.
+    @property
+    def weight(self) -> Any:
+        return self.module._parameters.get(self.description.weight)
+
+    @property
+    def bias(self) -> Any:
+        return self.module._parameters.get(self.description.bias)
+
+    def objection(self) -> str | None:
+        """Why this module cannot be preconditioned, if it cannot."""
+        if (weight := self.weight) is None:
+            return "the layer's weight is computed from other parameters, or absent"
+        return "complex weights are not supported" if weight.is_complex() else None
+
+    # Capture
+
+    def hooks(self, taps: Sequence[Tap]) -> Hooks:
+        """The hooks by which the host reports its calls, given a tap for each of its maps."""
+        return Hooks(partial(self._report, taps[0]))
+
+    def _report(self, tap: Tap, module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+        if not tap.accepts(module):
+            return None
+        x = args[0] if args else next((v for v in kwargs.values() if torch.is_tensor(v)), None)
+        if self.placement.plain_type is not None and tap.keeps and not self._is_plain(x, output):
+            tap.refuse(f"{type(module).__name__} is not a plain linear map of its weight")
+            return None
+        return tap.record(x, output) if torch.is_tensor(x) and torch.is_tensor(output) else None
+
+    @torch.no_grad()
+    def _is_plain(self, x: Any, output: Any) -> bool:
+        """Whether a subclass's call gave what the type that it derives from would give."""
+        if not (torch.is_tensor(x) and torch.is_tensor(output)):
+            return False
+        try:
+            plain = self.plain_output(x, output)
+        except (RuntimeError, ValueError, IndexError):
+            return False
+        if plain.shape != output.shape:
+            return False
+        rounding = max(torch.finfo(t.dtype).eps for t in (plain, output)) ** 0.5
+        return not (plain - output).float().norm() > rounding * plain.float().norm()
+
+    def plain_output(self, x: Tensor, output: Tensor) -> Tensor:
+        """What the registered type would have returned, to check a subclass against."""
+        return self.placement.plain_type.forward(self.module, x)
+
+    def kept_input(self, x: Tensor) -> Tensor:
+        """What the weight multiplies, if that can only be known during the forward pass."""
+        return x
 
     def example_axis(self, x: Tensor) -> int | None:
         """The axis of the input and output that holds examples, or None for a lone example."""
         return 0
 
-    def input_rows(self, x: Tensor, gy: Tensor) -> Tensor:
-        """The input as (group, example, position, input feature), without the bias's 1.
-
-        `gy` is there for layers whose positions depend on the size of the output.
-        """
-        raise NotImplementedError
-
-    def output_rows(self, gy: Tensor) -> Tensor:
-        """The output's gradient as (group, example, position, output feature)."""
-        raise NotImplementedError
-
-    # The rest is for the built-in layers, and may change between releases.
-
-    @classmethod
-    def _split(cls, module: nn.Module) -> dict[str, "Layer"]:
-        """The linear maps in a module, by the suffix of their name."""
-        return {"": cls(module)}
-
-    # getattr would run a parametrisation, and spectral norm's changes the model.
-    @property
-    def _weight(self) -> Any:
-        return self.module._parameters.get(self._weight_name)
-
-    @property
-    def _bias(self) -> Any:
-        return self.module._parameters.get(self._bias_name)
-
-    @property
-    def _kernel(self) -> tuple[int, ...]:
-        return ()
-
-    def _objection(self) -> str | None:
-        """Why this module cannot be preconditioned, if it cannot."""
-        if self._weight is None:
-            return "the layer's weight is computed from other parameters, or absent"
-        return "complex weights are not supported" if self._weight.is_complex() else None
-
-    def _plain_output(self, x: Tensor, output: Tensor) -> Tensor:
-        """What the registered type would have returned, to check a subclass against."""
-        assert self._plain_type is not None
-        return self._plain_type.forward(self.module, x)
-
-    def _kept_input(self, x: Tensor) -> Tensor:
-        """What the weight multiplies, if that can only be known during the forward pass."""
-        return x
-
-    def _examples(self, x: Tensor) -> int | None:
+    def examples(self, x: Tensor) -> int | None:
         """How many examples the call shows the batch to have, if it shows that."""
         axis = self.example_axis(x)
         return None if axis is None else x.shape[axis]
 
-    def _input_count(self, x: Tensor, rows: int) -> int:
+    # Rows. These get a few examples at a time, example axis first.
+
+    def input_rows(self, x: Tensor, gy: Tensor) -> Tensor:
+        """(group, example, position, input feature), without the bias's 1."""
+        raise NotImplementedError
+
+    def output_rows(self, gy: Tensor) -> Tensor:
+        """(group, example, position, output feature)."""
+        raise NotImplementedError
+
+    def input_count(self, x: Tensor, rows: int) -> int:
         """How many rows the input factor averages over, given the number of output rows."""
         return rows
 
-    def _input_moments(
+    def input_moments(
         self, x: Tensor, gy: Tensor, diagonal: bool, with_sum: bool
     ) -> tuple[Tensor, Tensor | None]:
         """The Gram matrix of the input rows, and their sum if the bias needs it."""
         return moments(self.input_rows(x, gy), diagonal, with_sum)
 
-    def _output_gram(self, gy: Tensor, diagonal: bool) -> Tensor:
+    def output_gram(self, gy: Tensor, diagonal: bool) -> Tensor:
         return gram(self.output_rows(gy).flatten(1, 2), diagonal)
 
-    def _example_gradients(self, x: Tensor, gy: Tensor) -> Tensor:
+    def example_gradients(self, x: Tensor, gy: Tensor) -> Tensor:
         """Each example's gradient of the weight, (group, example, output, input)."""
         return self.output_rows(gy).mT @ self.input_rows(x, gy)
 

@@ -1,70 +1,69 @@
 """Convolutions of one to three axes, plain and transposed."""
 
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ekfac.layers.base import Layer, moments
+from ekfac.layers.base import Description, LinearMap, moments
 from ekfac.layers.patches import Window
-from ekfac.products import gram
+from ekfac.linalg.products import gram
 
 
-class Conv(Layer):
-    @property
-    def groups(self) -> int:
-        return int(self.module.groups)
+class Conv(LinearMap):
+    """A convolution, whose rows are the patches under the kernel at each output pixel."""
 
-    @property
-    def _kernel(self) -> tuple[int, ...]:
-        return tuple(self.module.kernel_size)
+    def describe(self) -> Description:
+        kernel, groups = tuple(self.module.kernel_size), int(self.module.groups)
+        return Description(kernel=kernel, groups=groups, sua=self.placement.sua)
 
     @property
     def _window(self) -> Window:
-        return Window(self._kernel, self.module.stride, self.module.dilation)
+        return Window(self.description.kernel, self.module.stride, self.module.dilation)
 
     def example_axis(self, x: Tensor) -> int | None:
-        return 0 if x.ndim == len(self._kernel) + 2 else None
+        return 0 if x.ndim == len(self.description.kernel) + 2 else None
 
     def input_rows(self, x: Tensor, gy: Tensor) -> Tensor:
         """Patches. Under SUA each tap has its own rows, on a new first axis."""
         patches = self._window.patches(self._image(x, gy))
-        if self._sua:
-            return patches.unflatten(-1, (x.shape[1] // self.groups, -1)).movedim(-1, 0)
+        if self.description.sua:
+            return patches.unflatten(-1, (x.shape[1] // self.description.groups, -1)).movedim(-1, 0)
         return patches
 
     def output_rows(self, gy: Tensor) -> Tensor:
-        return gy.flatten(2).unflatten(1, (self.groups, -1)).permute(1, 0, 3, 2)
+        return gy.flatten(2).unflatten(1, (self.description.groups, -1)).permute(1, 0, 3, 2)
 
-    def _input_count(self, x: Tensor, rows: int) -> int:
-        return x.numel() // x.shape[1] if self._sua else rows
+    def input_count(self, x: Tensor, rows: int) -> int:
+        return x.numel() // x.shape[1] if self.description.sua else rows
 
-    def _input_moments(
+    def input_moments(
         self, x: Tensor, gy: Tensor, diagonal: bool, with_sum: bool
     ) -> tuple[Tensor, Tensor | None]:
-        if self._sua:
+        if self.description.sua:
             total = self.output_rows(x).sum((1, 2)) if with_sum else None
-            return self._output_gram(x, diagonal), total
+            return self.output_gram(x, diagonal), total
         if diagonal:
             return moments(self.input_rows(x, gy), diagonal, with_sum)
         return self._window.moments(self._image(x, gy), with_sum)
 
-    def _output_gram(self, gy: Tensor, diagonal: bool) -> Tensor:
+    def output_gram(self, gy: Tensor, diagonal: bool) -> Tensor:
         rows = self.output_rows(gy)
         # One product for each example spares the copy that puts the channels last.
         if gy.is_contiguous() and rows.shape[2] >= 2 * rows.shape[3]:
             return gram(rows.transpose(0, 1), diagonal).sum(0)
         return gram(rows.flatten(1, 2), diagonal)
 
-    def _plain_output(self, x: Tensor, output: Tensor) -> Tensor:
-        assert self._plain_type is not None
-        forward = self._plain_type._conv_forward  # type: ignore[attr-defined]
-        return forward(self.module, x, self._weight, self._bias)
+    def plain_output(self, x: Tensor, output: Tensor) -> Tensor:
+        forward = self.placement.plain_type._conv_forward
+        return forward(self.module, x, self.weight, self.bias)
 
     def _image(self, x: Tensor, gy: Tensor) -> Tensor:
         """What the kernel slides over, (example, group, channel, *space)."""
         module = self.module
         padding: list[int] = []
-        for axis, size in enumerate(self._kernel):
+        for axis, size in enumerate(self.description.kernel):
             if isinstance(module.padding, str):
                 total = module.dilation[axis] * (size - 1) if module.padding == "same" else 0
             else:
@@ -73,7 +72,7 @@ class Conv(Layer):
         if any(padding):
             mode = "constant" if module.padding_mode == "zeros" else module.padding_mode
             x = F.pad(x, padding, mode)
-        return x.unflatten(1, (self.groups, -1))
+        return x.unflatten(1, (self.description.groups, -1))
 
 
 class TransposedConv(Conv):
@@ -82,19 +81,21 @@ class TransposedConv(Conv):
     Mirroring the image and the output instead keeps the taps in the weight's own order.
     """
 
-    transposed = True
+    def describe(self) -> Description:
+        return replace(super().describe(), transposed=True)
 
     @property
     def _window(self) -> Window:
-        return Window(self._kernel, (1,) * len(self._kernel), self.module.dilation)
+        return Window(
+            self.description.kernel, (1,) * len(self.description.kernel), self.module.dilation
+        )
 
     def input_rows(self, x: Tensor, gy: Tensor) -> Tensor:
         return super().input_rows(x, gy).flip(-2)
 
-    def _plain_output(self, x: Tensor, output: Tensor) -> Tensor:
-        assert self._plain_type is not None
-        size = output.shape[-len(self._kernel) :]
-        return self._plain_type.forward(self.module, x, size)
+    def plain_output(self, x: Tensor, output: Tensor) -> Tensor:
+        size = output.shape[-len(self.description.kernel) :]
+        return self.placement.plain_type.forward(self.module, x, size)
 
     def _image(self, x: Tensor, gy: Tensor) -> Tensor:
         module = self.module
@@ -102,7 +103,7 @@ class TransposedConv(Conv):
         spread = x.new_zeros(*x.shape[:2], *[(size - 1) * stride + 1 for size, stride in steps])
         spread[(slice(None), slice(None), *[slice(None, None, step) for step in module.stride])] = x
         padding: list[int] = []
-        for axis, size in enumerate(self._kernel):
+        for axis, size in enumerate(self.description.kernel):
             span = module.dilation[axis] * (size - 1)
             before = span - module.padding[axis]
             after = gy.shape[2 + axis] + span - before - spread.shape[2 + axis]
@@ -110,4 +111,4 @@ class TransposedConv(Conv):
         # Growing comes first, since the crop on one side may be wider than the image.
         image = F.pad(spread, [max(amount, 0) for amount in padding])
         image = F.pad(image, [min(amount, 0) for amount in padding])
-        return torch.flip(image, list(range(2, x.ndim))).unflatten(1, (self.groups, -1))
+        return torch.flip(image, list(range(2, x.ndim))).unflatten(1, (self.description.groups, -1))

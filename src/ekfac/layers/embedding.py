@@ -2,29 +2,30 @@
 
 from torch import Tensor
 
+from ekfac.layers.base import Description
 from ekfac.layers.linear import Linear
 
 
 class Embedding(Linear):
-    transposed = True
-    _opt_in = True
-    _one_hot = True
-    _rows_are_input = False
+    """A lookup, whose input rows are the indices."""
+
+    def describe(self) -> Description:
+        return Description(transposed=True, one_hot=True, opt_in=True)
 
     def example_axis(self, x: Tensor) -> int | None:
-        return self._axis_among(x.ndim)
+        return self.axis_among(x.ndim)
 
-    def _examples(self, x: Tensor) -> int | None:
+    def examples(self, x: Tensor) -> int | None:
         # Position indices come as (T,) or (1, T), and say nothing of the batch.
-        examples = super()._examples(x)
+        examples = super().examples(x)
         return None if x.ndim < 2 or examples == 1 else examples
 
-    def _objection(self) -> str | None:
+    def objection(self) -> str | None:
         if self.module.sparse:
             return "its gradient is sparse"
         if self.module.scale_grad_by_freq:
             return "scale_grad_by_freq makes its gradient something other than the loss's"
-        return super()._objection()
+        return super().objection()
 
     def input_rows(self, x: Tensor, gy: Tensor) -> Tensor:
         """Indices, (1, example, position, 1). Padding is a row of zeros, one past the end."""
@@ -32,8 +33,8 @@ class Embedding(Linear):
             x = x.masked_fill(x == self.module.padding_idx, self.module.num_embeddings)
         return x.reshape(1, len(x), -1, 1).long()
 
-    def _input_moments(
+    def input_moments(
         self, x: Tensor, gy: Tensor, diagonal: bool, with_sum: bool
     ) -> tuple[Tensor, None]:
-        counts = self.input_rows(x, gy).flatten().bincount(minlength=len(self._weight) + 1)
+        counts = self.input_rows(x, gy).flatten().bincount(minlength=len(self.weight) + 1)
         return counts[None, :-1].to(gy.dtype), None

@@ -3,29 +3,26 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ekfac.layers.base import Layer
+from ekfac.layers.base import Description, LinearMap
 from ekfac.layers.linear import Linear
 
 
-class Norm(Layer):
-    _opt_in = True
-    _elementwise = True
-    _rows_are_input = False
+class Norm(LinearMap):
+    """A norm layer, whose input rows are the features once they have been normalised."""
 
-    @property
-    def groups(self) -> int:
-        return int(self._weight.numel())
+    def describe(self) -> Description:
+        return Description(elementwise=True, opt_in=True)
 
     def input_rows(self, x: Tensor, gy: Tensor) -> Tensor:
         return self.output_rows(x)
 
-    def _example_gradients(self, x: Tensor, gy: Tensor) -> Tensor:
+    def example_gradients(self, x: Tensor, gy: Tensor) -> Tensor:
         return self.output_rows(x * gy).sum(2, keepdim=True)
 
-    def _plain_output(self, x: Tensor, output: Tensor) -> Tensor:
+    def plain_output(self, x: Tensor, output: Tensor) -> Tensor:
         # The module's own forward would move its running statistics a second time.
-        scaled: Tensor = self._kept_input(x) * self._spread(self._weight, x)
-        return scaled if self._bias is None else scaled + self._spread(self._bias, x)
+        scaled: Tensor = self.kept_input(x) * self._spread(self.weight, x)
+        return scaled if self.bias is None else scaled + self._spread(self.bias, x)
 
     def _spread(self, parameter: Tensor, x: Tensor) -> Tensor:
         return parameter
@@ -35,19 +32,21 @@ class LastAxesNorm(Norm, Linear):
     """LayerNorm and RMSNorm."""
 
     def example_axis(self, x: Tensor) -> int | None:
-        return self._axis_among(x.ndim - self._weight.ndim)
+        return self.axis_among(x.ndim - self.weight.ndim)
 
     def output_rows(self, gy: Tensor) -> Tensor:
-        return gy.reshape(len(gy), -1, self.groups, 1).movedim(2, 0)
+        return gy.reshape(len(gy), -1, self.weight.numel(), 1).movedim(2, 0)
 
-    def _kept_input(self, x: Tensor) -> Tensor:
+    def kept_input(self, x: Tensor) -> Tensor:
         normalise = F.rms_norm if isinstance(self.module, nn.RMSNorm) else F.layer_norm
         return normalise(x, self.module.normalized_shape, eps=self.module.eps)
 
 
 class ChannelNorm(Norm):
+    """A norm layer whose features are the channels, on the axis after the examples."""
+
     def output_rows(self, gy: Tensor) -> Tensor:
-        return gy.reshape(len(gy), self.groups, -1, 1).transpose(0, 1)
+        return gy.reshape(len(gy), self.weight.numel(), -1, 1).transpose(0, 1)
 
     def _spread(self, parameter: Tensor, x: Tensor) -> Tensor:
         leading_axes = 1 if self.example_axis(x) is None else 2
@@ -60,21 +59,27 @@ class ChannelNorm(Norm):
 
 
 class GroupNorm(ChannelNorm):
-    def _kept_input(self, x: Tensor) -> Tensor:
+    """nn.GroupNorm."""
+
+    def kept_input(self, x: Tensor) -> Tensor:
         return F.group_norm(x, self.module.num_groups, eps=self.module.eps)
 
 
 class BatchNorm(ChannelNorm):
-    def _kept_input(self, x: Tensor) -> Tensor:
+    """Batch norm of one to three axes."""
+
+    def kept_input(self, x: Tensor) -> Tensor:
         mean, variance = self._running_statistics()
         return F.batch_norm(x, mean, variance, training=mean is None, eps=self.module.eps)
 
 
 class InstanceNorm(ChannelNorm):
+    """Instance norm of one to three axes, which also takes a lone example."""
+
     def example_axis(self, x: Tensor) -> int | None:
         return None if x.ndim == self.module._get_no_batch_dim() else 0
 
-    def _kept_input(self, x: Tensor) -> Tensor:
+    def kept_input(self, x: Tensor) -> Tensor:
         mean, variance = self._running_statistics()
         batch = x[None] if self.example_axis(x) is None else x
         return F.instance_norm(

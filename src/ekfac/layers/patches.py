@@ -9,11 +9,13 @@ from itertools import pairwise
 
 from torch import Tensor
 
-from ekfac.products import matmul
+from ekfac.linalg.products import matmul
 
 
 @dataclass(frozen=True)
 class Window:
+    """A kernel's extent and movement, with one entry for each axis of space."""
+
     kernel: tuple[int, ...]
     stride: tuple[int, ...]
     dilation: tuple[int, ...]

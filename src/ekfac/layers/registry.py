@@ -1,12 +1,18 @@
-"""Which Layer describes which type of module."""
+"""Which class describes which type of module."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from torch import nn
 
 from ekfac.layers import attention, conv, embedding, linear, norm
-from ekfac.layers.base import Layer
+from ekfac.layers.base import LinearMap, Placement
+from ekfac.layers.custom import Custom, Layer
+
+Registry = Mapping[type[nn.Module], type[Layer]]
 
 # A type from an optional library is keyed by its name, so that the library is never imported.
-REGISTRY: dict[type[nn.Module] | str, type[Layer]] = {
+BUILT_IN: dict[type[nn.Module] | str, type[LinearMap]] = {
     nn.Linear: linear.Linear,
     "transformers.pytorch_utils.Conv1D": linear.TransposedLinear,
     nn.MultiheadAttention: attention.Projection,
@@ -16,10 +22,12 @@ REGISTRY: dict[type[nn.Module] | str, type[Layer]] = {
     nn.GroupNorm: norm.GroupNorm,
 }
 for _axes in ("1d", "2d", "3d"):
-    REGISTRY[getattr(nn, f"Conv{_axes}")] = conv.Conv
-    REGISTRY[getattr(nn, f"ConvTranspose{_axes}")] = conv.TransposedConv
-    REGISTRY[getattr(nn, f"BatchNorm{_axes}")] = norm.BatchNorm
-    REGISTRY[getattr(nn, f"InstanceNorm{_axes}")] = norm.InstanceNorm
+    BUILT_IN[getattr(nn, f"Conv{_axes}")] = conv.Conv
+    BUILT_IN[getattr(nn, f"ConvTranspose{_axes}")] = conv.TransposedConv
+    BUILT_IN[getattr(nn, f"BatchNorm{_axes}")] = norm.BatchNorm
+    BUILT_IN[getattr(nn, f"InstanceNorm{_axes}")] = norm.InstanceNorm
+
+REGISTRY: dict[type[nn.Module], type[Layer]] = {}  # users' types, which come before ours
 
 
 def register_layer(module_type: type[nn.Module], layer_type: type[Layer]) -> None:
@@ -39,21 +47,30 @@ def register_layer(module_type: type[nn.Module], layer_type: type[Layer]) -> Non
     REGISTRY[module_type] = layer_type
 
 
-def layers_of(module: nn.Module) -> dict[str, Layer]:
-    """The linear maps of a module, by the suffix of their name. Empty if it is unsupported."""
+def layers_of(module: nn.Module, placement: Placement, registry: Registry) -> Sequence[LinearMap]:
+    """The linear maps of a module. There are none if it is unsupported."""
     # A lazy module is judged by the class that it will become.
     module_type = getattr(module, "cls_to_become", None) or type(module)
     for base in module_type.__mro__:
-        layer_type = REGISTRY.get(base) or REGISTRY.get(f"{base.__module__}.{base.__qualname__}")
-        if layer_type is None:
+        built_in = BUILT_IN.get(base) or BUILT_IN.get(f"{base.__module__}.{base.__qualname__}")
+        if built_in is None and base not in registry:
             continue
-        layers = layer_type._split(module)
         if any(
             method in vars(module)
             or getattr(module_type, method, None) is not getattr(base, method, None)
             for method in ("forward", "_conv_forward")
         ):
-            for layer in layers.values():
-                layer._plain_type = base
-        return layers
-    return {}
+            placement = replace(placement, plain_type=base)
+        if built_in is None or base in registry:
+            return [Custom(registry[base](module), placement)]
+        return built_in.all_in(module, placement)
+    return []
+
+
+def registrations_behind(layers: Iterable[LinearMap]) -> Registry:
+    """A registry that gives these layers again, in a process that has registered nothing."""
+    return {
+        layer.placement.plain_type or type(layer.module): type(layer.layer)
+        for layer in layers
+        if isinstance(layer, Custom)
+    }

@@ -1,6 +1,9 @@
 """Optimisers that are built on the curvature."""
 
-from ekfac.optim.auto import AutoKFAC
+from ekfac.optim.auto.optimizer import AutoKFAC
 from ekfac.optim.sgld import SGLD
 
 __all__ = ["SGLD", "AutoKFAC"]
+
+# For pickles, as in the package's root.
+AutoKFAC.__module__ = SGLD.__module__ = __name__

@@ -1,30 +1,37 @@
 """Stochastic gradient Langevin dynamics, with drift and noise preconditioned alike."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
+from torch.optim.optimizer import Optimizer, ParamsT
 
-from ekfac import checkpoint
-from ekfac.block import Block
-from ekfac.curvature import normal
-from ekfac.diagnostics import warn_of_failures
+from ekfac.capture.likelihood import new_seed
 from ekfac.distributed import Team, local, split_like
-from ekfac.estimator import finite_gradients
-from ekfac.likelihood import new_seed
-from ekfac.linalg import Decomposer, working_dtype
-from ekfac.matrices import rewrite
-from ekfac.optim.base import CurvatureOptimizer, new_counter
+from ekfac.engine import checkpoint
+from ekfac.engine.diagnostics import warn_of_failures
+from ekfac.engine.estimator import Estimator, finite_gradients
+from ekfac.engine.refresh import States
+from ekfac.engine.rewrite import by_weight, rewrite
+from ekfac.engine.saved import VERSION, require_header
+from ekfac.engine.solve import observe, solve
+from ekfac.layers.block import Block
+from ekfac.linalg.decomposer import Decomposer
+from ekfac.linalg.noise import normal
+from ekfac.linalg.precision import working_dtype
+from ekfac.optim import saving
+from ekfac.optim.groups import evaluate, look_started, members
 from ekfac.options import Settings, integer, number
-from ekfac.preconditioner import BaseKFAC
-from ekfac.saved import VERSION, require_header
-from ekfac.states.ekfac import EKFACState
-from ekfac.states.kfac import KFACState
+from ekfac.preconditioner import BaseKFAC, estimator_of
+from ekfac.states.fisher import FisherState
+
+# The arguments and counters that a pickle holds. Each is an attribute, after an underscore.
+_PICKLED = ("num_data", "preconditioner", "burn_in", "generator", "process_group", "steps")
 
 
-class SGLD(CurvatureOptimizer):
+class SGLD(Optimizer):
     """Samples from a posterior by Langevin dynamics (Welling and Teh 2011).
 
     With P the preconditioner's damped inverse, or the identity where there is none:
@@ -76,17 +83,17 @@ class SGLD(CurvatureOptimizer):
             raise TypeError(f"generator must be a torch.Generator, not {generator!r}")
         self._num_data = number("num_data", num_data, above=0)
         self._burn_in = None if burn_in is None else integer("burn_in", burn_in, least=0)
-        self._group = Settings(process_group=process_group).process_group
-        self._estimator = None if preconditioner is None else preconditioner._estimator
+        self._process_group = Settings(process_group=process_group).process_group
+        self._preconditioner = preconditioner
         self._steps = 0
         self._team: Team | None = None
         self._check_preconditioner()
         defaults = {"lr": lr, "prior_precision": prior_precision, "temperature": temperature}
         super().__init__(params, defaults)
-        self._device = next(self._members())[1].device
-        self._generator = generator or torch.Generator(self._device).manual_seed(new_seed())
-        self._look_started()
-        self._freeze_if_due()
+        device = members(self)[0][1].device
+        self._generator = generator or torch.Generator(device).manual_seed(new_seed())
+        look_started(self)
+        self._pause_if_frozen()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         for name in ("lr", "prior_precision", "temperature"):
@@ -107,46 +114,50 @@ class SGLD(CurvatureOptimizer):
             raise ValueError(
                 "SGLD takes a mean loss: leave the preconditioner's loss_reduction out"
             )
-        if not issubclass(estimator.state_type, KFACState | EKFACState):
+        if not issubclass(estimator.method.state_type, FisherState):
             raise TypeError("preconditioner must be a KFAC or an EKFAC, to shape the noise")
-        if self._burn_in == 0 and not any(state._ready for state in estimator.states.values()):
+        if self._burn_in == 0 and not any(state.life.ready for state in estimator.states.values()):
             raise ValueError(
                 "burn_in=0 freezes a preconditioner that has no statistics: "
                 "step it or load its state first, or raise burn_in"
             )
 
     @property
+    def _estimator(self) -> Estimator | None:
+        return None if self._preconditioner is None else estimator_of(self._preconditioner)
+
+    @property
     def _frozen(self) -> bool:
         return self._burn_in is not None and self._steps >= self._burn_in
 
-    def _freeze_if_due(self) -> None:
-        if self._estimator is not None and self._burn_in is not None:
-            self._estimator.frozen = self._frozen
-            self._estimator.plan()
+    def _pause_if_frozen(self) -> None:
+        """The freeze is this sampler's own. The pause only spares passes that it would ignore."""
+        if self._estimator is not None:
+            self._estimator.schedule.pause(self if self._frozen else None)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Moves the parameters one step. A gradient that is not finite changes nothing."""
-        loss = self._evaluate(closure)
+        loss = evaluate(closure)
         self._check_preconditioner()
-        team = self._join()
-        if self._estimator is None:
-            gradients = [p.grad for _, p in self._members() if p.grad is not None]
+        team, estimator, parameters = self._join(), self._estimator, [p for _, p in members(self)]
+        if estimator is None:
+            gradients = [p.grad for p in parameters if p.grad is not None]
             bad, present = team.add_numbers([not finite_gradients(gradients), len(gradients)])
             if present and not bad:
-                self._move([])
+                self._move({})
             return loss
-        with self._estimator.step(
-            not self._frozen, parameters=[p for _, p in self._members()]
-        ) as step:
+        with estimator.step(not self._frozen, parameters=parameters) as step:
             if step is not None:
-                self._estimator.observe(step, 0 if self._frozen else step.table_weight)
-                states = self._estimator.states
-                self._move([b for b in self._estimator.follow_model() if states[b]._ready])
+                states = estimator.states
+                observe(states, step.ready, step.gradients, step.weight)
+                self._move({b: states[b] for b in step.in_use if states[b].life.ready})
+        if self._frozen:
+            self._pause_if_frozen()
         return loss
 
     def _join(self) -> Team:
         if self._team is None:
-            team = Team(self._group, self._device)
+            team = Team(self._process_group, members(self)[0][1].device)
             team = team if self._estimator is None else self._estimator.join()
             team.agree({"num_data": self._num_data, "burn_in": self._burn_in})
             self._generator.set_state(team.gather(self._generator.get_state())[0])
@@ -154,53 +165,66 @@ class SGLD(CurvatureOptimizer):
         return self._team
 
     @torch.no_grad()
-    def _move(self, blocks: list[Block]) -> None:
-        members = [(group, p) for group, p in self._members() if p.requires_grad]
+    def _move(self, states: States) -> None:
+        moving = [(group, p) for group, p in members(self) if p.requires_grad]
         # With √lr on each side of P, the matrix stays symmetric if groups' rates differ.
         drift, noise = {}, {}
-        for group, parameter in members:
+        for group, parameter in moving:
             pull = parameter.to(working_dtype(parameter.dtype), copy=True)
             pull *= group["prior_precision"] / self._num_data
             if parameter.grad is not None:
                 pull += parameter.grad
             drift[parameter] = pull.mul_(group["lr"] ** 0.5)
             noise[parameter] = split_like(normal(pull.shape, pull, self._generator), pull)
-        if self._estimator is not None:
-            states = self._estimator.states
-            rewrite(blocks, drift, lambda block, m: states[block].solve(m), symmetric=True)
-            rewrite(blocks, noise, self._shape_noise)
-        for group, parameter in members:
+        lists = by_weight(block for block in states if block.weight in drift)
+        rewrite(lists, drift, partial(solve, states), symmetric=True)
+        rewrite(lists, noise, partial(self._shape_noise, states))
+        for group, parameter in moving:
             spread = (2 * group["temperature"] / self._num_data) ** 0.5
             change = local(noise[parameter]).mul_(spread).sub_(local(drift[parameter]))
             local(parameter).add_(change, alpha=group["lr"] ** 0.5)
         self._steps += 1
-        self._freeze_if_due()
 
-    def _shape_noise(self, block: Block, white: Tensor) -> Tensor:
+    def _shape_noise(
+        self, states: States, blocks: list[Block], matrices: list[Tensor]
+    ) -> Iterator[Tensor]:
         """Gives standard normal noise the covariance P."""
-        assert self._estimator is not None
-        state, decomposer = self._estimator.states[block], Decomposer()
-        if state.shape.bias:
-            # Under SUA each tap needs a bias column of its own, not one draw repeated.
-            white[..., -1] = normal(white.shape[:-1], white, self._generator)
-        inverse = state._inverse(decomposer)
-        warn_of_failures([block.name] * decomposer.failed)
-        return inverse.apply(torch.sqrt, white)
+        for block, white in zip(blocks, matrices, strict=True):
+            state, decomposer = states[block], Decomposer()
+            assert isinstance(state, FisherState)
+            if state.shape.bias:
+                # Under SUA each tap needs a bias column of its own, not one draw repeated.
+                white[..., -1] = normal(white.shape[:-1], white, self._generator)
+            inverse = state.inverse_spectrum(decomposer)
+            warn_of_failures([block.name] * decomposer.failed)
+            yield inverse.apply(torch.sqrt, white)
 
-    def _allocate(self) -> None:
+    def _entries(self) -> saving.Entries:
         # Checkpoint helpers expect some state for every parameter.
-        for _, parameter in self._members():
-            self.state[parameter].setdefault("step", new_counter()).fill_(self._steps)
+        return {p: {"step": saving.new_counter(self._steps)} for _, p in members(self)}
 
-    def _save_shared(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the state, the preconditioner's included, as plain data."""
         estimator = self._estimator
-        return {
+        shared = {
             "version": VERSION,
             "kind": "SGLD",
             "steps": self._steps,
             "generator": self._generator.get_state(),
             "preconditioner": None if estimator is None else checkpoint.save(estimator),
         }
+        return saving.save(self, self._entries(), shared)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Resumes bit for bit. A state that does not fit is refused before anything changes."""
+        shared = saving.shared_part(state_dict)
+        self._check_shared(shared)
+        saving.load(self, state_dict, self._entries(), names={})
+        self._steps = shared["steps"]
+        self._generator.set_state(shared["generator"].cpu())
+        if self._estimator is not None:
+            checkpoint.load(self._estimator, shared["preconditioner"])
+        self._pause_if_frozen()
 
     def _check_shared(self, saved: Any) -> None:
         require_header(saved, "SGLD", ("steps", "generator", "preconditioner"))
@@ -216,9 +240,12 @@ class SGLD(CurvatureOptimizer):
                 "the state's generator is damaged, or is for another type of device"
             ) from error
 
-    def _load_shared(self, saved: Any) -> None:
-        self._steps = saved["steps"]
-        self._generator.set_state(saved["generator"].cpu())
-        if self._estimator is not None:
-            checkpoint.load(self._estimator, saved["preconditioner"])
-        self._freeze_if_due()
+    def __getstate__(self) -> dict[str, Any]:
+        packed = {name: getattr(self, f"_{name}") for name in _PICKLED}
+        return saving.pickled(self, ("_team", *(f"_{name}" for name in _PICKLED)), packed)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        saving.unpickle(self, state, self._restore)
+
+    def _restore(self, packed: dict[str, Any]) -> None:
+        vars(self).update({f"_{name}": packed[name] for name in _PICKLED}, _team=None)

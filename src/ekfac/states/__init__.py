@@ -1,1 +1,1 @@
-"""Algebra only: what each method keeps for a layer, and how it solves with it."""
+"""The methods: what each keeps for a layer, and how it learns and solves."""

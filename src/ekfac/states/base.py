@@ -1,16 +1,16 @@
 """The interface of a method."""
 
-from collections.abc import Callable
-from typing import Any, ClassVar
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
-from ekfac.factor import Spectrum
-from ekfac.linalg import Decomposer
+from ekfac.capture.batch import Batch
+from ekfac.layers.shape import Shape
+from ekfac.linalg.decomposer import Decomposer
 from ekfac.options import Settings
-from ekfac.shape import Shape
-from ekfac.statistics.batch import Batch
+from ekfac.states.life_cycle import LifeCycle
 
 
 class BaseState:
@@ -21,53 +21,112 @@ class BaseState:
     bad batches, ranks and checkpoints are the library's business.
 
     Attributes:
-        tensors: The tensors that `layout` declares, once they have been made.
-        shape: The layer's sizes: `matrix` is the shape of a gradient, (group, output, input),
-            and `input_factor` and `output_factor` those of the Kronecker factors.
-        settings: The preconditioner's present options, such as `settings.eps`.
         decomposed: The names of the tensors that `decompose` returns. Set it on the class.
     """
 
     decomposed: ClassVar[tuple[str, ...]] = ()
 
-    shape: Shape
-    settings: Settings
-
     def __init__(self) -> None:
-        self.tensors: dict[str, Tensor] = {}
-        self._positions: float | None = None
-        self._ready = False
-        self._sound = False  # whether the decomposition is a real one, not the diagonal
-        self._factors: dict[str, Tensor] = {}  # those that are held only during a refresh
-        self._cache: dict[str, Any] = {}  # whatever is derived from the decomposition
-        self._latest: Callable[[], tuple[Tensor, Tensor, float, float] | None] = lambda: None
+        self.life = LifeCycle()
+
+    # What a method may read
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """The tensors that `layout` declares, once they have been made."""
+        return self.life.tensors
+
+    @tensors.setter
+    def tensors(self, tensors: dict[str, Tensor]) -> None:
+        self.life.tensors = tensors
+
+    @property
+    def shape(self) -> Shape:
+        """The layer's sizes.
+
+        `matrix` is the shape of a gradient, (group, output, input). `input_factor` and
+        `output_factor` are those of the Kronecker factors.
+        """
+        if self.life.shape is None:
+            raise AttributeError("the state has no shape until its layer's weight has one")
+        return self.life.shape
+
+    @property
+    def settings(self) -> Settings:
+        """The preconditioner's present options, such as `settings.eps`."""
+        return self.life.settings
+
+    @property
+    def mean_positions(self) -> float:
+        """The positions for each example in the last batch that was measured, or else 1."""
+        return self.life.positions or 1
+
+    @property
+    def until_refresh(self) -> dict[str, Any]:
+        """For what is derived from the decomposition. It is emptied when that changes."""
+        return self.life.derived
+
+    @property
+    def until_step_ends(self) -> dict[str, Any]:
+        """For handing work from one method to the next. A decomposition empties it too."""
+        return self.life.scratch
 
     @property
     def x(self) -> Tensor | None:
         """The latest pass's input. It is there between backward and `step()`, if recorded."""
-        latest = self._latest()
-        return None if latest is None else latest[0]
+        latest = self.life.latest()
+        return None if latest is None else latest.x
 
     @property
     def gy(self) -> Tensor | None:
         """The gradient of each example's own loss at the output, for the same pass as `x`."""
-        latest = self._latest()
-        return None if latest is None else latest[1] * latest[2]
+        latest = self.life.latest()
+        return None if latest is None else latest.gy * latest.gain
 
     @property
     def num_locations(self) -> float | None:
         """The number of positions in an example: yh * yw for a 2-D convolution."""
-        latest = self._latest()
-        positions = self._positions if latest is None else latest[3]
+        latest = self.life.latest()
+        positions = self.life.positions if latest is None else latest.positions
         return int(positions) if positions and positions % 1 == 0 else positions
+
+    def matmul_operand(self, name: str, dtype: torch.dtype | None = None) -> Tensor | None:
+        """A decomposed tensor in `dtype`, by default `matmul_dtype`. A diagonal stays as it is."""
+        tensor, dtype = self.tensors.get(name), dtype or self.settings.matmul_dtype
+        if dtype is None or tensor is None or tensor.ndim == 2:
+            return tensor
+        if name not in self.until_refresh:
+            self.until_refresh[name] = tensor.to(dtype)
+        return self.until_refresh[name]
+
+    # What a method needs
+
+    @classmethod
+    def for_norm_layers(cls) -> "type[BaseState]":
+        """The class to use for a norm layer, whose Fisher block is diagonal."""
+        return cls
 
     def layout(self) -> dict[str, tuple[int, ...]]:
         """The name and shape of each tensor that is kept and saved."""
         return {}
 
     def wants_statistics(self, stats_step: bool) -> bool:
-        """Whether to measure on a step without a refresh. `stats_step` follows `stats_freq`."""
+        """Whether to record a step without a refresh. `stats_step` follows `stats_freq`."""
         return False
+
+    def measures_between_refreshes(self) -> bool:
+        """Whether `measure` is called on those steps, or only `remeasure`."""
+        return True
+
+    def remeasured(self) -> tuple[str, ...]:
+        """The names of the tensors that `remeasure` returns. With none it is not called."""
+        return ()
+
+    def wants_gradients(self) -> bool:
+        """Whether `observe_gradient` is called."""
+        return False
+
+    # How it learns, in the order of a step
 
     def measure(self, batch: Batch) -> dict[str, Tensor]:
         """New tensors of statistics. They are added up over the ranks, and passed to `fold`."""
@@ -85,70 +144,43 @@ class BaseState:
         """
         return {}
 
+    @classmethod
+    def decompose_all(
+        cls, states: Sequence[Self], decomposers: Sequence[Decomposer]
+    ) -> Iterable[dict[str, Tensor]]:
+        """`decompose` for several layers. Override it to share work among them."""
+        return (state.decompose(own) for state, own in zip(states, decomposers, strict=True))
+
+    def remeasure(self, batch: Batch, refreshed: bool) -> dict[str, Tensor]:
+        """Statistics that need the decomposition, and so are taken after any refresh.
+
+        They are added up over the ranks, and replace the tensors of their names.
+        """
+        return {}
+
+    def observe_gradient(self, gradient: Tensor, weight: float) -> None:
+        """Learns from a step's gradient, before `solve`. It must not change `gradient`.
+
+        `weight` times its square is N times the squared gradient of the mean loss.
+        """
+
+    # How it solves
+
     def solve(self, gradient: Tensor) -> Tensor | None:
         """The preconditioned gradient, or None to leave it. It must not change `gradient`."""
         return None
 
-    # The rest is for the built-in methods, and may change between releases.
-
-    _ignores_scale: ClassVar[bool] = False  # whether a loss scale drops out of the result
-
     @classmethod
-    def _for_elementwise(cls) -> "type[BaseState]":
-        """The state to use for a norm layer, whose Fisher block is diagonal."""
-        return cls
-
-    @property
-    def _counts_examples(self) -> bool:
-        return False
-
-    def _wants_factors(self, refresh: bool) -> bool:
-        return True
-
-    def _wants_table(self) -> bool:
-        return False
-
-    def _end_refresh(self) -> None:
-        self._factors, self._cache = {}, {}
-
-    def _measure_table(self, batch: Batch, prepare: bool = False) -> Tensor:
-        """Statistics in the basis, taken after any refresh. `prepare` may keep work for `solve`."""
-        raise NotImplementedError
-
-    def _advance(self, gradient: Tensor, weight: float) -> Tensor | None:
-        """`solve`, for a method that also learns from `weight` times the squared gradient."""
-        return self.solve(gradient)
-
-    def _fisher(self, decomposer: Decomposer) -> Spectrum:
-        raise TypeError(f"{type(self).__name__} has no Fisher matrix: use KFAC or EKFAC")
-
-    def _inverse(self, decomposer: Decomposer) -> Spectrum:
-        """The matrix that `solve` multiplies by."""
-        raise TypeError(f"{type(self).__name__} cannot shape noise: use KFAC or EKFAC")
-
-    def _operand(self, name: str, dtype: torch.dtype | None = None) -> Tensor | None:
-        """A decomposed tensor, in the precision of the per-step products."""
-        tensor, dtype = self.tensors.get(name), dtype or self.settings.matmul_dtype
-        if dtype is None or tensor is None or tensor.ndim == 2:
-            return tensor
-        if name not in self._cache:
-            self._cache[name] = tensor.to(dtype)
-        return self._cache[name]
-
-    def _shown(self, name: str) -> Tensor | None:
-        """A tensor as users see it, with a group axis only if there are several groups."""
-        tensor = self.tensors.get(name)
-        return None if tensor is None else tensor.squeeze(0)
-
-    def _move(self, device: torch.device, dtype: torch.dtype) -> None:
-        for name, tensor in self.tensors.items():
-            if tensor.device != device or tensor.dtype != dtype:
-                self.tensors[name] = tensor.to(device, dtype)
-                self._cache.clear()
-
-    def _forget(self) -> None:
-        self.tensors, self._positions, self._cache = {}, None, {}
-        self._ready = self._sound = False
+    def solve_all(
+        cls, states: Sequence[Self], gradients: Sequence[Tensor]
+    ) -> Iterable[Tensor | None]:
+        """`solve` for several layers. Override it to share work among them."""
+        return (state.solve(gradient) for state, gradient in zip(states, gradients, strict=True))
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_latest": type(None)}
+        return vars(self) | {"life": self.life.save() | {"options": vars(self.settings)}}
+
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        vars(self).update(pickled, life=LifeCycle())
+        self.life.load(pickled["life"])
+        self.life.configure(Settings(**pickled["life"]["options"]), self.life.latest)

@@ -4,13 +4,16 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from ekfac.factor import Spectrum
-from ekfac.linalg import Decomposer
-from ekfac.states.base import BaseState
-from ekfac.statistics.batch import Batch
+from ekfac.capture.batch import Batch
+from ekfac.linalg.decomposer import Decomposer
+from ekfac.linalg.kronecker import Spectrum, without_lone_group
+from ekfac.states.fisher import FisherState
+
+# The multiplications below which checking a shortcut costs more than it saves.
+_LEAST_WORK = 2**22
 
 
-class EKFACState(BaseState):
+class EKFACState(FisherState):
     """A layer's Kronecker eigenbasis and its table of second moments.
 
     With groups, each tensor has a leading group axis. A diagonal side has no basis.
@@ -21,12 +24,12 @@ class EKFACState(BaseState):
     @property
     def kfe_x(self) -> Tensor | None:
         """The eigenvectors of the input factor, as columns."""
-        return self._shown("input_basis")
+        return without_lone_group(self.tensors.get("input_basis"))
 
     @property
     def kfe_gy(self) -> Tensor | None:
         """The eigenvectors of the output factor, as columns."""
-        return self._shown("output_basis")
+        return without_lone_group(self.tensors.get("output_basis"))
 
     @property
     def m2(self) -> Tensor | None:
@@ -34,7 +37,7 @@ class EKFACState(BaseState):
         table = self.tensors.get("table")
         if table is not None and self.shape.sua:
             table = table.movedim(0, -1).unflatten(-1, self.shape.kernel)
-        return None if table is None else table.squeeze(0)
+        return without_lone_group(table)
 
     def layout(self) -> dict[str, tuple[int, ...]]:
         bases = {"input_basis": self.shape.input_factor, "output_basis": self.shape.output_factor}
@@ -44,18 +47,27 @@ class EKFACState(BaseState):
     def wants_statistics(self, stats_step: bool) -> bool:
         return stats_step and not self.settings.ra
 
+    def measures_between_refreshes(self) -> bool:
+        return False
+
+    def remeasured(self) -> tuple[str, ...]:
+        return () if self.settings.ra else ("table",)
+
+    def wants_gradients(self) -> bool:
+        return self.settings.ra
+
     def measure(self, batch: Batch) -> dict[str, Tensor]:
         return {"table": batch.squared_gradients()} if self.shape.elementwise else batch.factors()
 
     def fold(self, measured: dict[str, Tensor]) -> None:
-        self._factors = measured
+        self.until_step_ends["measured"] = measured
 
     def decompose(self, decomposer: Decomposer) -> dict[str, Tensor]:
-        assert self._positions is not None
+        measured = self.until_step_ends["measured"]
         if self.shape.elementwise:
-            return self._factors
-        inputs, outputs = self._factors["input"], self._factors["output"]
-        spectrum = Spectrum.of_product(inputs, outputs, self._positions, decomposer)
+            return measured
+        inputs, outputs = measured["input"], measured["output"]
+        spectrum = Spectrum.of_product(inputs, outputs, self.mean_positions, decomposer)
         tensors = {
             "input_basis": spectrum.input_basis,
             "output_basis": spectrum.output_basis,
@@ -63,44 +75,53 @@ class EKFACState(BaseState):
         }
         return {name: tensor for name, tensor in tensors.items() if tensor is not None}
 
-    def solve(self, gradient: Tensor) -> Tensor:
-        return self._advance(gradient, weight=0)
-
-    @property
-    def _counts_examples(self) -> bool:
-        return self.settings.ra
-
-    def _wants_factors(self, refresh: bool) -> bool:
-        return refresh
-
-    def _wants_table(self) -> bool:
-        return not self.settings.ra
-
-    def _measure_table(self, batch: Batch, prepare: bool = False) -> Tensor:
-        # The table rotates the rows anyway, and `.grad` is usually just their product.
-        settings = self.settings
-        plain = not (settings.likelihood or settings.scaler or settings.matmul_dtype)
+    def remeasure(self, batch: Batch, refreshed: bool) -> dict[str, Tensor]:
         bases = self.tensors.get("input_basis"), self.tensors.get("output_basis")
-        table = batch._table(*bases, with_gradient=prepare and plain and batch._rows_are_cheaper)
-        self._cache["rotated"] = table.gradient
-        return table.total
+        # A refresh is when memory peaks, so nothing more is kept then.
+        if refreshed or not self._rows_are_cheaper(batch):
+            return {"table": batch.squared_gradients(*bases)}
+        # The table rotates the rows anyway, and `.grad` is usually just their product.
+        table, self.until_step_ends["rotated rows"] = batch.squares_and_sum(*bases)
+        return {"table": table}
 
-    def _advance(self, gradient: Tensor, weight: float) -> Tensor:
-        input_basis, output_basis = self._operand("input_basis"), self._operand("output_basis")
-        spectrum = Spectrum(input_basis, output_basis, self.tensors["table"])
-        rotated = self._cache.pop("rotated", None)
-        if rotated is None or not spectrum.rotates_to(gradient, rotated):
-            rotated = spectrum.rotate(gradient)
-        if weight and self.settings.ra:
-            # Here alpha weighs the old average, as in the libraries that users come from.
-            alpha = self.settings.alpha
-            spectrum.values.mul_(alpha).addcmul_(rotated, rotated, value=(1 - alpha) * weight)
+    def _rows_are_cheaper(self, batch: Batch) -> bool:
+        """Whether the rotated gradient is much quicker to build from the rows than from `.grad`.
+
+        They must all be on this rank. An accelerator would have to wait for the check.
+        """
+        settings, shape, rows = self.settings, self.shape, batch.counts.rows
+        return (
+            not (settings.likelihood or settings.scaler or settings.matmul_dtype)
+            and batch.rows.device.type == "cpu"
+            and rows == batch.rows.counts()[0]
+            and 2 * rows < shape.inputs + shape.outputs
+            and rows * shape.inputs * shape.outputs >= _LEAST_WORK
+        )
+
+    def observe_gradient(self, gradient: Tensor, weight: float) -> None:
+        rotated = self._working_spectrum().rotate(gradient)
+        # Here alpha weighs the old average, as in the libraries that users come from.
+        alpha = self.settings.alpha
+        self.tensors["table"].mul_(alpha).addcmul_(rotated, rotated, value=(1 - alpha) * weight)
+        self.until_step_ends["observed"] = gradient, rotated
+
+    def solve(self, gradient: Tensor) -> Tensor:
+        spectrum = self._working_spectrum()
+        observed, rotated = self.until_step_ends.pop("observed", (None, None))
+        if observed is not gradient:
+            rotated = self.until_step_ends.pop("rotated rows", None)
+            if rotated is None or not spectrum.rotates_to(gradient, rotated):
+                rotated = spectrum.rotate(gradient)
         return spectrum.rotate_back(rotated / (spectrum.values + self.settings.eps))
 
-    def _fisher(self, decomposer: Decomposer) -> Spectrum:
+    def _working_spectrum(self) -> Spectrum:
+        bases = self.matmul_operand("input_basis"), self.matmul_operand("output_basis")
+        return Spectrum(*bases, self.tensors["table"])
+
+    def fisher_spectrum(self, decomposer: Decomposer) -> Spectrum:
         tensors = self.tensors
         return Spectrum(tensors.get("input_basis"), tensors.get("output_basis"), tensors["table"])
 
-    def _inverse(self, decomposer: Decomposer) -> Spectrum:
-        fisher = self._fisher(decomposer)
+    def inverse_spectrum(self, decomposer: Decomposer) -> Spectrum:
+        fisher = self.fisher_spectrum(decomposer)
         return replace(fisher, values=(fisher.values + self.settings.eps).reciprocal())

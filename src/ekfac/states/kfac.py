@@ -1,15 +1,18 @@
 """K-FAC: the inverse of each damped Kronecker factor."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
-from ekfac.factor import Spectrum, diagonal_of, sandwich
-from ekfac.linalg import Decomposer
+from ekfac.capture.batch import Batch
+from ekfac.linalg.decomposer import Decomposer
+from ekfac.linalg.kronecker import Spectrum, diagonal_of, sandwich, without_lone_group
 from ekfac.states.base import BaseState
-from ekfac.statistics.batch import Batch
+from ekfac.states.fisher import FisherState
 
 
-class _RunningState(BaseState):
+class _RunningState(FisherState):
     """Statistics that are running averages, in which `alpha` weighs the new batch."""
 
     def wants_statistics(self, stats_step: bool) -> bool:
@@ -33,22 +36,22 @@ class KFACState(_RunningState):
     @property
     def xxt(self) -> Tensor | None:
         """The input factor A, with a last row and column for a trained bias."""
-        return self._shown("input")
+        return without_lone_group(self.tensors.get("input"))
 
     @property
     def ggt(self) -> Tensor | None:
         """The output factor G."""
-        return self._shown("output")
+        return without_lone_group(self.tensors.get("output"))
 
     @property
     def ixxt(self) -> Tensor | None:
         """The inverse of the damped A, as of the last refresh."""
-        return self._shown("input_inverse")
+        return without_lone_group(self.tensors.get("input_inverse"))
 
     @property
     def iggt(self) -> Tensor | None:
         """The inverse of the damped G, as of the last refresh."""
-        return self._shown("output_inverse")
+        return without_lone_group(self.tensors.get("output_inverse"))
 
     def layout(self) -> dict[str, tuple[int, ...]]:
         sides = {"input": self.shape.input_factor, "output": self.shape.output_factor}
@@ -58,39 +61,37 @@ class KFACState(_RunningState):
         return batch.factors()
 
     def decompose(self, decomposer: Decomposer) -> dict[str, Tensor]:
-        assert self._positions is not None
         inputs, outputs = self.tensors["input"], self.tensors["output"]
         pi = inputs.new_ones(len(inputs))
         if self.settings.pi:
             pi = diagonal_of(inputs).mean(1).sqrt() / diagonal_of(outputs).mean(1).sqrt()
             pi = torch.where(pi.isfinite() & (pi > 0), pi, 1)
-        damping = (self.settings.eps / self._positions) ** 0.5
+        damping = (self.settings.eps / self.mean_positions) ** 0.5
         return {
             "input_inverse": decomposer.inverse(inputs, damping * pi),
             "output_inverse": decomposer.inverse(outputs, damping / pi),
         }
 
     def solve(self, gradient: Tensor) -> Tensor:
-        assert self._positions is not None
-        result = sandwich(self._operand("output_inverse"), gradient, self._operand("input_inverse"))
-        return result if self._positions == 1 else result.div_(self._positions)
+        result = sandwich(
+            self.matmul_operand("output_inverse"), gradient, self.matmul_operand("input_inverse")
+        )
+        return result if self.mean_positions == 1 else result.div_(self.mean_positions)
 
     @classmethod
-    def _for_elementwise(cls) -> type[BaseState]:
+    def for_norm_layers(cls) -> type[BaseState]:
         return DiagonalState
 
-    def _fisher(self, decomposer: Decomposer) -> Spectrum:
-        assert self._positions is not None
+    def fisher_spectrum(self, decomposer: Decomposer) -> Spectrum:
         inputs, outputs = self.tensors["input"], self.tensors["output"]
-        return Spectrum.of_product(inputs, outputs, self._positions, decomposer)
+        return Spectrum.of_product(inputs, outputs, self.mean_positions, decomposer)
 
-    def _inverse(self, decomposer: Decomposer) -> Spectrum:
-        assert self._positions is not None
-        if "inverse" not in self._cache:
+    def inverse_spectrum(self, decomposer: Decomposer) -> Spectrum:
+        if "inverse" not in self.until_refresh:
             inputs, outputs = (self.tensors[name] for name in self.decomposed)
-            self._cache["inverse"] = Spectrum.of_product(inputs, outputs, 1, decomposer)
-        inverse = self._cache["inverse"]
-        return Spectrum(inverse.input_basis, inverse.output_basis, inverse.values / self._positions)
+            self.until_refresh["inverse"] = Spectrum.of_product(inputs, outputs, 1, decomposer)
+        inverse = self.until_refresh["inverse"]
+        return replace(inverse, values=inverse.values / self.mean_positions)
 
 
 class DiagonalState(_RunningState):
@@ -110,8 +111,8 @@ class DiagonalState(_RunningState):
     def solve(self, gradient: Tensor) -> Tensor:
         return gradient * self.tensors["inverse"]
 
-    def _fisher(self, decomposer: Decomposer) -> Spectrum:
+    def fisher_spectrum(self, decomposer: Decomposer) -> Spectrum:
         return Spectrum(None, None, self.tensors["table"])
 
-    def _inverse(self, decomposer: Decomposer) -> Spectrum:
+    def inverse_spectrum(self, decomposer: Decomposer) -> Spectrum:
         return Spectrum(None, None, self.tensors["inverse"])

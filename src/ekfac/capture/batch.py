@@ -1,0 +1,101 @@
+"""What a state may ask of the passes that are in `.grad`."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from ekfac.capture.chunks import Rows
+from ekfac.capture.grams import input_gram, lookup_squares, output_gram
+from ekfac.capture.ledger import Pass
+from ekfac.capture.squared_gradients import SquaredGradients
+from ekfac.layers.block import Block
+from ekfac.linalg.precision import headroom
+
+
+@dataclass(frozen=True)
+class Counts:
+    """What one block's statistics are means over. With the defaults they are plain sums."""
+
+    examples: float = 1
+    rows: float = 1
+    input_rows: float = 1  # differs from `rows` under SUA
+
+    @property
+    def positions(self) -> float:
+        return self.rows / self.examples
+
+    def divisor(self, statistic: str) -> float:
+        """The factors are means over rows, and all else is a mean over examples."""
+        factors = {"input": self.input_rows, "output": self.rows, "lookups": self.rows}
+        return factors.get(statistic, self.examples)
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """One layer's share of the passes that are in `.grad`. States take statistics from it.
+
+    Each statistic is this rank's part of a mean: the library adds the ranks' parts up.
+    """
+
+    rows: Rows
+    counts: Counts  # over all ranks
+    gain: float  # from the gradient that autograd delivered to an example's own
+    shared: dict[Any, Tensor]  # among the batches of the same passes
+
+    def factors(self) -> dict[str, Tensor]:
+        """The Kronecker factors, as `"input"` (A) and `"output"` (G).
+
+        Each is (group, n, n), or (group, n) on a diagonal side. An output head with a tied
+        embedding has one more entry, which the library merges into G before `fold`.
+        """
+        rows, weight = self.rows, self.gain**2 / self.counts.rows
+        measured = {
+            "input": input_gram(rows, self.shared) / self.counts.input_rows,
+            "output": output_gram(rows).mul_(weight),
+        }
+        return measured | ({"lookups": lookup_squares(rows) * weight} if rows.tied else {})
+
+    def squared_gradients(
+        self, input_basis: Tensor | None = None, output_basis: Tensor | None = None
+    ) -> Tensor:
+        """The mean over examples of each one's squared gradient, in the given bases.
+
+        It has the shape of the layer's gradient matrix. A basis is (group, n, n), with its
+        vectors as columns, or None for the identity.
+        """
+        return self._mean(SquaredGradients(self.rows, input_basis, output_basis).total)
+
+    def squares_and_sum(
+        self, input_basis: Tensor | None, output_basis: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """`squared_gradients`, and the sum of the gradients of the rows that it squared singly."""
+        squares = SquaredGradients(self.rows, input_basis, output_basis, with_gradient=True)
+        return self._mean(squares.total), squares.gradient
+
+    def _mean(self, squares: Tensor) -> Tensor:
+        return squares.mul_(self.gain**2 / self.counts.examples)
+
+
+class Recording:
+    """Some passes on this rank, from which training and `fit` alike build their batches."""
+
+    def __init__(self, passes: list[Pass], blocks: Iterable[Block]) -> None:
+        self.examples = sum(entry.examples for entry in passes)
+        self.rows = {block: Rows(block, passes) for block in blocks}
+        self._shared: dict[Any, Tensor] = {}
+
+    def counts(self) -> dict[Block, tuple[int, int]]:
+        """Each block's output rows and input rows."""
+        return {block: rows.counts() for block, rows in self.rows.items()}
+
+    def is_finite(self) -> bool:
+        """Whether every statistic will be finite, so that none has to be computed and undone."""
+        pieces = [piece for rows in self.rows.values() for piece in rows.own + rows.lookups]
+        inputs = {piece.key: piece.x for piece in pieces if piece.x.is_floating_point()}
+        return headroom(inputs.values(), (piece.gy for piece in pieces), gain=max(self.examples, 1))
+
+    def batch(self, block: Block, counts: Counts, gain: float) -> Batch:
+        """A block that only other ranks called gets an empty batch, which measures zeros."""
+        return Batch(self.rows.get(block) or Rows(block, []), counts, gain, self._shared)

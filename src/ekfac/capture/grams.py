@@ -1,0 +1,65 @@
+"""The sums behind the Kronecker factors."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ekfac.capture.chunks import Rows
+from ekfac.linalg.kronecker import diagonal_of
+
+
+def input_gram(rows: Rows, latest: dict[Any, Tensor]) -> Tensor:
+    """`latest` keeps the last result, since query, key and value read the same tensor."""
+    shape = rows.shape
+    key = (shape.input_factor, shape.bias, *(piece.key for piece in rows.own))
+    shareable = all(piece.layer.description.rows_are_input for piece in rows.own)
+    if shareable and key in latest:
+        return latest[key]
+    latest.clear()
+    gram = rows.zeros(*shape.input_factor)
+    width = shape.inputs - shape.bias
+    # A convolution builds strips of its patches, one line of the kernel high.
+    lines = shape.kernel[0] if shape.kernel and not (shape.diagonal_input or shape.sua) else 1
+    for piece in rows.own:
+        for x, gy in rows.chunks(piece, 1 if piece.layer.description.one_hot else width // lines):
+            part, total = piece.layer.input_moments(x, gy, shape.diagonal_input, shape.bias)
+            if shape.diagonal_input:
+                gram[:, :width] += part
+                continue
+            gram[:, :width, :width] += part
+            if total is not None:
+                gram[:, -1, :width] += total
+                gram[:, :width, -1] += total
+    if shape.bias:
+        diagonal_of(gram)[:, -1] = rows.counts()[1]
+    if shareable:
+        latest[key] = gram
+    return gram
+
+
+def output_gram(rows: Rows) -> Tensor:
+    gram = None
+    for piece in rows.own:
+        for _, gy in rows.chunks(piece, rows.shape.outputs):
+            part = piece.layer.output_gram(gy, rows.shape.diagonal_output)
+            gram = part if gram is None else gram.add_(part)
+    return rows.zeros(*rows.shape.output_factor) if gram is None else gram
+
+
+def lookup_squares(rows: Rows) -> Tensor:
+    """For each token, the summed squared gradients of the tied embeddings' rows."""
+    squares = rows.zeros(rows.shape.outputs + 1)  # the last takes the padding
+    for tokens, gradients in rows.lookup_rows():
+        squares.index_add_(0, tokens, gradients.square().sum(-1))
+    return squares[:-1]
+
+
+def merge_lookups(measured: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Puts a tied embedding's squared gradients on the diagonal of the head's output factor.
+
+    Dividing by the input factor's trace adds to G ⊗ A just what they add to the Fisher's trace.
+    """
+    if "lookups" in measured:
+        trace = diagonal_of(measured["input"]).sum()
+        diagonal_of(measured["output"]).add_(measured.pop("lookups") / trace.where(trace > 0, 1))
+    return measured

@@ -1,0 +1,1 @@
+"""After training: a sweep over a loader, and the snapshot to compute with."""

@@ -1,0 +1,1 @@
+"""One step: its schedule, agreement between ranks, refreshing, solving, saving, reporting."""

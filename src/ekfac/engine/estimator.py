@@ -1,0 +1,279 @@
+"""The running estimate of a net's curvature, on which every front class is built."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ekfac.capture.batch import Recording
+from ekfac.capture.ledger import Ledger, Pass
+from ekfac.capture.likelihood import Sampler
+from ekfac.capture.recorder import REENTRANT, Recorder
+from ekfac.distributed import Team, local, refuse_fsdp1, reshard
+from ekfac.engine.diagnostics import Diagnostics, warn_of_failures
+from ekfac.engine.method import Method
+from ekfac.engine.pooling import describe, pool
+from ekfac.engine.refresh import learn
+from ekfac.engine.schedule import Schedule
+from ekfac.layers import registry
+from ekfac.layers.block import Block
+from ekfac.layers.discovery import discover, unwrap
+from ekfac.layers.shape import Shape
+from ekfac.linalg.precision import full_precision, headroom, working_dtype
+from ekfac.options import Settings
+from ekfac.states.base import BaseState
+from ekfac.states.life_cycle import Latest
+
+
+@dataclass(frozen=True)
+class Step:
+    """A step whose gradients are there and are finite."""
+
+    gradients: dict[Tensor, Tensor]  # by parameter
+    in_use: list[Block]  # the blocks that nothing objects to
+    ready: list[Block]  # those of them that have a gradient, and can solve
+    weight: float  # for `observe_gradient`; 0 if the step does not learn
+
+
+class Estimator:
+    """Ties a net's blocks to their states, its hooks, its schedule and its ranks.
+
+    Only a step fits the states to the model as it then is. Queries go through `view`.
+
+    Args:
+        layer_types: Users' types of layer. By default, those that are registered.
+        seed: Of the sampled targets. By default it follows `torch.manual_seed`.
+    """
+
+    def __init__(
+        self,
+        net: nn.Module,
+        settings: Settings,
+        method: Method,
+        layer_types: registry.Registry | None = None,
+        seed: int | None = None,
+    ) -> None:
+        self.net = unwrap(net)
+        refuse_fsdp1(self.net)
+        reshard(self.net)
+        self.settings, self.method = settings, method
+        layer_types = registry.REGISTRY if layer_types is None else layer_types
+        self.blocks, self.reasons = discover(self.net, settings, layer_types)
+        self.states = {block: method.new_state(block) for block in self.blocks}
+        self.sampler = Sampler(settings.likelihood, seed)
+        self.device = torch.device("cpu")
+        self._team: Team | None = None
+        self._diagnostics = Diagnostics()
+        self._ledger = Ledger(None if method.ignores_scale else self._diagnostics.note_gradient)
+        # The hooks go on last, so that an earlier error leaves none behind.
+        sample = None if settings.likelihood is None else self.sampler
+        self._recorder = Recorder(self.net, self.blocks, self._ledger, sample)
+        self.schedule = Schedule(self.states, self._recorder, method.rhythm)
+        self._follow_model()
+        self.change()
+
+    @property
+    def closed(self) -> bool:
+        return self._recorder.closed
+
+    def close(self) -> None:
+        self._recorder.close()
+
+    def __del__(self) -> None:
+        if "_recorder" in vars(self):
+            self.close()
+
+    def require_layers(self) -> None:
+        if not self.blocks:
+            self.close()
+            raise ValueError(
+                "net has no supported layer. It needs a Linear, convolution or attention layer "
+                "that skip= leaves, or a layer that include= names"
+            )
+
+    def change(self, **options: Any) -> None:
+        self.settings = replace(self.settings, **options)
+        for block, state in self.states.items():
+            state.life.configure(
+                self.settings, partial(_latest, self._ledger, block, self.settings)
+            )
+        self.schedule.configure(self.settings)
+
+    def disable(self, reason_for: Callable[[Block], str | None]) -> None:
+        """Leaves alone the blocks for which there is a reason, and takes the others back."""
+        reshard(self.net)
+        with self.schedule.changing():
+            for block in self.blocks:
+                block.disabled = reason_for(block)
+
+    def restart(self, steps: int = 0, saved: dict[Block, Any] | None = None) -> None:
+        """Starts again, from nothing or from what the states' life cycles saved."""
+        saved = saved or {}
+        self._ledger.clear()
+        for state in self.states.values():
+            state.life.forget()
+        for block, entry in saved.items():
+            self.states[block].life.load(entry)
+        self._follow_model()
+        self.schedule.restart(steps, [block for block in saved if not saved[block]["overdue"]])
+
+    def view(self) -> dict[Block, BaseState]:
+        """The states as the next step would find them. Any that it would change is a copy."""
+        reshard(self.net)
+        states = dict(self.states)
+        for block, state in self.states.items():
+            if (form := _new_form(block, state)) is not None:
+                states[block] = copy.copy(state)
+                states[block].life.follow(*form)
+        return states
+
+    def _follow_model(self) -> list[Block]:
+        """Fits the states to the model as it now is, and returns the blocks in use."""
+        for block, state in self.states.items():
+            if (form := _new_form(block, state)) is not None:
+                state.life.follow(*form)
+        in_use = [block for block in self.blocks if not block.objection]
+        self.device = in_use[-1].weight.device if in_use else self.device
+        return [block for block in in_use if block.shape is not None]
+
+    def join(self) -> Team:
+        """Finds the other ranks at the first step, since trainers make the group late."""
+        if self._team is None:
+            refuse_fsdp1(self.net)
+            team = Team(self.settings.process_group, next(self.net.parameters()).device)
+            team.agree(
+                describe(self.settings, self.blocks)
+                | {"class": self.method.kind, "steps taken": self.schedule.steps}
+            )
+            self.sampler.resume(team.gather(self.sampler.seed)[0])
+            self._team = team
+        return self._team
+
+    @contextmanager
+    def step(
+        self,
+        update_stats: bool = True,
+        force: bool = False,
+        parameters: Iterable[Tensor] | None = None,
+    ) -> Iterator[Step | None]:
+        """Takes in the recorded passes. Yields None if there is no gradient, or a bad batch.
+
+        The gradients are those of `parameters`, which by default are the net's.
+        """
+        reshard(self.net)
+        parameters = self.net.parameters() if parameters is None else parameters
+        gradients = {p: p.grad for p in parameters if p.grad is not None}
+        with full_precision(self.device), self.schedule.changing():
+            try:
+                step = self._learn(gradients, update_stats, force)
+                self._ledger.clear()  # the activations go before the solves take memory
+                yield step
+            finally:
+                self._ledger.clear()
+                for state in self.states.values():
+                    state.life.end_step()
+
+    def _learn(self, gradients: dict[Tensor, Tensor], learns: bool, force: bool) -> Step | None:
+        in_use, team = self._follow_model(), self.join()
+        self._ledger.forget_cleared()
+        recording = Recording(
+            self._ledger.passes, filter(self._is_usable, in_use if learns else ())
+        )
+        finite = finite_gradients(gradients.values()) and recording.is_finite()
+        flags = [not finite, self._lacks_samples(recording), force, bool(gradients)]
+        examples, counts, (bad, unsampled, forced, present) = pool(
+            team, self.blocks, recording.examples, recording.counts(), flags
+        )
+        if unsampled:
+            raise RuntimeError(
+                "likelihood= draws its targets when the net itself is called, and a layer ran "
+                f"outside that call: use net(x), not net.forward(x) or a part of it. {REENTRANT}"
+            )
+        if bad or not present:
+            return None
+        self._diagnostics.check_loss_scale(self.settings, self.states.values())
+
+        gain = _gain(self.settings, examples / team.size)
+        batches = {block: recording.batch(block, counts[block], gain) for block in counts}
+        due = self.schedule.due(forced)
+        failed = learn(team, self.states, batches, due)
+        if learns:
+            self.schedule.advance(missed=due.difference(batches))
+            self.sampler.advance()
+        elif forced:
+            self.schedule.postpone(missed=due)
+
+        warn_of_failures(failed)
+        if self.closed and learns:
+            self._diagnostics.closed()
+        in_use = [block for block in in_use if not block.refusal]
+        weight = examples if learns else 0
+        if weight and self.settings.loss_reduction == "sum":
+            weight = team.size**2 / examples
+        return Step(gradients, in_use, self.ready_among(self.states, in_use, gradients), weight)
+
+    def record(self, make_loss: Callable[[], Tensor]) -> Recording:
+        """One pass of a loss, apart from any training step. `.grad` is not touched."""
+        self._recorder.collect()
+        calls = self._recorder.differentiate(make_loss(), retain_graph=False)
+        self._follow_model()
+        passes = [Pass.of(calls)] if calls else []
+        return Recording(passes, (block for entry in passes for block in entry.calls))
+
+    def _is_usable(self, block: Block) -> bool:
+        """Whether every call of the block that is in `.grad` was recorded and is unharmed."""
+        calls = self._ledger.calls(block)
+        if any(call.x is not None and not call.intact for call in calls):
+            self._diagnostics.overwritten_input(block)
+        return bool(calls) and all(call.intact for call in calls)
+
+    def _lacks_samples(self, recording: Recording) -> bool:
+        return self.settings.likelihood is not None and any(
+            call.sampled is None for block in recording.rows for call in self._ledger.calls(block)
+        )
+
+    def ready_among(
+        self, states: dict[Block, BaseState], blocks: list[Block], gradients: dict[Tensor, Tensor]
+    ) -> list[Block]:
+        """The blocks that have a gradient and can solve. Those that cannot get a warning."""
+        blocks = [block for block in blocks if block.weight in gradients]
+        for block in blocks:
+            if not states[block].life.ready:
+                self._diagnostics.no_statistics(block, gradients[block.weight])
+        return [block for block in blocks if states[block].life.ready]
+
+
+def finite_gradients(gradients: Iterable[Tensor]) -> bool:
+    return headroom(g.coalesce().values() if g.is_sparse else local(g) for g in gradients)
+
+
+def _new_form(block: Block, state: BaseState) -> tuple[Shape, torch.device, torch.dtype] | None:
+    """The layer's shape, device and precision, if the state has yet to follow them."""
+    if (shape := block.shape) is None:
+        return None
+    form = shape, block.weight.device, working_dtype(block.weight.dtype)
+    # A layer that is left alone keeps its state as it is, since it may come back.
+    stays = state.life.fits(*form) or (block.objection and state.life.shape is not None)
+    return None if stays else form
+
+
+def _gain(settings: Settings, examples_per_rank: float) -> float:
+    """What turns a recorded output gradient into that of an example's own loss."""
+    if settings.likelihood is not None:
+        return 1.0
+    scale = 1.0 if settings.scaler is None else settings.scaler.get_scale()
+    return (examples_per_rank if settings.loss_reduction == "mean" else 1.0) / scale
+
+
+def _latest(ledger: Ledger, block: Block, settings: Settings) -> Latest | None:
+    call, shape = ledger.latest(block), block.shape
+    if call is None or call.x is None or call.gradient is None or shape is None:
+        return None
+    rows = call.gradient.numel() // (shape.groups * shape.outputs)
+    gain = _gain(settings, ledger.examples)
+    return Latest(call.x, call.gradient, gain, rows / max(call.length, 1))

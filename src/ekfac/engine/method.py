@@ -1,0 +1,21 @@
+"""What a front class tells the engine of itself."""
+
+from dataclasses import dataclass
+
+from ekfac.engine.schedule import Rhythm, evenly
+from ekfac.layers.block import Block
+from ekfac.states.base import BaseState
+
+
+@dataclass(frozen=True)
+class Method:
+    """A class of state, and how the engine is to run it."""
+
+    kind: str  # its name in saved state, which is part of the file format
+    state_type: type[BaseState]
+    rhythm: Rhythm = evenly
+    ignores_scale: bool = False  # whether a loss scale drops out of the result
+
+    def new_state(self, block: Block) -> BaseState:
+        is_norm = block.description.elementwise
+        return (self.state_type.for_norm_layers() if is_norm else self.state_type)()

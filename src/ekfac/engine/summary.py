@@ -1,0 +1,99 @@
+"""What is preconditioned, what it costs, and what is left alone."""
+
+import math
+from dataclasses import dataclass
+
+from torch import nn
+
+from ekfac.engine.estimator import Estimator
+from ekfac.layers.block import Block
+from ekfac.linalg.precision import working_dtype
+
+
+@dataclass(frozen=True)
+class LayerSummary:
+    """One preconditioned layer. A lazy layer that has not run has empty sizes and 0 bytes."""
+
+    input_factor: tuple[int, ...]
+    output_factor: tuple[int, ...]
+    bytes: int
+
+
+@dataclass(frozen=True, repr=False)
+class Summary:
+    """A printable account of a preconditioner.
+
+    Attributes:
+        layers: For each layer's name, the sizes of its `input_factor` and `output_factor`, as
+            (group, n, n) or as (group, n) if diagonal, and the `bytes` that its state takes.
+        skipped: For each trainable parameter that is not preconditioned, the reason.
+    """
+
+    layers: dict[str, LayerSummary]
+    skipped: dict[str, str]
+
+    @property
+    def bytes(self) -> int:
+        """The size of the whole state."""
+        return sum(layer.bytes for layer in self.layers.values())
+
+    def __repr__(self) -> str:
+        rows = [("layer", "input factor", "output factor", "bytes")]
+        for name, layer in self.layers.items():
+            sides = _side(layer.input_factor), _side(layer.output_factor)
+            rows.append((name, *sides, f"{layer.bytes:,}"))
+        rows.append(("total", "", "", f"{self.bytes:,}"))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = [
+            "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
+            for name, *cells in rows
+        ]
+        if self.skipped:
+            lines += ["", "Not preconditioned:"]
+            lines += [f"  {name}: {reason}" for name, reason in self.skipped.items()]
+        return "\n".join(lines)
+
+
+def summarise(estimator: Estimator) -> Summary:
+    layers = {}
+    for block, state in estimator.view().items():
+        if block.objection:
+            continue
+        if (shape := block.shape) is None:
+            layers[block.name] = LayerSummary((), (), 0)
+        else:
+            size = sum(map(math.prod, state.layout().values()))
+            size *= working_dtype(block.weight.dtype).itemsize
+            layers[block.name] = LayerSummary(shape.input_factor, shape.output_factor, size)
+    return Summary(layers, left_alone(estimator.net, estimator.blocks, estimator.reasons))
+
+
+def left_alone(
+    net: nn.Module, blocks: list[Block], reasons: dict[nn.Module, str]
+) -> dict[str, str]:
+    """The reason for each trainable parameter that is in no working block."""
+    covered = {id(p) for block in blocks if not block.objection for p in (block.weight, block.bias)}
+    by_parameter = {
+        id(parameter): block.objection or "the bias is not shared just as the weight is"
+        for block in blocks
+        for layer in block.layers
+        for parameter in (layer.weight, layer.bias)
+    }
+    skipped, modules = {}, dict(net.named_modules())
+    for name, parameter in net.named_parameters():
+        if parameter.requires_grad and id(parameter) not in covered:
+            # A parametrisation keeps the parameters in a child of the layer.
+            path = name.rpartition(".")[0].partition("parametrizations")[0].rstrip(".")
+            owner = modules.get(path, net)
+            unsupported = (
+                f"it is not the weight or bias of a supported layer ({type(owner).__name__})"
+            )
+            skipped[name] = by_parameter.get(id(parameter)) or reasons.get(owner, unsupported)
+    return skipped
+
+
+def _side(sizes: tuple[int, ...]) -> str:
+    if not sizes:
+        return "lazy"
+    text = f"{sizes[1]} x {sizes[1]}" if len(sizes) == 3 else f"{sizes[1]} diagonal"
+    return text if sizes[0] == 1 else f"{sizes[0]} of {text}"

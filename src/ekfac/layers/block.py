@@ -1,0 +1,91 @@
+"""A block of the Fisher matrix: one weight, its bias, and every layer that uses them."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.nn.parameter import is_lazy
+
+from ekfac.layers.base import Description, LinearMap
+from ekfac.layers.shape import Shape
+from ekfac.options import Settings
+
+
+@dataclass(eq=False)
+class Block:
+    """The unit that has a state, a name in checkpoints, and a row in `summary()`."""
+
+    name: str
+    layers: list[LinearMap]  # several when a weight is tied
+    settings: Settings  # as they were at the start
+    lookups: list[LinearMap] = field(default_factory=list)  # embeddings tied to this output head
+    owns_bias: bool = True
+    disabled: str | None = None  # why the optimiser has no use for the block
+    refusal: str | None = None  # why the block was given up, once its calls were seen
+    _shapes: dict[tuple[Any, ...], Shape] = field(default_factory=dict)
+
+    @property
+    def description(self) -> Description:
+        return self.layers[0].description
+
+    # Parameters are looked up each time, because FSDP2 and lazy modules swap them.
+    @property
+    def weight(self) -> Any:
+        return self.layers[0].weight
+
+    @property
+    def bias(self) -> Any:
+        """The bias, if it is trained and belongs to this block alone."""
+        bias = self.layers[0].bias
+        return bias if self.owns_bias and bias is not None and bias.requires_grad else None
+
+    @property
+    def objection(self) -> str | None:
+        """Why the block is left alone at present, if it is."""
+        reason = self.disabled or self.refusal or self.layers[0].objection()
+        return reason or (None if self.weight.requires_grad else "the layer's weight is frozen")
+
+    def refuse(self, reason: str) -> None:
+        """Gives the block up for good. The first reason stands."""
+        self.refusal = self.refusal or reason
+
+    @property
+    def shape(self) -> Shape | None:
+        """None while the weight is lazy or computed."""
+        weight = self.weight
+        if weight is None or is_lazy(weight):
+            return None
+        key = (weight.shape, self.bias is not None)
+        if key not in self._shapes:
+            self._shapes[key] = self._measure(*key)
+        return self._shapes[key]
+
+    def _measure(self, sizes: tuple[int, ...], bias: bool) -> Shape:
+        layer = self.description
+        groups, taps = layer.groups, math.prod(layer.kernel)
+        if layer.elementwise:
+            groups, outputs, channels = math.prod(sizes), 1, 1
+        else:
+            outputs, channels = sizes[0] // groups, math.prod(sizes[1:]) // taps
+        if layer.transposed:
+            outputs, channels = channels, outputs
+        outputs = layer.packed_outputs or outputs
+        inputs = channels * (1 if layer.sua else taps) + bias
+        return Shape(
+            groups=groups,
+            outputs=outputs,
+            channels=channels,
+            kernel=layer.kernel,
+            bias=bias,
+            transposed=layer.transposed,
+            sua=layer.sua,
+            elementwise=layer.elementwise,
+            diagonal_input=layer.elementwise or layer.one_hot or self._too_wide(inputs, outputs),
+            diagonal_output=layer.elementwise or self._too_wide(outputs, inputs),
+            weight_start=layer.weight_start,
+            bias_start=layer.bias_start,
+        )
+
+    def _too_wide(self, side: int, other: int) -> bool:
+        lopsided = side > max(2 * other, self.settings.max_lopsided_dim)
+        return lopsided or side > self.settings.max_factor_dim

@@ -1,0 +1,135 @@
+"""Finding a net's blocks, and the reason for each parameter that is left out."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import nn
+
+from ekfac.layers.base import LinearMap, Placement
+from ekfac.layers.block import Block
+from ekfac.layers.linear import Linear
+from ekfac.layers.registry import Registry, layers_of
+from ekfac.options import Pattern, Settings
+
+DATA_PARALLEL = (
+    "nn.DataParallel on several devices is not supported: "
+    "use DistributedDataParallel, launched with torchrun"
+)
+
+
+def unwrap(net: nn.Module) -> nn.Module:
+    """The module inside DDP's or torch.compile's wrapper, so that names do not depend on it."""
+    if not isinstance(net, nn.Module):
+        raise TypeError(f"net must be the nn.Module itself, not {type(net).__name__}")
+    if isinstance(net, nn.DataParallel) and len(net.device_ids) > 1:
+        raise ValueError(DATA_PARALLEL)
+    if isinstance(net, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrap(net.module)
+    inner = dict(net.named_children()).get("_orig_mod")
+    return net if inner is None else unwrap(inner)
+
+
+def discover(
+    net: nn.Module, settings: Settings, registry: Registry
+) -> tuple[list[Block], dict[nn.Module, str]]:
+    """The blocks, and why each module that gave none was passed over."""
+    layers_by_name = list(_named_layers(net, settings, registry))
+    supported = {module for _, layer in layers_by_name for module in (layer.module, layer.host)}
+    skipped = _matches(net, settings.skip, "skip")
+    included = _matches(net, settings.include, "include", supported)
+    reasons = dict.fromkeys(skipped, "skip= names it")
+    left_alone = {id(p) for module in skipped for p in module.parameters(recurse=False)}
+    users: dict[tuple[int, int | None], dict[str, LinearMap]] = {}
+    for name, layer in layers_by_name:
+        if id(layer.weight) in left_alone:
+            reasons.setdefault(layer.module, "it is tied to a module that skip= names")
+        elif objection := layer.objection():
+            reasons.setdefault(layer.module, objection)
+        else:
+            users.setdefault((id(layer.weight), layer.description.weight_start), {})[name] = layer
+
+    blocks = []
+    taken_biases: set[tuple[int, int | None]] = set()
+    for tied in users.values():
+        # An output head leads the embeddings that are tied to it.
+        name, lead = min(tied.items(), key=lambda item: item[1].description.opt_in)
+        lookups = [
+            layer for layer in tied.values() if layer.description.one_hot and type(lead) is Linear
+        ]
+        layers = [layer for layer in tied.values() if layer not in lookups]
+        if lead.description.opt_in and not any(layer.module in included for layer in layers):
+            reason = f"{type(lead.module).__name__} is preconditioned only if include= names it"
+        elif len({layer.description.reading for layer in layers}) > 1:
+            reason = "its weight is tied between layers that read it in different ways"
+        else:
+            bias = (id(lead.bias), lead.description.bias_start)
+            owns_bias = bias not in taken_biases and all(x.bias is lead.bias for x in layers)
+            taken_biases.add(bias)
+            blocks.append(Block(name, layers, settings, lookups, owns_bias))
+            continue
+        reasons.update({layer.module: reason for layer in layers})
+    return blocks, reasons
+
+
+def _named_layers(
+    net: nn.Module, settings: Settings, registry: Registry
+) -> Iterable[tuple[str, LinearMap]]:
+    layouts = _transformer_layouts(net)
+    described: set[nn.Module] = set()
+    for name, module in net.named_modules():
+        if module in described:
+            continue
+        batch_first = layouts.get(module, settings.batch_first)
+        placement = Placement(batch_first, in_transformer=module in layouts, sua=settings.sua)
+        for layer in layers_of(module, placement, registry):
+            described.add(layer.module)
+            # Wrappers come and go between a save and a load, so they stay out of the name.
+            path = (*name.split("."), layer.description.role)
+            parts = [part for part in path if part not in _WRAPPERS]
+            yield ".".join(parts) or type(module).__name__.removeprefix("FSDP"), layer
+
+
+_WRAPPERS = ("", "_orig_mod", "_checkpoint_wrapped_module")
+
+
+def _transformer_layouts(net: nn.Module) -> dict[nn.Module, bool]:
+    """`batch_first` for each module inside one of torch's transformer layers or stacks."""
+    layouts = {}
+    for module in net.modules():
+        layer: Any = module
+        if isinstance(module, nn.TransformerEncoder | nn.TransformerDecoder) and module.layers:
+            layer = module.layers[0]
+        if isinstance(layer, nn.TransformerEncoderLayer | nn.TransformerDecoderLayer):
+            batch_first = getattr(layer.self_attn, "batch_first", None)
+            if batch_first is not None:
+                layouts.update(dict.fromkeys(module.modules(), batch_first))
+    return layouts
+
+
+def _matches(
+    net: nn.Module, patterns: tuple[Pattern, ...], option: str, needed: set[nn.Module] | None = None
+) -> set[nn.Module]:
+    """The modules that the patterns name, and all inside them. Each must name one of `needed`."""
+    found: set[nn.Module] = set()
+    for pattern in patterns:
+        matched = {
+            inner
+            for name, module in net.named_modules(remove_duplicate=False)
+            if module is pattern
+            or (isinstance(pattern, str) and fnmatchcase(name, pattern))
+            or (isinstance(pattern, type) and isinstance(module, pattern))
+            for inner in module.modules()
+        }
+        if not matched:
+            raise ValueError(
+                f"{option}={pattern!r} matches no module of the net. "
+                "Names are those of net.named_modules(), and may hold * and ?"
+            )
+        if needed is not None and not matched & needed:
+            raise ValueError(
+                f"{option}={pattern!r} matches no supported layer. "
+                "ekfac.register_layer adds a type of layer"
+            )
+        found |= matched
+    return found

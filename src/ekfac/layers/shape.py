@@ -1,0 +1,114 @@
+"""How a weight and its bias are laid out as one matrix."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# The keys of a saved shape. They are the file format, so they outlast any change to the class.
+SAVED_KEYS = (
+    *("groups", "outputs", "channels", "kernel", "bias", "transposed", "sua", "elementwise"),
+    *("diagonal_input", "diagonal_output", "weight_start", "bias_start"),
+)
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The sizes of one linear map, and where its matrix lies in the parameters."""
+
+    groups: int
+    outputs: int
+    channels: int
+    kernel: tuple[int, ...]
+    bias: bool
+    transposed: bool  # the weight is stored inputs first
+    sua: bool
+    elementwise: bool  # the Fisher block is diagonal, not a Kronecker product
+    diagonal_input: bool
+    diagonal_output: bool
+    weight_start: int | None  # the map's first row in a parameter that packs several maps
+    bias_start: int | None
+
+    def save(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in SAVED_KEYS}
+
+    @classmethod
+    def load(cls, saved: Mapping[str, Any]) -> "Shape":
+        sizes = {key: saved[key] for key in SAVED_KEYS}
+        sizes["kernel"] = tuple(sizes["kernel"])
+        return cls(**sizes)
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.kernel)
+
+    @property
+    def inputs(self) -> int:
+        return self.channels * (1 if self.sua else self.taps) + self.bias
+
+    @property
+    def matrix(self) -> tuple[int, ...]:
+        """The shape of a gradient: (group, output, input), after a tap axis under SUA."""
+        return (*([self.taps] if self.sua else []), self.groups, self.outputs, self.inputs)
+
+    @property
+    def input_factor(self) -> tuple[int, ...]:
+        return (self.groups, *[self.inputs] * (1 if self.diagonal_input else 2))
+
+    @property
+    def output_factor(self) -> tuple[int, ...]:
+        return (self.groups, *[self.outputs] * (1 if self.diagonal_output else 2))
+
+    def read(
+        self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, symmetric: bool = False
+    ) -> Tensor:
+        """[weight | bias], which may be a view of `weight`. A missing bias reads as zero.
+
+        Under SUA the bias is repeated on every tap, or with `symmetric` put on the centre only.
+        """
+        weight = self._part(weight, self.weight_start).to(dtype)
+        if self.transposed:
+            weight = weight.reshape(self.groups, self.channels, self.outputs, -1).transpose(1, 2)
+        weight = weight.reshape(self.groups, self.outputs, self.channels, self.taps)
+        matrix = weight.movedim(-1, 0) if self.sua else weight.flatten(2)
+        if not self.bias:
+            return matrix
+        column = matrix.new_zeros(*matrix.shape[:-1], 1)
+        if bias is not None:
+            target = column[self._centre] if self.sua and symmetric else column
+            target.copy_(self._part(bias, self.bias_start).reshape(self.groups, -1, 1))
+        return torch.cat([matrix, column], -1)
+
+    def write(self, matrix: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+        """Copies a matrix into `weight` and `bias`, which keep their dtype and strides."""
+        if self.bias:
+            matrix, column = matrix[..., :-1], matrix[..., -1]
+            if bias is not None:
+                bias = self._part(bias, self.bias_start)
+                bias.copy_((column[self._centre] if self.sua else column).reshape(bias.shape))
+        if self.sua:
+            matrix = matrix.movedim(0, -1)
+        if self.transposed:
+            matrix = matrix.reshape(self.groups, self.outputs, self.channels, -1).transpose(1, 2)
+        weight = self._part(weight, self.weight_start)
+        weight.copy_(matrix.reshape(weight.shape))
+
+    def inner(self, first: Tensor, second: Tensor) -> Tensor:
+        """The inner product of two matrices as parameters, so a repeated bias counts once."""
+        product = first * second
+        if self.sua and self.bias:
+            return product[..., :-1].sum() + product[self._centre, ..., -1].sum()
+        return product.sum()
+
+    @property
+    def _centre(self) -> int:
+        index = 0
+        for size in self.kernel:
+            index = index * size + size // 2
+        return index
+
+    def _part(self, tensor: Tensor, start: int | None) -> Tensor:
+        return tensor if start is None else tensor.narrow(0, start, self.outputs)

@@ -1,0 +1,66 @@
+"""Decompositions that are checked, and what happens when one fails."""
+
+import torch
+from torch import Tensor
+
+from ekfac.linalg.products import matmul
+
+
+class Decomposer:
+    """Decomposes Kronecker factors: dense (group, n, n), or diagonal (group, n).
+
+    No method raises on a numerical failure. It answers from the factor's diagonal
+    and sets `failed`, so that the caller can prefer an older decomposition.
+    """
+
+    def __init__(self) -> None:
+        self.failed = False
+
+    def eigen(self, factor: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Eigenvalues clamped at 0, and eigenvectors as columns (None for a diagonal factor)."""
+        if factor.ndim == 2:
+            return factor.clamp(min=0), None
+        # On CUDA a failure can spoil its input, so each attempt gets a copy.
+        found = _try_eigh(factor.clone()) or _try_eigh(factor.to("cpu", copy=True).double())
+        if found is None:
+            self.failed = True
+            diagonal = factor.diagonal(dim1=-2, dim2=-1)
+            found = diagonal, torch.diag_embed(torch.ones_like(diagonal))
+        values, vectors = found
+        return values.to(factor).clamp(min=0), vectors.to(factor).contiguous()
+
+    def inverse(self, factor: Tensor, damping: Tensor) -> Tensor:
+        """The inverse of factor + damping * I, with one damping for each group."""
+        if factor.ndim == 3 and (inverse := _try_cholesky(factor, damping)) is not None:
+            return inverse
+        values, vectors = self.eigen(factor)
+        return compose((values + damping[:, None]).reciprocal(), vectors)
+
+
+def compose(values: Tensor, vectors: Tensor | None) -> Tensor:
+    """The factor that has these eigenvalues and eigenvectors."""
+    if vectors is None:
+        return values
+    return matmul(vectors * values[:, None], vectors.mT).contiguous()
+
+
+def _try_eigh(matrix: Tensor) -> tuple[Tensor, Tensor] | None:
+    try:
+        values, vectors = torch.linalg.eigh(matrix)
+    except RuntimeError:
+        return None
+    # eigh can return NaN without raising.
+    return (values, vectors) if (values.sum() + vectors.sum()).isfinite() else None
+
+
+def _try_cholesky(factor: Tensor, damping: Tensor) -> Tensor | None:
+    damped = factor.clone()
+    damped.diagonal(dim1=-2, dim2=-1).add_(damping[:, None])
+    try:
+        # The matrix is symmetric, and its transpose is already in LAPACK's column order.
+        triangle, status = torch.linalg.cholesky_ex(damped.mT, upper=True)
+        del damped  # or three matrices of this size would be held at once
+        inverse = torch.cholesky_inverse(triangle, upper=True).mT.contiguous()
+    except RuntimeError:
+        return None
+    return inverse if inverse.sum().isfinite() & ~status.any() else None

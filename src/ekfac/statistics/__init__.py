@@ -1,1 +1,0 @@
-"""Recorded calls become Kronecker factors and tables, a few examples at a time."""
