@@ -6,6 +6,7 @@ nav:
   - Start here: index.md
   - Choosing and tuning: tuning.md
   - Models and loops: support.md
+  - The mathematics: mathematics.md
   - Checkpoints: checkpoints.md
   - Scaling out: scaling.md
   - Curvature and SGLD: curvature.md

@@ -14,6 +14,17 @@ torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)
+def device(request):
+    """Where a test's tensors are made: on CUDA if there is one, unless the test is marked `cpu`."""
+    if request.node.get_closest_marker("cpu") or not torch.cuda.is_available():
+        yield torch.device("cpu")
+        return
+    # The oracles' tolerances are those of true float32.
+    with torch.device("cuda") as cuda, torch.backends.cudnn.flags(True, allow_tf32=False):
+        yield cuda
+
+
+@pytest.fixture(autouse=True)
 def seeded_float64():
     torch.manual_seed(0)
     torch.set_default_dtype(torch.float64)

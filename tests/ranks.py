@@ -16,7 +16,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from support import EPS, METHODS, close, data, loss_of, mlp
+from support import EPS, METHODS, assert_same_state, close, data, loss_of, mlp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
     get_optimizer_state_dict,
@@ -141,6 +141,29 @@ def discarded_passes_and_late_sharding(folder):
         loss_of(net(-x)).backward()
         run_together(net, stepper, [x], set_to_none=bool(index % 2))
     close(weights(net), run_alone(twin, KFAC(twin, EPS, process_group=False), batches))
+
+
+def validation_leaves_the_root_gathered(mode, folder):
+    """Only the root is sharded, and a pass with no backward leaves it showing other parameters."""
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    model, stepper, *alone = setup(mode, partial(fully_shard, mesh=mesh))
+    batches = data(EXAMPLES, 2, 5)
+
+    @torch.no_grad()
+    def validate():
+        model(batches[0])
+
+    for x in batches:
+        before = stepper.state_dict(), stepper.summary()
+        validate()
+        assert_same_state(stepper.state_dict(), before[0])
+        validate()
+        assert stepper.summary() == before[1]
+        model.zero_grad()
+        (loss_of(model(mine(x))) * len(mine(x)) * dist.get_world_size() / len(x)).backward()
+        validate()
+        finish_step(model, stepper)
+    close(weights(model), run_alone(*alone, batches))
 
 
 def summed_loss(folder):
@@ -303,6 +326,7 @@ def named(function, *choices):
 SCENARIOS = (
     named(equals_one_process, MODES, WRAPS, (1, 2))
     | named(discarded_passes_and_late_sharding)
+    | named(validation_leaves_the_root_gathered, ("kfac", "auto"))
     | named(summed_loss)
     | named(a_layer_on_one_rank, ("kfac", "ekfac", "auto"))
     | named(a_nan_on_one_rank, ("ekfac-ra", "auto"), WRAPS)

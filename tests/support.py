@@ -2,6 +2,7 @@
 
 import copy
 import io
+import math
 from functools import partial
 
 import pytest
@@ -9,8 +10,34 @@ import torch
 from torch import nn
 
 from ekfac import EKFAC, KFAC
+from ekfac.optim import AutoKFAC
 
 EPS = 1e-3  # small enough for the curvature to matter
+
+
+class AutoStep:
+    """AutoKFAC with the face of a preconditioner, so that one test serves every class.
+
+    Its step leaves the weights as they were, and the update in `.grad`.
+    """
+
+    def __init__(self, net, eps=None, **options):
+        self.net, self.optimizer = net, AutoKFAC(net, **options)
+
+    def step(self):
+        before = {p: p.detach().clone() for p in self.net.parameters() if p.grad is not None}
+        self.optimizer.step()
+        if all(torch.equal(parameter, old) for parameter, old in before.items()):
+            return  # the step was skipped
+        for parameter, old in before.items():
+            parameter.grad.copy_(100 * (old - parameter.detach()))
+            parameter.detach().copy_(old)
+
+    def __getattr__(self, name):
+        if name not in ("summary", "state_dict", "load_state_dict", "close"):
+            raise AttributeError(name)
+        return getattr(self.optimizer, name)
+
 
 METHODS = {
     "kfac": partial(KFAC, eps=EPS, update_freq=2),
@@ -19,6 +46,8 @@ METHODS = {
     "ekfac-ra": partial(EKFAC, eps=EPS, update_freq=3, ra=True),
 }
 every_method = pytest.mark.parametrize("method", METHODS.values(), ids=METHODS)
+CLASSES = METHODS | {"auto": AutoStep}
+every_class = pytest.mark.parametrize("method", CLASSES.values(), ids=CLASSES)
 
 
 def mlp(activation=nn.Tanh):
@@ -39,8 +68,12 @@ def convnet(activation=nn.Tanh):
     )
 
 
+def seeded(seed):
+    return torch.Generator(torch.get_default_device()).manual_seed(seed)
+
+
 def data(*shape, steps=4, seed=1):
-    generator = torch.Generator().manual_seed(seed)
+    generator = seeded(seed)
     return [torch.randn(shape, generator=generator) for _ in range(steps)]
 
 
@@ -118,3 +151,19 @@ def through_a_file(state):
     torch.save(state, buffer)
     buffer.seek(0)
     return torch.load(buffer, weights_only=True)
+
+
+def break_linalg(monkeypatch, how, when=lambda matrix: True):
+    eigh = torch.linalg.eigh
+
+    def failing(matrix):
+        if not when(matrix):
+            return eigh(matrix)
+        values, vectors = eigh(matrix)
+        matrix.fill_(math.nan)  # as CUDA's may
+        if how == "raises":
+            raise torch.linalg.LinAlgError("did not converge")
+        return values, vectors * math.nan
+
+    monkeypatch.setattr(torch.linalg, "eigh", failing)
+    monkeypatch.setattr(torch.linalg, "cholesky_ex", lambda m, upper: (m, torch.ones(len(m))))

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -34,6 +35,11 @@ def test_the_public_names():
         *("Curvature", "fit", "Layer", "register_layer", "optim"),
     }
     assert set(ekfac.optim.__all__) == {"AutoKFAC", "SGLD"}
+
+
+def test_the_version_is_the_one_to_cite():
+    citation = Path(__file__).parents[1] / "CITATION.cff"
+    assert f"\nversion: {ekfac.__version__}\n" in citation.read_text()
 
 
 @pytest.mark.parametrize("kind", [BaseKFAC, KFAC, EKFAC])
@@ -242,11 +248,18 @@ def test_max_fisher_norm_only_clips(limit):
 
 
 def test_gradients_are_written_in_place():
-    net = convnet()
+    net, x = convnet().to(memory_format=torch.channels_last), torch.randn(8, 2, 4, 4)
     preconditioner = EKFAC(net, constraint_norm=True)
-    backward(net, torch.randn(8, 2, 4, 4))
+    backward(net, x)
     before = [(p.grad.data_ptr(), p.grad.stride()) for p in net.parameters()]
+    twin, raw = copy.deepcopy(net), gradients(net)
     preconditioner.step()
+    assert not torch.allclose(gradients(net), raw)
+    reference = EKFAC(twin, constraint_norm=True)
+    twin.zero_grad()
+    backward(twin, x)
+    reference.step()
+    close(gradients(net), gradients(twin), 0)
     assert before == [(p.grad.data_ptr(), p.grad.stride()) for p in net.parameters()]
 
 

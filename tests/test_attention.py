@@ -5,10 +5,10 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from support import EPS, backward, close, data, every_method, loss_of, train
+from support import AutoStep, backward, close, data, every_class, loss_of, train
 from torch import nn
 
-from ekfac import EKFAC, KFAC
+from ekfac import KFAC
 
 
 class FourLinears(nn.Module):
@@ -42,7 +42,7 @@ def parts_of(attention, read):
     return zip([*weights, read(attention.out_proj.weight)], biases, strict=True)
 
 
-@every_method
+@every_class
 @pytest.mark.parametrize("batch_first", [True, False])
 @pytest.mark.parametrize("case", ["self", "cross", "kdim", "causal", "padding", "no-bias"])
 def test_equals_four_linear_layers(method, batch_first, case):
@@ -86,12 +86,14 @@ def transformer(batch_first):
 
 
 @pytest.mark.filterwarnings("ignore:enable_nested_tensor")
-def test_transformer_layers_know_their_layout():
+@every_class
+def test_transformer_layers_know_their_layout(method):
     results = []
     for axis in (0, 1):
         net = transformer(batch_first=axis == 0)
-        preconditioner = EKFAC(net, EPS, include=nn.LayerNorm)
-        assert not preconditioner.summary().skipped
+        preconditioner = method(net, include=nn.LayerNorm)
+        assert all("norm" in name for name in preconditioner.summary().skipped)
+        assert method is AutoStep or not preconditioner.summary().skipped
 
         def run(net, x, axis=axis):
             x = x.transpose(0, axis)
@@ -115,6 +117,7 @@ def test_two_preconditioners_both_see_the_projections():
             close(preconditioner.state_storage[net.self_attn, role].ggt, expected.ggt)
 
 
+@pytest.mark.cpu  # a default device is itself a mode
 def test_an_error_inside_attention_leaves_no_mode_behind():
     attention = nn.MultiheadAttention(4, 2)
     with KFAC(attention), pytest.raises((AssertionError, RuntimeError)):

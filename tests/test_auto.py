@@ -7,10 +7,12 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from loops import LOOPS
 from oracle import as_matrices, moment, rows_of
 from support import (
     assert_same_state,
     backward,
+    break_linalg,
     close,
     convnet,
     data,
@@ -21,11 +23,8 @@ from support import (
     through_a_file,
     weights,
 )
-from test_failures import break_linalg
-from test_loops import LOOPS
-from test_models import Recurrent, Standardised
 from torch import nn
-from zoo import MAPS, inputs_for
+from zoo import MAPS, Recurrent, Standardised, inputs_for
 
 from ekfac.linalg.noise import fixed_noise
 from ekfac.optim import AutoKFAC
@@ -146,7 +145,7 @@ def test_fits_every_type_of_layer(name):
 
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 @pytest.mark.parametrize("loop", LOOPS)
-def test_loop_equals_its_plain_twin(loop):
+def test_loops_with_singular_factors(loop):
     # The hidden layers are wider than the batch, so the factors are singular.
     layers = nn.Linear(5, 20), nn.Tanh(), nn.Linear(20, 260), nn.Tanh(), nn.Linear(260, 3)
     net = nn.Sequential(*layers)
@@ -221,10 +220,10 @@ def test_groups_schedulers_closures_and_weight_decay():
         close(mine, first * (1 - decay) + share * (plain - first))
 
 
-def test_grad_scaler(float32):
+def test_a_grad_scaler_needs_no_help(float32, device):
     net, batches = mlp(), data(16, 5, steps=5)
     twin = copy.deepcopy(net)
-    scaler, optimizer = torch.amp.GradScaler("cpu", growth_interval=2), AutoKFAC(net)
+    scaler, optimizer = torch.amp.GradScaler(device.type, growth_interval=2), AutoKFAC(net)
     for x in [batches[0], batches[0] * math.inf, *batches[1:]]:
         optimizer.zero_grad()
         scaler.scale(loss_of(net(x))).backward()

@@ -9,7 +9,7 @@ from search import ladder, smallest_budget, tune
 from training import train
 from workloads import WORKLOADS, Workload
 
-pytestmark = pytest.mark.usefixtures("float32")
+pytestmark = [pytest.mark.cpu, pytest.mark.usefixtures("float32")]
 
 
 def test_tuning_ends_at_an_interior_best_point():

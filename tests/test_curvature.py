@@ -7,7 +7,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 from oracle import Oracle, as_matrices, eigen, example_gradients, kron, moment, rows_of
-from support import assert_same_state, backward, close, convnet, hooks_on, mlp, through_a_file
+from support import (
+    assert_same_state,
+    backward,
+    close,
+    convnet,
+    hooks_on,
+    mlp,
+    seeded,
+    through_a_file,
+)
 from torch import nn
 from zoo import MAPS, NORMS, inputs_for
 
@@ -46,7 +55,7 @@ def assert_is(curvature, fisher, flatten):
     close(curvature.logdet(0.01), damped.logdet())
     close(curvature.trace(), fisher.trace())
     # A sample is the inverse square root applied to the generator's white noise.
-    generator = torch.Generator().manual_seed(3)
+    generator = seeded(3)
     sample = flatten(curvature.sample(0.01, generator))
     generator.manual_seed(3)
     white = {n: torch.randn(shape, generator=generator) for n, shape in curvature.shapes.items()}

@@ -8,6 +8,8 @@ import torch
 
 from ekfac.distributed import divide
 
+pytestmark = pytest.mark.cpu
+
 SECONDS_ALLOWED = 140
 
 

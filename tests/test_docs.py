@@ -1,5 +1,7 @@
 """Every snippet in the docs and every example runs, and what the docs name exists."""
 
+import ast
+import math
 import re
 import runpy
 import shlex
@@ -8,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.usefixtures("float32", "elsewhere")
+pytestmark = [pytest.mark.cpu, pytest.mark.usefixtures("float32", "elsewhere")]
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -54,16 +56,27 @@ def test_shell_snippets(monkeypatch):
                 run_script(monkeypatch, *arguments)
 
 
-def test_each_row_of_the_support_tables_names_a_test():
-    tests = "".join(path.read_text() for path in (ROOT / "tests").glob("test_*.py"))
+def test_each_row_of_the_support_tables_is_tested_for_preconditioners_and_autokfac():
+    sources = {}
+    for path in (ROOT / "tests").glob("test_*.py"):
+        for function in ast.parse(path.read_text()).body:
+            sources[getattr(function, "name", None)] = ast.unparse(function)
     rows = re.findall(r"^\| .* \| (.*) \|$", (ROOT / "docs/support.md").read_text(), re.MULTILINE)
     assert len(rows) > 40
-    for cell in set(rows) - {"Test"}:
-        assert f"def {cell.strip('`')}(" in tests
+    for cell in set(rows) - {"Tests"}:
+        tests = "".join(sources[name] for name in re.findall("`(.*?)`", cell))
+        assert re.search(r"every_class|AutoKFAC|AutoStep|'auto'", tests), cell
+        assert re.search(r"every_class|every_method|\bE?KFAC\b|MODES|METHODS|'kfac'", tests), cell
+
+
+def test_test_modules_do_not_import_each_other():
+    for path in (ROOT / "tests").glob("*.py"):
+        assert not re.search(r"^\s*(from|import) test_", path.read_text(), re.MULTILINE), path.name
 
 
 def numbers(capsys, pattern):
-    return [list(map(float, match)) for match in re.findall(pattern, capsys.readouterr().out)]
+    matches = re.finditer(pattern, capsys.readouterr().out)
+    return [list(map(float, match.groups())) for match in matches]
 
 
 @pytest.mark.parametrize("name", ["with_lightning", "with_hugging_face", "with_accelerate"])
@@ -105,8 +118,9 @@ def test_influence_example(monkeypatch, capsys):
 
 @pytest.mark.usefixtures("digits_read_once")
 def test_sgld_example(monkeypatch, capsys):
-    run_script(monkeypatch, "examples/sgld_digits.py", "--steps", 20)
-    assert len(numbers(capsys, r"held-out (?:loss) (\d+)\.(\d+)")) == 2
+    run_script(monkeypatch, "examples/sgld_digits.py", "--steps", 60)
+    (right,), (wrong,) = numbers(capsys, r"held-out loss ([\d.]+)")
+    assert right < 0.5 * math.log(10) < math.log(10) < wrong  # log 10 is the loss of guessing
     assert Path("sgld_digits.png").exists()
 
 

@@ -9,9 +9,11 @@ from oracle import Oracle, gradient_of, rows_of
 from support import (
     EPS,
     assert_same_state,
+    break_linalg,
     close,
     convnet,
     data,
+    every_class,
     every_method,
     gradients,
     loss_of,
@@ -23,7 +25,7 @@ from torch import nn
 from ekfac import EKFAC, KFAC
 
 
-@every_method
+@every_class
 @pytest.mark.parametrize("when", range(3))
 @pytest.mark.parametrize("fault", ["nan", "inf", "huge", "gradient"])
 def test_one_bad_batch_costs_one_batch(method, when, fault):
@@ -74,23 +76,7 @@ def test_singular_factors_give_finite_results(method, sua, case, float32):
     assert train(net, preconditioner, [x] * 3, run).isfinite().all()
 
 
-def break_linalg(monkeypatch, how, when=lambda matrix: True):
-    eigh = torch.linalg.eigh
-
-    def failing(matrix):
-        if not when(matrix):
-            return eigh(matrix)
-        values, vectors = eigh(matrix)
-        matrix.fill_(math.nan)  # as CUDA's may
-        if how == "raises":
-            raise torch.linalg.LinAlgError("did not converge")
-        return values, vectors * math.nan
-
-    monkeypatch.setattr(torch.linalg, "eigh", failing)
-    monkeypatch.setattr(torch.linalg, "cholesky_ex", lambda m, upper: (m, torch.ones(len(m))))
-
-
-@every_method
+@every_class
 @pytest.mark.parametrize("how", ["raises", "nan"])
 def test_a_failure_is_retried_in_float64(method, how, monkeypatch, float32):
     net, batches = mlp(), data(32, 5)

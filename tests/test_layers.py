@@ -8,7 +8,16 @@ import torch.nn.functional as F
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from oracle import follow, kron
-from support import EPS, assert_twins, backward, close, convnet, data, every_method, gradients
+from support import (
+    EPS,
+    assert_twins,
+    backward,
+    close,
+    convnet,
+    data,
+    every_class,
+    gradients,
+)
 from torch import nn
 from zoo import MAPS, NORMS, inputs_for
 
@@ -107,7 +116,7 @@ def test_norm_layers_have_a_diagonal_block(name, kind, training):
     close(layer.state_dict(), plain.state_dict(), 0)
 
 
-@every_method
+@every_class
 def test_channels_last(method):
     net = convnet()
     twin = copy.deepcopy(net)
@@ -169,6 +178,7 @@ def test_a_very_wide_layer_takes_a_diagonal_side(float32):
     assert gradients(net).isfinite().all()
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("left_order", ["rows", "columns"])
 @pytest.mark.parametrize("right_order", ["rows", "columns"])
 @pytest.mark.parametrize("sizes", [(40, 30, 20), (9, 40, 7), (1, 30, 20), (40, 1, 20), (40, 30, 1)])

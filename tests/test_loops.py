@@ -12,8 +12,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from loops import LOOPS, penalty_after_zero_grad, with_penalty
 from oracle import Oracle, gradient_of, rows_of
 from support import (
+    CLASSES,
     EPS,
     METHODS,
     assert_twins,
@@ -22,6 +24,7 @@ from support import (
     convnet,
     data,
     descend,
+    every_class,
     every_method,
     gradients,
     hooks_on,
@@ -30,148 +33,13 @@ from support import (
     train,
 )
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from ekfac import EKFAC, KFAC
 
-
-def accumulate(net, x):
-    for part in x.split([3, 9, 4]):
-        (loss_of(net(part)) * len(part) / len(x)).backward()
-
-
-def all_forwards_first(net, x):
-    for loss in [loss_of(net(part)) * len(part) / len(x) for part in x.split([5, 11])]:
-        loss.backward()
-
-
-def refilled_buffer(net, x):
-    buffer = torch.empty_like(x[:8])
-    for part in x.split(8):
-        (loss_of(net(buffer.copy_(part))) / 2).backward()
-    buffer.zero_()
-
-
-def discarded(clear):
-    def run(net, x):
-        backward(net, 2 * x[:5])
-        clear(net)
-        backward(net, x)
-
-    return run
-
-
-def zero_between_forward_and_backward(net, x):
-    backward(net, -x)
-    loss = loss_of(net(x))
-    net.zero_grad()
-    loss.backward()
-
-
-def penalty_after_zero_grad(net, x):
-    backward(net, -x)
-    net.zero_grad()
-    sum(p.square().sum() for p in net.parameters()).backward()
-    backward(net, x)
-
-
-def with_penalty(net, x):
-    (loss_of(net(x)) + sum(p.square().sum() for p in net.parameters())).backward()
-
-
-def validation(net, x):
-    with torch.no_grad():
-        net(x[:3])
-    backward(net, x)
-    with torch.inference_mode():
-        net(x[:2])
-    net(x[:5])
-
-
-def in_eval(net, x):
-    backward(net.eval(), x)
-
-
-def adversarial(net, x):
-    probe = x[:6].clone().requires_grad_()
-    torch.autograd.grad(loss_of(net(probe)), probe)
-    loss_of(net(probe)).backward(inputs=[probe])
-    backward(net, x)
-    torch.autograd.grad(loss_of(net(probe)), list(net.parameters()))
-
-
-def two_backwards(net, x):
-    output = net(x)
-    (loss_of(output) - output.sum()).backward(retain_graph=True)
-    output.sum().backward()
-
-
-def backward_again_after_zero_grad(net, x):
-    loss = loss_of(net(x))
-    (3 * loss).backward(retain_graph=True)
-    net.zero_grad()
-    loss.backward()
-
-
-def failed_backward(net, x):
-    hidden = net[:2](x[:3])
-    hidden.register_hook(lambda _: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
-        loss_of(net[2:](hidden)).backward()
-    net.zero_grad()
-    backward(net, x)
-
-
-def checkpointed(net, x, reentrant):
-    for part in x.split(8):
-        hidden = checkpoint(net[:2], part.clone().requires_grad_(), use_reentrant=reentrant)
-        (loss_of(checkpoint(net[2:], hidden, use_reentrant=reentrant)) / 2).backward()
-
-
-def nested_checkpoints(net, x):
-    def wrap(module):
-        return partial(checkpoint, module, use_reentrant=True)
-
-    loss_of(wrap(wrap(net[2:]))(wrap(wrap(net[:2]))(x.clone().requires_grad_()))).backward()
-
-
-def keyword_calls(net, x):
-    for module in net:
-        x = module(input=x)
-    loss_of(x).backward()
-
-
-def functional_transforms(net, x):
-    parameters = {name: p.detach() for name, p in net.named_parameters()}
-    torch.func.grad(lambda p: torch.func.functional_call(net, p, (x,)).sum())(parameters)
-    torch.func.jacrev(net)(x[:1])
-    backward(net, x)
-
-
-LOOPS = {
-    "accumulation": accumulate,
-    "all-forwards-first": all_forwards_first,
-    "refilled-buffer": refilled_buffer,
-    "zero-grad-none": discarded(lambda net: net.zero_grad()),
-    "zero-grad-zeros": discarded(lambda net: net.zero_grad(set_to_none=False)),
-    "zero-grad-by-hand": discarded(lambda net: [p.grad.data.zero_() for p in net.parameters()]),
-    "zero-grad-late": zero_between_forward_and_backward,
-    "validation": validation,
-    "eval": in_eval,
-    "input-gradients": adversarial,
-    "retain-graph": two_backwards,
-    "retain-graph-zero-grad": backward_again_after_zero_grad,
-    "failed-backward": failed_backward,
-    "checkpoint": partial(checkpointed, reentrant=False),
-    "checkpoint-reentrant": partial(checkpointed, reentrant=True),
-    "checkpoint-nested": nested_checkpoints,
-    "keyword-calls": keyword_calls,
-    "torch-func": functional_transforms,
-}
 NETS = {"dense": (mlp, (5,)), "sequence": (mlp, (3, 5)), "conv": (convnet, (2, 4, 4))}
 
 
-@every_method
+@every_class
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 @pytest.mark.parametrize("model", ["sequence", "conv"])
 @pytest.mark.parametrize("loop", LOOPS)
@@ -180,12 +48,12 @@ def test_loop_equals_its_plain_twin(loop, model, method):
     assert_twins(method, make(), data(16, *shape), LOOPS[loop])
 
 
-@every_method
+@every_class
 def test_a_penalty_does_not_hide_zero_grad(method):
     assert_twins(method, mlp(), data(16, 5), penalty_after_zero_grad, with_penalty)
 
 
-@every_method
+@every_class
 @pytest.mark.parametrize("model", NETS)
 def test_in_place_activations(model, method):
     make, shape = NETS[model]
@@ -209,7 +77,7 @@ def test_summed_loss():
         close(gradients(net), 16 * gradients(twin))
 
 
-@every_method
+@every_class
 def test_sequence_first_input(method):
     def run(net, x):
         loss_of(net(x.transpose(0, 1)).transpose(0, 1)).backward()
@@ -273,7 +141,7 @@ def test_drawn_sequences_of_events(events, name):
             in_grad = []
 
 
-@pytest.mark.parametrize("name", ["kfac", "ekfac-ra"])
+@pytest.mark.parametrize("name", ["kfac", "ekfac-ra", "auto"])
 @pytest.mark.parametrize("model", ["mlp", "transformer"])
 @pytest.mark.parametrize("likelihood", [None, "gaussian"])
 def test_torch_compile(name, model, likelihood):
@@ -285,7 +153,7 @@ def test_torch_compile(name, model, likelihood):
 
     def method(net):
         torch.manual_seed(0)
-        return METHODS[name](net, likelihood=likelihood)
+        return CLASSES[name](net, likelihood=likelihood)
 
     assert_twins(method, net, data(16, 3, 5), lambda _, x: backward(compiled, x))
 
@@ -297,7 +165,7 @@ def relative_error(actual, expected):
 @every_method
 @pytest.mark.parametrize("how", ["autocast", "model", "products"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_low_precision(method, how, dtype, float32):
+def test_low_precision(method, how, dtype, float32, device):
     net, batches = convnet(), data(64, 2, 4, 4)
     twin = copy.deepcopy(net)
     preconditioner = method(net, eps=0.1, matmul_dtype=dtype if how == "products" else None)
@@ -305,7 +173,7 @@ def test_low_precision(method, how, dtype, float32):
         net.to(dtype)
 
     # step() is inside the autocast region too, as it is in careless loops.
-    with torch.autocast("cpu", dtype, enabled=how == "autocast", cache_enabled=False):
+    with torch.autocast(device.type, dtype, enabled=how == "autocast", cache_enabled=False):
         actual = train(net, preconditioner, [x.to(net[0].weight.dtype) for x in batches])
     error = relative_error(actual, train(twin, method(twin, eps=0.1), batches))
     assert 0 < error < 15 * torch.finfo(dtype).eps
@@ -315,10 +183,10 @@ def test_low_precision(method, how, dtype, float32):
 
 
 @every_method
-def test_grad_scaler(method, float32):
+def test_grad_scaler(method, float32, device):
     net, batches = mlp(), data(16, 5, steps=5)
     twin = copy.deepcopy(net)
-    scaler = torch.amp.GradScaler("cpu", growth_interval=2)
+    scaler = torch.amp.GradScaler(device.type, growth_interval=2)
     optimizer, preconditioner = torch.optim.SGD(net.parameters(), 0), method(net, scaler=scaler)
     history = []
     for x in [*batches[:2], batches[0] * torch.inf, *batches[2:]]:
@@ -334,7 +202,7 @@ def test_grad_scaler(method, float32):
     assert relative_error(torch.cat(history), train(twin, method(twin), batches)) < 1e-4
 
 
-@every_method
+@every_class
 def test_net_to_after_construction_and_after_steps(method):
     net = mlp().float()
     twin = copy.deepcopy(net).double()
@@ -345,7 +213,7 @@ def test_net_to_after_construction_and_after_steps(method):
     assert relative_error(actual, train(twin, reference, batches[1:])) < 1e-3
 
 
-@every_method
+@every_class
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda net: pickle.loads(pickle.dumps(net))])
 def test_copies_feed_nothing_back(method, duplicate):
     def run(net, x):
@@ -380,7 +248,7 @@ def test_a_model_that_holds_its_preconditioner_can_be_copied():
             other.preconditioner.step()
 
 
-@every_method
+@every_class
 def test_two_preconditioners_on_one_net(method):
     net = convnet()
     twin, other = copy.deepcopy(net), EKFAC(net, 1.0)
@@ -392,7 +260,7 @@ def test_two_preconditioners_on_one_net(method):
     assert_twins(method, net, data(16, 2, 4, 4), run, twin=twin)
 
 
-@every_method
+@every_class
 def test_a_gan(method):
     generator, critic = nn.Linear(6, 5), mlp()
     results = []
@@ -487,8 +355,8 @@ def test_only_torch_is_imported():
 
 
 @pytest.mark.parametrize("given", [False, True])
-def test_a_misused_grad_scaler_is_noticed(given, float32):
-    net, scaler = mlp(), torch.amp.GradScaler("cpu")
+def test_a_misused_grad_scaler_is_noticed(given, float32, device):
+    net, scaler = mlp(), torch.amp.GradScaler(device.type)
     preconditioner = EKFAC(net, ra=True, scaler=scaler if given else None)
     scaler.scale(loss_of(net(torch.randn(8, 5)))).backward()
     if not given:
@@ -497,7 +365,7 @@ def test_a_misused_grad_scaler_is_noticed(given, float32):
         preconditioner.step()
 
 
-@every_method
+@every_class
 def test_a_net_and_its_preconditioner_copied_together_work_apart(method):
     net, batches = mlp(), data(16, 5)
     preconditioner = method(net)

@@ -8,11 +8,12 @@ import torch.nn.functional as F
 from oracle import Oracle, Rows, gradient_of, moment
 from support import (
     EPS,
+    AutoStep,
     assert_twins,
     backward,
     close,
     data,
-    every_method,
+    every_class,
     gradients,
     loss_of,
     mlp,
@@ -21,40 +22,12 @@ from support import (
 from torch import nn
 from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
+from zoo import Recurrent, Renamed, Rewritten, Standardised, StandardisedConv, WithActivation
 
 from ekfac import EKFAC, KFAC
 
 
-class Renamed(nn.Linear):
-    pass
-
-
-class Rewritten(nn.Linear):
-    def forward(self, features):
-        return features @ self.weight.T + self.bias
-
-
-class Standardised(nn.Linear):
-    def forward(self, x):
-        return F.linear(x, self.weight / self.weight.std(), self.bias)
-
-
-class WithActivation(nn.Linear):
-    def forward(self, x):
-        return super().forward(x).tanh()
-
-
-class StandardisedConv(nn.Conv1d):
-    def _conv_forward(self, x, weight, bias):
-        return super()._conv_forward(x, weight - weight.mean(), bias)
-
-
-class Recurrent(nn.GRU):
-    def forward(self, x):
-        return super().forward(x)[0]
-
-
-@every_method
+@every_class
 @pytest.mark.parametrize("subclass", [Renamed, Rewritten])
 def test_plain_subclasses(method, subclass):
     net, twin = mlp(), mlp()
@@ -105,7 +78,7 @@ def test_a_sparse_embedding_is_skipped_and_listed():
     assert "sparse" in preconditioner.summary().skipped["0.weight"]
 
 
-@every_method
+@every_class
 @pytest.mark.parametrize("how", ["called-twice", "tied", "checkpointed"])
 def test_more_calls_add_positions(method, how):
     net = nn.ModuleList([nn.Linear(5, 3), nn.Linear(5, 3)])
@@ -162,7 +135,7 @@ def test_an_embedding_tied_to_the_head(include):
     assert list(kfac.summary().layers) == ["2"]
 
 
-@every_method
+@every_class
 def test_a_frozen_bias_is_no_bias(method):
     net, twin = nn.Linear(5, 3), nn.Linear(5, 3, bias=False)
     net.bias.requires_grad_(False).zero_()
@@ -214,7 +187,7 @@ def test_a_weight_used_without_its_module_warns_once(recwarn):
     assert ["layer '0'" in str(warning.message) for warning in recwarn] == [True]
 
 
-@every_method
+@every_class
 def test_lazy_modules(method):
     net = nn.Sequential(nn.LazyConv1d(3, 2), nn.LazyBatchNorm1d(), nn.Flatten(), nn.LazyLinear(3))
     preconditioner, batches = method(net), data(32, 2, 4)
@@ -229,8 +202,9 @@ def flattened(net, x):
     loss_of(net[1:](net[0](x).flatten(0, 1)).view(len(x), -1)).backward()
 
 
-def test_flattened_tokens_leave_kfac_unchanged():
-    assert_twins(lambda net: KFAC(net, EPS), mlp(), data(8, 3, 5), flattened)
+@pytest.mark.parametrize("kind", [KFAC, AutoStep])
+def test_flattened_tokens_change_nothing(kind):
+    assert_twins(lambda net: kind(net, EPS), mlp(), data(8, 3, 5), flattened)
 
 
 @pytest.mark.parametrize("kind", [KFAC, EKFAC])

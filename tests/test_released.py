@@ -9,8 +9,13 @@ import released
 import torch
 from released import CASES, FIXTURES, parameters_of, step, unpickled
 from support import assert_same_state, close
+from torch import nn
 
 import ekfac
+from ekfac import EKFAC, KFAC
+from ekfac.optim import AutoKFAC
+
+pytestmark = pytest.mark.cpu
 
 VERSIONS = [1]
 every_version = pytest.mark.parametrize("version", VERSIONS)
@@ -54,6 +59,31 @@ def test_a_pickle_resumes(version, name):
     net, stepper = unpickled(saved[name]["pickle"])
     assert_same_state(stepper.state_dict(), saved[name]["state"])
     assert_continues(net, stepper, saved, name)
+
+
+FIRST_STATES = {
+    "KFAC": lambda net: KFAC(net, update_freq=10, alpha=0.5, include=nn.GroupNorm),
+    "EKFAC": lambda net: EKFAC(net, update_freq=10, ra=True, max_factor_dim=12),
+    "AutoKFAC": AutoKFAC,
+    "SGLD": lambda net: released.sampler(net, KFAC(net, sua=True), temperature=0),
+}
+
+
+@pytest.mark.parametrize("kind", FIRST_STATES)
+def test_the_first_fixture_of_states(kind):
+    saved, net = torch.load(FIXTURES / "format-1.pt", weights_only=True), released.small()
+    net.load_state_dict(saved[kind]["net"])
+    stepper = FIRST_STATES[kind](net)
+    stepper.load_state_dict(saved[kind]["state"])
+    assert_same_state(stepper.state_dict(), saved[kind]["state"])
+    close(step(net, stepper, saved["x"]), saved[kind]["next"])
+
+
+def test_the_first_fixture_of_a_curvature():
+    saved = torch.load(FIXTURES / "format-1.pt", weights_only=True)["Curvature"]
+    curvature = ekfac.Curvature.from_state_dict(saved["state"])
+    assert_same_state(curvature.state_dict(), saved["state"])
+    close(curvature.solve(saved["v"], 0.1), saved["solved"])
 
 
 @every_version

@@ -15,6 +15,7 @@ from support import (
     every_method,
     gradients,
     mlp,
+    seeded,
     through_a_file,
     train,
     weights,
@@ -79,6 +80,7 @@ def test_the_noise_has_the_covariance_of_the_drift_matrix(kind, sua, monkeypatch
     assert torch.allclose(inverse, torch.eye(size)) == (kind is None)
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("kind", [KFAC, EKFAC])
 def test_samples_an_ill_conditioned_gaussian(kind):
     problem = Problem()
@@ -95,7 +97,7 @@ def test_samples_an_ill_conditioned_gaussian(kind):
 def test_resumes_bit_for_bit(kind, stop, float32):
     def build(net, seed):
         preconditioner = kind and kind(net, sua=True, update_freq=2)
-        generator = torch.Generator().manual_seed(seed)
+        generator = seeded(seed)
         return SGLD(
             net.parameters(),
             1e-3,

@@ -12,6 +12,8 @@ from ekfac.linalg import products
 from ekfac.linalg.kronecker import Spectrum
 from ekfac.linalg.newton_schulz import orthogonalise
 
+pytestmark = pytest.mark.cpu
+
 
 def last_gradients(method, net, eps, batches, edit=lambda layer: None):
     with method(net, eps, update_freq=10) as preconditioner:

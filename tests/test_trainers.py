@@ -21,7 +21,7 @@ from ekfac.integrations.lightning import PreconditionerCallback as LightningCall
 from ekfac.integrations.transformers import PreconditionerCallback as TrainerCallback
 from ekfac.optim import AutoKFAC
 
-pytestmark = pytest.mark.usefixtures("float32")
+pytestmark = [pytest.mark.cpu, pytest.mark.usefixtures("float32")]
 
 OPTIONS = {"eps": 0.01, "update_freq": 4, "ra": True}
 BATCH, PARTS, STEPS, CLIP = 8, 2, 6, 0.3

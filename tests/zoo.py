@@ -1,9 +1,39 @@
-"""One or more instances of every registered type of layer, with the shape of an example."""
+"""Subclasses, and instances of every built-in type of layer with the shape of an example."""
 
 from functools import partial as make
 
 import torch
+import torch.nn.functional as F
 from torch import nn
+
+
+class Renamed(nn.Linear):
+    pass
+
+
+class Rewritten(nn.Linear):
+    def forward(self, features):
+        return features @ self.weight.T + self.bias
+
+
+class Standardised(nn.Linear):
+    def forward(self, x):
+        return F.linear(x, self.weight / self.weight.std(), self.bias)
+
+
+class WithActivation(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).tanh()
+
+
+class StandardisedConv(nn.Conv1d):
+    def _conv_forward(self, x, weight, bias):
+        return super()._conv_forward(x, weight - weight.mean(), bias)
+
+
+class Recurrent(nn.GRU):
+    def forward(self, x):
+        return super().forward(x)[0]
 
 
 def hugging_face_conv1d():

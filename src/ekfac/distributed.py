@@ -130,7 +130,7 @@ def split_like(full: Tensor, model: Any) -> Tensor:
 
 
 def managed_by_fsdp2(module: nn.Module) -> bool:
-    return bool(getattr(module, "_is_fsdp_managed_module", False))
+    return bool(vars(module).get("_is_fsdp_managed_module"))
 
 
 def reshard(net: nn.Module) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 
 from torch import Tensor, nn
 
@@ -162,8 +163,8 @@ class Ledger:
 
     def clear(self) -> None:
         """Lets go of every tensor, even if the user keeps the graph alive."""
-        for block in self._blocks():
-            for call in self.calls(block):
+        for entry in self.passes:
+            for call in chain.from_iterable(entry.calls.values()):
                 call.owner = call.x = call.gy = call.sampled = None
         self.passes, self._shards, self._backward = [], [], None
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from ekfac.capture.batch import Recording
 from ekfac.capture.ledger import Ledger, Pass
@@ -134,12 +135,14 @@ class Estimator:
 
     def _follow_model(self) -> list[Block]:
         """Fits the states to the model as it now is, and returns the blocks in use."""
+        in_use = []
         for block, state in self.states.items():
             if (form := _new_form(block, state)) is not None:
                 state.life.follow(*form)
-        in_use = [block for block in self.blocks if not block.objection]
+            if not (block.objection or is_lazy(block.weight)):
+                in_use.append(block)
         self.device = in_use[-1].weight.device if in_use else self.device
-        return [block for block in in_use if block.shape is not None]
+        return in_use
 
     def join(self) -> Team:
         """Finds the other ranks at the first step, since trainers make the group late."""
@@ -256,7 +259,8 @@ def _new_form(block: Block, state: BaseState) -> tuple[Shape, torch.device, torc
     """The layer's shape, device and precision, if the state has yet to follow them."""
     if (shape := block.shape) is None:
         return None
-    form = shape, block.weight.device, working_dtype(block.weight.dtype)
+    weight = block.weight
+    form = shape, weight.device, working_dtype(weight.dtype)
     # A layer that is left alone keeps its state as it is, since it may come back.
     stays = state.life.fits(*form) or (block.objection and state.life.shape is not None)
     return None if stays else form

@@ -59,10 +59,11 @@ def _rewrite_list(
     gathered: dict[Tensor, Tensor] = {}
     parts, matrices = [], []
     for block in blocks:
-        for parameter in (block.weight, block.bias):
+        own = block.weight, block.bias
+        for parameter in own:
             if parameter in tensors and parameter not in gathered:
                 gathered[parameter] = whole(tensors[parameter])
-        shape, weight, bias = block.shape, gathered[block.weight], gathered.get(block.bias)
+        shape, weight, bias = block.shape, gathered[own[0]], gathered.get(own[1])
         assert shape is not None
         parts.append((shape, weight, bias))
         matrices.append(shape.read(weight, bias, working_dtype(weight.dtype), symmetric))

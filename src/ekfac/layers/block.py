@@ -42,8 +42,9 @@ class Block:
     @property
     def objection(self) -> str | None:
         """Why the block is left alone at present, if it is."""
-        reason = self.disabled or self.refusal or self.layers[0].objection()
-        return reason or (None if self.weight.requires_grad else "the layer's weight is frozen")
+        layer = self.layers[0]
+        reason = self.disabled or self.refusal or layer.objection()
+        return reason or (None if layer.weight.requires_grad else "the layer's weight is frozen")
 
     def refuse(self, reason: str) -> None:
         """Gives the block up for good. The first reason stands."""
@@ -56,9 +57,7 @@ class Block:
         if weight is None or is_lazy(weight):
             return None
         key = (weight.shape, self.bias is not None)
-        if key not in self._shapes:
-            self._shapes[key] = self._measure(*key)
-        return self._shapes[key]
+        return self._shapes.get(key) or self._shapes.setdefault(key, self._measure(*key))
 
     def _measure(self, sizes: tuple[int, ...], bias: bool) -> Shape:
         layer = self.description

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -41,24 +42,24 @@ class Shape:
         sizes["kernel"] = tuple(sizes["kernel"])
         return cls(**sizes)
 
-    @property
+    @cached_property
     def taps(self) -> int:
         return math.prod(self.kernel)
 
-    @property
+    @cached_property
     def inputs(self) -> int:
         return self.channels * (1 if self.sua else self.taps) + self.bias
 
-    @property
+    @cached_property
     def matrix(self) -> tuple[int, ...]:
         """The shape of a gradient: (group, output, input), after a tap axis under SUA."""
         return (*([self.taps] if self.sua else []), self.groups, self.outputs, self.inputs)
 
-    @property
+    @cached_property
     def input_factor(self) -> tuple[int, ...]:
         return (self.groups, *[self.inputs] * (1 if self.diagonal_input else 2))
 
-    @property
+    @cached_property
     def output_factor(self) -> tuple[int, ...]:
         return (self.groups, *[self.outputs] * (1 if self.diagonal_output else 2))
 
@@ -103,7 +104,7 @@ class Shape:
             return product[..., :-1].sum() + product[self._centre, ..., -1].sum()
         return product.sum()
 
-    @property
+    @cached_property
     def _centre(self) -> int:
         index = 0
         for size in self.kernel:
