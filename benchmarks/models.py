@@ -84,9 +84,6 @@ def mlp():
     return nn.Sequential(*layers, nn.Linear(192, 10))
 
 
-# AutoKFAC's defaults were not tuned on the models below.
-
-
 def mobilenet():
     layers = [normed_conv(1, 24, 3, stride=2), nn.ReLU6()]
     for fan_in, fan_out, stride in [(24, 48, 1), (48, 96, 2), (96, 96, 1), (96, 192, 2)]:

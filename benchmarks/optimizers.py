@@ -1,27 +1,37 @@
 """The contestants of the time-to-loss benchmark.
 
-Each builder takes the net, the name of its likelihood and its settings, and returns the things
-to step, in order.
+Each builder takes the net, the workload's weight decay and its own settings, and returns the
+things to step, in order.
 """
 
+from collections.abc import Callable
+from typing import NamedTuple
 from unittest import mock
 
+import peers
 import torch
 from torch import nn
+from training import WARM_UP
 
 from ekfac import EKFAC, KFAC
 from ekfac.linalg.products import fastest_dtype
 from ekfac.optim import AutoKFAC
 
-WEIGHT_DECAY = 0.01  # AdamW's default, given to the baselines that have decoupled decay
+
+def trained(net):
+    return [parameter for parameter in net.parameters() if parameter.requires_grad]
 
 
-def sgd(net, likelihood, lr):
-    return [torch.optim.SGD(net.parameters(), lr, momentum=0.9)]
+def sgd(net, decay, lr):
+    return [torch.optim.SGD(trained(net), lr, momentum=0.9)]
 
 
-def adamw(net, likelihood, lr):
-    return [torch.optim.AdamW(net.parameters(), lr, weight_decay=WEIGHT_DECAY, fused=True)]
+def plain_sgd(net, decay, lr):
+    return [torch.optim.SGD(trained(net), lr)]
+
+
+def adamw(net, decay, lr):
+    return [torch.optim.AdamW(trained(net), lr, weight_decay=decay, fused=True)]
 
 
 class FlatMuon(torch.optim.Muon):
@@ -40,43 +50,70 @@ class FlatMuon(torch.optim.Muon):
             super().step()
 
 
-def muon(net, likelihood, lr):
+def muon(net, decay, lr):
     """Muon on the hidden weights and AdamW on the rest, as Muon's authors advise."""
-    hidden = [m.weight for m in net.modules() if isinstance(m, nn.Linear | nn.Conv2d)][:-1]
-    rest = [p for p in net.parameters() if p not in set(hidden)]
+    tables = {module.weight for module in net.modules() if isinstance(module, nn.Embedding)}
+    hidden = [p for p in trained(net) if p.ndim > 1 and p not in tables][:-1]
+    rest = [p for p in trained(net) if p not in set(hidden)]
     return [
-        FlatMuon(hidden, lr=lr, weight_decay=WEIGHT_DECAY, adjust_lr_fn="match_rms_adamw"),
-        torch.optim.AdamW(rest, lr, weight_decay=WEIGHT_DECAY, fused=True),
+        FlatMuon(hidden, lr=lr, weight_decay=decay, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(rest, lr, weight_decay=decay, fused=True),
     ]
 
 
-def soap(net, likelihood, lr):
+def soap(net, decay, lr):
+    peers.require("pytorch_optimizer")
     from pytorch_optimizer import SOAP
 
-    return [SOAP(net.parameters(), lr, weight_decay=WEIGHT_DECAY)]
+    return [SOAP(trained(net), lr, weight_decay=decay)]
 
 
-def kfac(net, likelihood, lr, eps):
+def kl_soap(net, decay, lr):
+    peers.require("heavyball")
+    import heavyball
+
+    heavyball.utils.compile_mode = None
+    return [heavyball.KLSOAP(trained(net), lr, weight_decay=decay)]
+
+
+def schedule_free(net, decay, lr):
+    peers.require("schedulefree")
+    from schedulefree import AdamWScheduleFree
+
+    optimizer = AdamWScheduleFree(trained(net), lr, weight_decay=decay, warmup_steps=WARM_UP)
+    optimizer.train()
+    return [optimizer]
+
+
+def kfac(net, decay, lr, eps):
     options = {"update_freq": 20, "stats_freq": 10, "alpha": 0.5, "pi": True}
-    return [KFAC(net, eps, max_fisher_norm=0.1 / lr, **options), *sgd(net, likelihood, lr)]
+    return [KFAC(net, eps, max_fisher_norm=0.1 / lr, **options), *sgd(net, decay, lr)]
 
 
-def ekfac(net, likelihood, lr, eps):
+def ekfac(net, decay, lr, eps):
     options = {"update_freq": 20, "ra": True}
-    return [EKFAC(net, eps, max_fisher_norm=0.1 / lr, **options), *sgd(net, likelihood, lr)]
+    return [EKFAC(net, eps, max_fisher_norm=0.1 / lr, **options), *sgd(net, decay, lr)]
 
 
-def autokfac(net, likelihood):
-    return [AutoKFAC(net, likelihood=likelihood)]
+def autokfac(net, decay):
+    return [AutoKFAC(net)]
 
 
-# Each builder, with the point where the search for its settings starts.
+class Contestant(NamedTuple):
+    build: Callable
+    start: dict  # where the search for its settings begins
+    scheduled: bool = True  # otherwise one run gives every budget
+
+
 OPTIMIZERS = {
-    "AdamW": (adamw, {"lr": 0.004}),
-    "SGD": (sgd, {"lr": 0.1}),
-    "Muon": (muon, {"lr": 0.008}),
-    "SOAP": (soap, {"lr": 0.008}),
-    "KFAC": (kfac, {"lr": 0.04, "eps": 0.01}),
-    "EKFAC": (ekfac, {"lr": 0.04, "eps": 0.01}),
-    "AutoKFAC": (autokfac, {}),
+    "AdamW": Contestant(adamw, {"lr": 0.004}),
+    "SGD": Contestant(sgd, {"lr": 0.1}),
+    "plain-SGD": Contestant(plain_sgd, {"lr": 20}),
+    "Schedule-Free": Contestant(schedule_free, {"lr": 0.008}, scheduled=False),
+    "Muon": Contestant(muon, {"lr": 0.008}),
+    "SOAP": Contestant(soap, {"lr": 0.008}),
+    "KL-SOAP": Contestant(kl_soap, {"lr": 0.008}),
+    "KFAC": Contestant(kfac, {"lr": 0.04, "eps": 0.01}),
+    "EKFAC": Contestant(ekfac, {"lr": 0.04, "eps": 0.01}),
+    "AutoKFAC": Contestant(autokfac, {}, scheduled=False),
 }

@@ -1,8 +1,8 @@
 """How soon each optimiser reaches the held-out loss that tuned AdamW ends with.
 
-Rates and budgets are read from settings.json. Each optimiser runs on three seeds, and if the
-median loss misses the target its budget grows until it does not. --tune searches for the
-settings again first, on one seed, which takes hours.
+Rates and budgets are read from settings.json. An optimiser that has no entry there, or any with
+--tune, is first tuned on one seed, which takes hours. A scheduled optimiser's budget then grows
+until the median of the seeds reaches the target. One with no schedule runs until it does.
 
 Results gather in --out, so workloads and optimisers can be run one at a time.
 """
@@ -10,113 +10,106 @@ Results gather in --out, so workloads and optimisers can be run one at a time.
 import json
 import statistics
 from dataclasses import asdict
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import timing
 import torch
-from matplotlib.figure import Figure
 from optimizers import OPTIMIZERS
 from search import ladder, smallest_budget, tune
-from training import train
-from workloads import MAIN, WORKLOADS
+from training import Training
+from workloads import WORKLOADS
 
 SETTINGS = Path(__file__).with_name("settings.json")
-CURVE_POINTS = 8
 
 
 def read(path):
     return json.loads(path.read_text()) if path.exists() else {}
 
 
-def search(workload, data, name, known):
-    """The best settings at the budget last found, and the smallest budget for them."""
-    build, start = OPTIMIZERS[name]
-
-    @cache
-    def loss(budget, **settings):
-        result = train(workload, data, build, settings, budget, seed=0).loss
-        print(f"  {name} {settings}, {budget} steps: {result:.4f}", flush=True)
-        return result
-
-    previous = known.get(name, {"settings": start, "budget": workload.budget})
-    settings = tune(lambda trial: loss(previous["budget"], **trial), previous["settings"])
-    if name == "AdamW":
-        return {
-            "settings": settings,
-            "budget": workload.budget,
-            "loss": loss(workload.budget, **settings),
-        }
-    budget = smallest_budget(
-        lambda steps: loss(steps, **settings) <= known["AdamW"]["loss"],
-        ladder(workload.budget),
-        previous["budget"],
+def store(path, key, name, entry):
+    """Reads the file again first, since another process may be counting steps too."""
+    content = read(path)
+    content.setdefault(key, {})[name] = entry
+    lines = (
+        f' "{title}": {{\n'
+        + ",\n".join(f'  "{name}": {json.dumps(item)}' for name, item in entries.items())
+        + "\n }"
+        for title, entries in content.items()
     )
-    return {"settings": settings, "budget": budget or workload.budget}
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
-def measure(workload, data, name, found, target, seeds):
-    for budget in (steps for steps in ladder(workload.budget) if steps >= found["budget"]):
-        runs = []
-        for seed in range(seeds):
-            points = CURVE_POINTS if seed == 0 else 1
-            runs.append(
-                train(workload, data, OPTIMIZERS[name][0], found["settings"], budget, seed, points)
+class Race:
+    """One optimiser on one workload. The target is None for AdamW, which sets it."""
+
+    def __init__(self, workload, data, name, target):
+        self.workload, self.data, self.name, self.target = workload, data, name, target
+        self.contestant, self.budgets = OPTIMIZERS[name], ladder(workload.budget)
+        self.run = cache(self.run)
+
+    def run(self, budget, seed, **settings):
+        """With no budget, it stops at the target."""
+        build = partial(self.contestant.build, **settings)
+        horizon = budget if self.contestant.scheduled else None
+        training = Training(self.workload, self.data, build, seed, horizon)
+        if budget is None:
+            run = training.first_to_reach(self.target, self.budgets)
+        else:
+            run = training.advance(budget).result()
+        print(f"  {self.name} {settings}, seed {seed}: {run}", flush=True)
+        return run
+
+    def search(self, start):
+        """The best settings at the budget last found, and the smallest budget for them."""
+        budget = start["budget"] if self.target else self.workload.budget
+        settings = tune(lambda trial: self.run(budget, 0, **trial).loss, start["settings"])
+        if self.target and self.contestant.scheduled:
+            budget = smallest_budget(
+                lambda steps: self.run(steps, 0, **settings).loss <= self.target,
+                self.budgets,
+                min(self.budgets, key=lambda steps: abs(steps - budget)),
             )
-            outcome = f"{runs[-1].loss:.4f} in {runs[-1].seconds:.1f} s"
-            print(f"  {name}, {budget} steps, seed {seed}: {outcome}", flush=True)
-            misses = 0 if target is None else sum(run.loss > target for run in runs)
-            if misses > seeds // 2 and budget < workload.budget:
+        return {"settings": settings, "budget": budget or self.workload.budget}
+
+    def measure(self, found, seeds):
+        budgets = [steps for steps in self.budgets if steps >= found["budget"]]
+        for budget in budgets if self.contestant.scheduled else [None]:
+            runs = [self.run(budget, seed, **found["settings"]) for seed in range(seeds)]
+            if not self.target or statistics.median(run.loss for run in runs) <= self.target:
                 break
-        if misses <= seeds // 2:
-            break
-    return {"settings": found["settings"], "budget": budget, "runs": list(map(asdict, runs))}
+        return {"settings": found["settings"], "runs": list(map(asdict, runs))}
 
 
 def median(result, field):
-    values = [run[field] for run in result["runs"] if run[field] is not None]
-    return statistics.median(values) if values else None
+    return statistics.median(run[field] for run in result["runs"])
 
 
 def table(results):
-    target, baseline = (median(results["AdamW"], field) for field in ("loss", "seconds"))
-    rows = []
+    adamw, rows = results["AdamW"], []
     for name in filter(results.get, OPTIMIZERS):
         result = results[name]
-        loss, accuracy, seconds = (median(result, f) for f in ("loss", "accuracy", "seconds"))
+        steps, loss, seconds = (median(result, field) for field in ("steps", "loss", "seconds"))
+        gains = [f"{median(adamw, f) / median(result, f):.2f}×" for f in ("steps", "seconds")]
+        settings = ", ".join(f"{key} {value}" for key, value in result["settings"].items())
         rows.append(
             [
                 name,
-                ", ".join(f"{key} {value}" for key, value in result["settings"].items())
-                or "defaults",
-                result["budget"],
+                settings or "defaults",
+                len(result["runs"]),
+                steps,
                 f"{loss:.4g}",
-                "" if accuracy is None else f"{accuracy:.1%}",
                 f"{seconds:.1f}",
-                f"{baseline / seconds:.2f}×" if loss <= target else "not reached",
             ]
+            + (gains if loss <= median(adamw, "loss") else ["not reached", ""])
         )
-    return timing.table(["", "Settings", "Steps", "Loss", "Accuracy", "Seconds", "Sooner"], rows)
-
-
-def plot(results, title, path):
-    figure = Figure(figsize=(6, 3.6), layout="constrained")
-    panel = figure.subplots()
-    for index, name in enumerate(OPTIMIZERS):
-        if name in results and (curve := results[name]["runs"][0]["curve"]):
-            panel.plot(*zip(*curve, strict=True), ".-", label=name, color=f"C{index}")
-    target = median(results["AdamW"], "loss")
-    panel.axhline(target, color="grey", linestyle=":")
-    panel.set(
-        xlabel="Seconds", ylabel="Held-out loss", title=title, ylim=(0.9 * target, 1.9 * target)
-    )
-    panel.legend()
-    figure.savefig(path, dpi=100)
+    header = ["", "Settings", "Seeds", "Steps", "Loss", "Seconds", "Fewer steps", "Sooner"]
+    return timing.table(header, rows)
 
 
 def main():
     parser = timing.parser(__doc__)
-    parser.add_argument("--workload", nargs="+", choices=WORKLOADS, default=list(MAIN))
+    parser.add_argument("--workload", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument(
         "--optimizer", nargs="+", choices=OPTIMIZERS, help="default: all with settings"
     )
@@ -129,24 +122,24 @@ def main():
     timing.prepare(arguments.threads)
     # The first optimiser of a process imports much of torch, which is no one's training time.
     torch.optim.SGD([torch.zeros(1)]).step()
-    settings = read(SETTINGS)
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    path = arguments.out / "time_to_loss.json"
     for title in arguments.workload:
-        workload, known = WORKLOADS[title], settings.setdefault(title, {})
+        workload, known = WORKLOADS[title], read(SETTINGS).get(title, {})
         data = workload.load(arguments.data, arguments.device)
-        arguments.out.mkdir(parents=True, exist_ok=True)
-        results = read(path := arguments.out / f"{title}.json")
-        wanted = {*(arguments.optimizer or known), *({"AdamW"} - set(results))}
+        wanted = set(arguments.optimizer or [*known, "AutoKFAC"])
+        wanted |= {"AdamW"} - set(read(path).get(title, ()))
         print(f"\n### {title}\n")
         for name in filter(wanted.__contains__, OPTIMIZERS):
-            if arguments.tune or name not in known:
-                known[name] = search(workload, data, name, known)
-                SETTINGS.write_text(json.dumps(settings, indent=1) + "\n")
-            target = None if name == "AdamW" else median(results["AdamW"], "loss")
-            results[name] = measure(workload, data, name, known[name], target, arguments.seeds)
-            path.write_text(json.dumps(results))
-        path.with_suffix(".md").write_text(table(results) + "\n")
-        plot(results, title, path.with_suffix(".png"))
-        print(f"\n{table(results)}")
+            target = None if name == "AdamW" else median(read(path)[title]["AdamW"], "loss")
+            race = Race(workload, data, name, target)
+            found = known.get(
+                name, {"settings": race.contestant.start, "budget": workload.budget // 2}
+            )
+            if found["settings"] and (arguments.tune or name not in known):
+                store(SETTINGS, title, name, found := race.search(found))
+            store(path, title, name, race.measure(found, arguments.seeds))
+        print(f"\n{table(read(path)[title])}")
 
 
 if __name__ == "__main__":

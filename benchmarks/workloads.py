@@ -2,45 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 
 import models
-import numpy as np
+import other_models as other
+import readers
 import torch
 import torch.nn.functional as F
-
-POSITIONS = 64
-SOURCES = {
-    "mnist.npz": "MNIST, as uint8 arrays train_x, train_y, test_x and test_y",
-    "fashion_mnist.npz": "Fashion-MNIST, as uint8 arrays train_x, train_y, test_x and test_y",
-    "tinyshakespeare.txt": "data/tinyshakespeare/input.txt of karpathy/char-rnn",
-}
-
-
-def read_pixels(path):
-    arrays = np.load(path)
-    pixels = [torch.tensor(arrays[key]).reshape(-1, 784) / 255 for key in ("train_x", "test_x")]
-    return [(part, part) for part in pixels]
-
-
-def read_labelled(path):
-    arrays = np.load(path)
-    mean, deviation = float(arrays["train_x"].mean()), float(arrays["train_x"].std())
-    return [
-        (
-            (torch.tensor(arrays[f"{part}_x"]).reshape(-1, 1, 28, 28) - mean) / deviation,
-            torch.tensor(arrays[f"{part}_y"]).long(),
-        )
-        for part in ("train", "test")
-    ]
-
-
-def read_text(path):
-    codes = torch.tensor(list(path.read_bytes())).unique(return_inverse=True)[1]
-    cut = len(codes) * 9 // 10
-    train = codes[:cut].unfold(0, POSITIONS + 1, 1)
-    held_out = codes[cut:].unfold(0, POSITIONS + 1, POSITIONS)
-    return [(windows[:, :-1], windows[:, 1:]) for windows in (train, held_out)]
+from torch import nn
 
 
 def pixel_loss(logits, pixels):
@@ -56,38 +25,76 @@ class Workload:
     model: Callable
     batch: int
     budget: int
-    file: str = "fashion_mnist.npz"
-    read: Callable = read_labelled
-    loss: Callable = class_loss
-    likelihood: str = "categorical"
+    read: Callable = readers.clothes
+    loss: Callable = class_loss  # of the net's output and the targets
+    own_loss: Callable | None = None  # of the net, inputs and targets, where that will not do
+    score: Callable | None = None  # the same, where the held-out measure is not the loss
+    clip: float | None = None  # the script's own clipping, which every optimiser gets
+    weight_decay: float = 0.01  # for the baselines that have decoupled decay
 
-    def load(self, directory, device):
+    def load(self, folder, device):
         """Returns the training pair and the held-out pair of (inputs, targets)."""
-        if directory is None or not (path := Path(directory, self.file)).exists():
-            raise SystemExit(f"Pass --data DIR, where DIR/{self.file} is {SOURCES[self.file]}.")
-        return [(x.to(device), y.to(device)) for x, y in self.read(path)]
+        return [(x.to(device), y.to(device)) for x, y in self.read(folder)]
+
+    def objective(self, net, x, y):
+        return self.loss(net(x), y) if self.own_loss is None else self.own_loss(net, x, y)
 
     def random_batch(self, device, scale=1):
+        """For the main workloads, whose step cost is measured without data."""
         size = self.batch * scale
-        if self.read is read_pixels:
+        if self.read is readers.pixels:
             return (torch.rand(size, 784, device=device),) * 2
-        if self.read is read_text:
-            return tuple(torch.randint(65, (2, size, POSITIONS), device=device))
+        if self.read is readers.characters:
+            return tuple(torch.randint(65, (2, size, readers.POSITIONS), device=device))
         images = torch.randn(size, 1, 28, 28, device=device)
         return images, torch.randint(10, (size,), device=device)
 
 
+def tabular(standardised):
+    model = partial(other.perceptron, [8, 128, 128, 1], nn.ReLU)
+    read = partial(readers.table, standardised=standardised)
+    return Workload(model, 256, 1000, read, F.mse_loss)
+
+
 MAIN = {
-    "autoencoder": Workload(
-        models.autoencoder, 500, 1500, "mnist.npz", read_pixels, pixel_loss, "bernoulli"
-    ),
+    "autoencoder": Workload(models.autoencoder, 500, 1500, readers.pixels, pixel_loss),
     "resnet": Workload(models.resnet, 128, 550),
-    "gpt": Workload(models.GPT, 32, 700, "tinyshakespeare.txt", read_text),
+    "gpt": Workload(models.GPT, 32, 700, readers.characters),
 }
-OTHERS = {
+TUNED_ON = MAIN | {
     "mlp": Workload(models.mlp, 256, 1500),
     "mobilenet": Workload(models.mobilenet, 128, 600),
-    "vit": Workload(models.VisionTransformer, 128, 700),
-    "gated": Workload(models.gated_convnet, 32, 600, "tinyshakespeare.txt", read_text),
+    "long": Workload(
+        partial(models.GPT, width=64, depth=2), 8, 5000, readers.characters, weight_decay=0.1
+    ),
+    "finetune": Workload(partial(other.PooledEncoder, 3), 32, 300, readers.banking_tokens),
+    "vae": Workload(
+        other.vae, 128, 1500, readers.pixels, own_loss=other.negative_elbo, weight_decay=0
+    ),
+    "lstm": Workload(other.WordLSTM, 20, 1000, readers.words, clip=0.25),
+    "pinn": Workload(
+        partial(other.perceptron, [2, 32, 32, 32, 1], nn.Tanh),
+        1,
+        2000,
+        readers.poisson,
+        own_loss=other.poisson_residual,
+        score=other.relative_error,
+        weight_decay=0,
+    ),
+    "tabular": tabular(standardised=True),
+    "tabular-raw": tabular(standardised=False),
+    "deep": Workload(other.deep_perceptron, 128, 1500),
 }
-WORKLOADS = MAIN | OTHERS
+# No choice in AutoKFAC may rest on a run of these.
+SET_ASIDE = {
+    "vit": Workload(models.VisionTransformer, 128, 700),
+    "gated": Workload(models.gated_convnet, 32, 600, readers.characters),
+    "lora": Workload(partial(other.PooledEncoder, adapters=True), 32, 300, readers.banking_tokens),
+    "experts": Workload(other.expert_gpt, 16, 800, readers.characters),
+    "denoiser": Workload(
+        other.Denoiser, 64, 800, readers.small_clothes, own_loss=other.denoising_loss
+    ),
+    "intents": Workload(other.IntentGRU, 64, 600, readers.banking_words),
+    "siren": Workload(other.siren, 1024, 1000, readers.montage, F.mse_loss, weight_decay=0),
+}
+WORKLOADS = TUNED_ON | SET_ASIDE

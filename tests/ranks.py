@@ -38,6 +38,7 @@ MODES = METHODS | {
     "ekfac-norms-diagonal": partial(EKFAC, eps=EPS, include=nn.LayerNorm, max_factor_dim=4),
     "ekfac-likelihood": partial(EKFAC, eps=EPS, likelihood=lambda y: len(y) * loss_of(y)),
     "auto": AutoKFAC,
+    "auto-bare": lambda net, **options: AutoKFAC(net.parameters(), **options),
 }
 
 
@@ -164,6 +165,28 @@ def validation_leaves_the_root_gathered(mode, folder):
         validate()
         finish_step(model, stepper)
     close(weights(model), run_alone(*alone, batches))
+
+
+def averaged_weights(wrap, dtype, folder):
+    """The means equal one process's. Evaluating, and saving meanwhile, change nothing."""
+    net, batches = Net().to(dtype), [x.to(dtype) for x in data(EXAMPLES, 2, 5, steps=12)]
+    model, stepper, twin, alone = setup("auto", WRAPS[wrap], net)
+    before = run_together(model, stepper, batches)
+    state = stepper.state_dict()
+    with torch.no_grad():
+        model(batches[0])
+    stepper.eval()
+    assert not torch.equal(weights(model), before)
+    if dtype == torch.float64:
+        run_alone(twin, alone, batches)
+        alone.eval()
+        with torch.no_grad():
+            close(model(batches[0]), twin(batches[0]))
+        close(stepper.stats(), alone.stats())
+    stepper.load_state_dict(stepper.state_dict())
+    stepper.train()
+    close(weights(model), before, 0)
+    assert_same_state(stepper.state_dict(), state)
 
 
 def summed_loss(folder):
@@ -327,6 +350,7 @@ SCENARIOS = (
     named(equals_one_process, MODES, WRAPS, (1, 2))
     | named(discarded_passes_and_late_sharding)
     | named(validation_leaves_the_root_gathered, ("kfac", "auto"))
+    | named(averaged_weights, WRAPS, (torch.float64, torch.bfloat16))
     | named(summed_loss)
     | named(a_layer_on_one_rank, ("kfac", "ekfac", "auto"))
     | named(a_nan_on_one_rank, ("ekfac-ra", "auto"), WRAPS)

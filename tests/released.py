@@ -1,7 +1,8 @@
 """Programs that were run with a released version, and whose results are in `fixtures/`.
 
-Run this file with a release to record it: `python tests/released.py 2` writes the fixtures of
-format version 2. The pickles name this module's classes, so those keep their names.
+`python tests/released.py 3` records the fixtures of format version 3. With names of cases after
+the version, it records only those objects. The pickles name this module's classes, so those keep
+their names.
 """
 
 import inspect
@@ -116,6 +117,8 @@ CASES = {
     "BaseKFAC-extended": (mixed, lambda net: BaseKFAC(net, state_type=CountingState)),
     "AutoKFAC": (small, lambda net: AutoKFAC(net, weight_decay=0.1)),
     "AutoKFAC-groups": (small, lambda net: AutoKFAC(net, 0.02, params=net[1][2:].parameters())),
+    "AutoKFAC-everything": (Everything, AutoKFAC),
+    "AutoKFAC-bare": (mixed, lambda net: AutoKFAC(net.named_parameters())),
     "SGLD-plain": (small, sampler),
     "SGLD": (small, lambda net: sampler(net, EKFAC(net, update_freq=10, ra=True))),
     "SGLD-frozen": (small, lambda net: sampler(net, KFAC(net, 0.01), burn_in=2, temperature=0)),
@@ -177,21 +180,25 @@ def trained(make, build):
     return net, stepper
 
 
-def record_objects():
+def record_cases(names):
     torch.set_default_dtype(torch.float64)
     torch.manual_seed(0)
     ekfac.register_layer(Mixer, MixerLayer)
-    batches = torch.randn(2, 8, 2, 4, 4)
-    saved = {"batches": batches}
-    for name, case in CASES.items():
-        net, stepper = trained(*case)
+    saved = {"batches": torch.randn(2, 8, 2, 4, 4)}
+    for name in names:
+        net, stepper = trained(*CASES[name])
         saved[name] = {
             "net": {key: tensor.clone() for key, tensor in net.state_dict().items()},
             "state": stepper.state_dict(),
             "pickle": pickled((net, stepper)),
-            "next": [step(net, stepper, x) for x in batches],
+            "next": [step(net, stepper, x) for x in saved["batches"]],
         }
+    return saved
 
+
+def record_objects():
+    saved = record_cases(CASES)
+    batches = saved["batches"]
     net, preconditioner = trained(*CASES["KFAC"])
     curvature = preconditioner.curvature()
     v = {name: torch.randn(shape) for name, shape in curvature.shapes.items()}
@@ -210,19 +217,21 @@ def record_objects():
     return saved
 
 
-def record(version):
+def record(version, names):
+    with (FIXTURES / f"objects-{version}.pt").open("xb") as file:
+        torch.save(record_cases(names) if names else record_objects(), file)
+    if names:
+        return
     pages = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
     manual = {page.name: code for page in pages if (code := python_snippets(page))}
     for name, content in [("manual", manual), ("signatures", signatures())]:
         lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in content.items())
         with (FIXTURES / f"{name}-{version}.json").open("x") as file:
             file.write("{\n" + ",\n".join(lines) + "\n}\n")
-    with (FIXTURES / f"objects-{version}.pt").open("xb") as file:
-        torch.save(record_objects(), file)
 
 
 if __name__ == "__main__":
     # By its own name, so that the pickles do not name __main__.
     import released
 
-    released.record(int(sys.argv[1]))
+    released.record(int(sys.argv[1]), sys.argv[2:])

@@ -30,7 +30,7 @@ class AutoStep:
         if all(torch.equal(parameter, old) for parameter, old in before.items()):
             return  # the step was skipped
         for parameter, old in before.items():
-            parameter.grad.copy_(100 * (old - parameter.detach()))
+            parameter.grad.copy_(10 * (old - parameter.detach()))
             parameter.detach().copy_(old)
 
     def __getattr__(self, name):
@@ -167,3 +167,12 @@ def break_linalg(monkeypatch, how, when=lambda matrix: True):
 
     monkeypatch.setattr(torch.linalg, "eigh", failing)
     monkeypatch.setattr(torch.linalg, "cholesky_ex", lambda m, upper: (m, torch.ones(len(m))))
+
+
+def run(net, optimizer, batches, loop=backward):
+    """The weights after an optimiser has taken a step on each batch."""
+    for x in batches:
+        optimizer.zero_grad()
+        loop(net, x)
+        optimizer.step()
+    return weights(net)

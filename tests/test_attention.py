@@ -50,6 +50,9 @@ def test_equals_four_linear_layers(method, batch_first, case):
     attention = nn.MultiheadAttention(
         4, 2, bias=case != "no-bias", kdim=widths[1], vdim=widths[2], batch_first=batch_first
     )
+    if method is AutoStep:  # which sizes the steps of unusually large weights by the parameter
+        for parameter in attention.parameters():
+            parameter.detach().mul_(0.45)
     twin = FourLinears(attention)
     preconditioners = method(attention), method(twin)
     for _ in range(4):
@@ -92,7 +95,7 @@ def test_transformer_layers_know_their_layout(method):
     for axis in (0, 1):
         net = transformer(batch_first=axis == 0)
         preconditioner = method(net, include=nn.LayerNorm)
-        assert all("norm" in name for name in preconditioner.summary().skipped)
+        assert all("norm" in name or "bias" in name for name in preconditioner.summary().skipped)
         assert method is AutoStep or not preconditioner.summary().skipped
 
         def run(net, x, axis=axis):

@@ -20,104 +20,112 @@ from support import (
     hooks_on,
     loss_of,
     mlp,
+    run,
     through_a_file,
     weights,
 )
 from torch import nn
-from zoo import MAPS, Recurrent, Standardised, inputs_for
+from torch.nn.utils import parametrizations
+from zoo import MAPS, Recurrent, inputs_for
 
 from ekfac.linalg.noise import fixed_noise
 from ekfac.optim import AutoKFAC
 
 
-def run(net, optimizer, batches, loop=backward):
-    for x in batches:
-        optimizer.zero_grad()
-        loop(net, x)
-        optimizer.step()
-    return weights(net)
-
-
 def with_a_wide_layer():
-    return nn.Sequential(nn.GroupNorm(1, 2), convnet(), nn.Linear(3, 260), nn.Linear(260, 3))
+    return nn.Sequential(nn.GroupNorm(1, 2), convnet(), nn.Linear(3, 310), nn.Linear(310, 3))
 
 
-def matrix_of(layer):
-    return as_matrices(layer, layer.weight, layer.bias).detach()[0]
+def power(factor, exponent, damping):
+    values, vectors = torch.linalg.eigh(factor)
+    return vectors * (values + damping) ** exponent @ vectors.T
 
 
-def whitened(rotated, table):
-    scale = (table / table.mean() + 1e-4) ** -0.25
-    left, values, right = torch.linalg.svd(scale * rotated, full_matrices=False)
+def expected_update(momentum, G, A, damping=1e-4):
+    """The formula by singular values, at a root mean square of 1."""
+    before, after = power(G, -0.25, damping), power(A, -0.25, damping)
+    left, values, right = torch.linalg.svd(before @ momentum @ after, full_matrices=False)
     values = values / values.norm(4)
     for _ in range(2):
         values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
-    return scale * (left * values @ right)
+    update = before @ (left * values @ right) @ after
+    return update / update.square().mean().sqrt()
 
 
-def test_follows_its_formula():
-    layer = nn.Linear(4, 3)
-    optimizer = AutoKFAC(layer, 0.03, momentum=0.7)
-    momentum, table, factors = 0, 0, None
-    for step, (x, g) in enumerate(zip(data(9, 4), data(9, 3, seed=2), strict=True), start=1):
-        (rows,) = rows_of(nn.Linear(4, 3), x, g)
-        if step < 4:
-            new = [moment(rows.g), moment(rows.a)]
-            new = [f / f.diag().mean() + torch.linspace(0, 1e-4, len(f)).diag() for f in new]
-            factors = [0.4 * f + 0.6 * old for f, old in zip(new, factors or new, strict=True)]
-        Qg, Qa = (torch.linalg.eigh(factor)[1] for factor in factors)
-        gradient = rows.examples.mean(0)
-        momentum = 0.7 * momentum + 0.3 * gradient
-        rotated = Qg.T @ (0.3 * gradient + 0.7 * momentum) @ Qa
-        table += (rotated**2 - table) / step
-        update = Qg @ whitened(rotated, table) @ Qa.T
-        expected = matrix_of(layer) - 0.01 * update / update.square().mean().sqrt()
-        run(layer, optimizer, [x], lambda net, x, g=g: net(x).backward(g / 9))
-        close(matrix_of(layer), expected)
+def normalised(factor):
+    return factor / factor.diag().mean()
 
 
-def frame(factor, guess, iterations):
-    """Dense: the projector off the 32 leading directions, and then those directions."""
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("source", ["activations", "gradients"])
+@pytest.mark.parametrize("name", [name for name in MAPS if "embedding" not in name])
+def test_follows_its_formula(name, source):
+    make, shape = MAPS[name]
+    layer = make()
+    if getattr(layer, "bias", None) is not None:
+        layer.bias.requires_grad_(False)
+    plain, optimizer = copy.deepcopy(layer), AutoKFAC(layer, 0.03, momentum=0.7)
+    momenta, factors, damping = {}, {}, 1e-4 if source == "activations" else 1e-2
+    for step in range(4):  # the last is no refresh
+        x = inputs_for(layer, shape)
+        g, expected = (
+            torch.randn(plain(x).shape),
+            as_matrices(layer, layer.weight, None).detach().clone(),
+        )
+        for group, rows in enumerate(rows_of(plain, x, g)):
+            W = rows.examples.mean(0)
+            new = (
+                (moment(rows.g), moment(rows.a)) if source == "activations" else (W @ W.T, W.T @ W)
+            )
+            new = list(map(normalised, new))
+            if step < 3:
+                pairs = zip(new, factors.get(group, new), strict=True)
+                factors[group] = [0.4 * factor + 0.6 * old for factor, old in pairs]
+            momenta[group] = 0.7 * momenta.get(group, 0) + 0.3 * W
+            ahead = 0.3 * W + 0.7 * momenta[group]
+            rest = min(1, 4 * W.norm() / ahead.norm())
+            expected[group] -= 0.01 * rest * expected_update(ahead, *factors[group], damping)
+        call = layer if source == "activations" else layer.forward  # which no hook sees
+        run(layer, optimizer, [x], lambda net, x, g=g, call=call: call(x).backward(g / len(x)))
+        close(as_matrices(layer, layer.weight, None), expected)
+
+
+def with_leading_directions(factor, guess, iterations):
+    """The 32 leading vectors, and the dense factor whose other eigenvalues are all alike."""
     span = torch.linalg.qr(torch.linalg.matrix_power(factor, iterations) @ guess).Q
-    values, turn = torch.linalg.eigh(span.T @ factor @ span)
-    vectors = span @ turn
-    return values, vectors, torch.cat([torch.eye(len(factor)) - vectors @ vectors.T, vectors], 1)
+    inside = span @ span.T
+    kept, width = inside @ factor @ inside, len(factor)
+    return span, kept + (width - kept.trace()) / (width - 32) * (torch.eye(width) - inside)
 
 
 def test_wide_sides_keep_their_leading_directions():
-    layer = nn.Linear(260, 270, bias=False)
-    optimizer, table = AutoKFAC(layer, 0.03, momentum=0), 0
-    olds = [None, None]
-    for step in (1, 2, 3):
-        x, g = torch.randn(90, 260), torch.randn(90, 270)
-        frames = []
+    layer = nn.Linear(310, 320, bias=False)
+    optimizer, sides = AutoKFAC(layer, 0.03, momentum=0), [None, None]
+    for _ in range(3):
+        x, g = torch.randn(90, 310), torch.randn(90, 320)
         for side, rows in enumerate((g, x)):
-            factor = moment(rows[:, None])
-            factor = factor / factor.diag().mean() + torch.linspace(0, 1e-4, len(factor)).diag()
-            if step == 1:
-                *olds[side], dense = frame(factor, fixed_noise(1, len(factor), 32)[0], 4)
+            factor = normalised(moment(rows[:, None]))
+            ties = torch.linspace(0, 1e-4, len(factor)).diag()
+            if sides[side] is None:
+                guess = fixed_noise(1, len(factor), 32)[0].to(factor)
+                sides[side] = with_leading_directions(factor + ties, guess, 4)
             else:
-                values, vectors = olds[side]
-                factor = 0.4 * factor + 0.6 * (vectors * values) @ vectors.T
-                *olds[side], dense = frame(factor, vectors, 2)
-            frames.append(dense)
-        rotated = frames[0].T @ g.T @ x @ frames[1]
-        table += (rotated**2 - table) / step
-        update = frames[0] @ whitened(rotated, table) @ frames[1].T
-        size = 0.01 * math.sqrt(256 / 260)
-        expected = matrix_of(layer) - size * update / update.square().mean().sqrt()
+                guess, old = sides[side]
+                sides[side] = with_leading_directions(0.4 * factor + 0.6 * old + ties, guess, 2)
+        update = expected_update(g.T @ x, sides[0][1], sides[1][1])
+        expected = layer.weight.detach() - 0.01 * math.sqrt(256 / 310) * update
         run(layer, optimizer, [x], lambda net, x, g=g: net(x).backward(g))
-        close(matrix_of(layer), expected)
+        close(layer.weight, expected)
 
 
 @pytest.mark.parametrize(
     ("make", "sizes"),
     [
         (partial(nn.Linear, 6, 6), (6,)),
-        (partial(nn.Linear, 260, 260), (260,)),
+        (partial(nn.Linear, 310, 310), (310,)),
         (partial(nn.Conv2d, 3, 3, 3, padding=1), (3, 4, 4)),
         (partial(nn.Conv1d, 4, 4, 3, padding=1, groups=2), (4, 5)),
-        (partial(nn.Conv1d, 260, 260, 1, bias=False), (260, 3)),
+        (partial(nn.Conv1d, 310, 310, 1, bias=False), (310, 3)),
         (partial(nn.TransformerEncoderLayer, 4, 2, 4, 0.0, batch_first=True), (3, 4)),
     ],
 )
@@ -147,34 +155,45 @@ def test_fits_every_type_of_layer(name):
 @pytest.mark.parametrize("loop", LOOPS)
 def test_loops_with_singular_factors(loop):
     # The hidden layers are wider than the batch, so the factors are singular.
-    layers = nn.Linear(5, 20), nn.Tanh(), nn.Linear(20, 260), nn.Tanh(), nn.Linear(260, 3)
+    layers = nn.Linear(5, 20), nn.Tanh(), nn.Linear(20, 310), nn.Tanh(), nn.Linear(310, 3)
     net = nn.Sequential(*layers)
     twin, batches = copy.deepcopy(net), data(16, 5, steps=6)
     close(run(net, AutoKFAC(net), batches, LOOPS[loop]), run(twin, AutoKFAC(twin), batches))
 
 
-@pytest.mark.parametrize(("fan_in", "size"), [(100, 0.01), (1024, 0.005), (1600, 0.004)])
+@pytest.mark.parametrize(("fan_in", "size"), [(100, 0.01), (1024, 0.005), (6400, 0.002)])
 def test_wide_layers_take_smaller_steps_and_lopsided_ones_no_basis(fan_in, size, float32):
     layer = nn.Linear(fan_in, 3, bias=False)
     optimizer, start = AutoKFAC(layer, 0.03, matmul_dtype=torch.float32), weights(layer)
     close((run(layer, optimizer, data(8, fan_in, steps=1)) - start).std().item(), size, 1e-4)
-    assert len(optimizer.summary().layers["Linear"].input_factor) == (2 if fan_in > 1280 else 3)
+    assert len(optimizer.summary().layers["Linear"].input_factor) == (2 if fan_in > 4608 else 3)
 
 
 @pytest.mark.parametrize(
-    ("after", "size"), [(nn.ReLU, 0.01), (nn.Sigmoid, 0.03), (partial(nn.RMSNorm, 3), 0.03)]
+    ("after", "size"),
+    [
+        (nn.ReLU, 0.01),
+        (nn.Sigmoid, 0.03),
+        (partial(nn.RMSNorm, 3), 0.03),
+        (partial(nn.BatchNorm1d, 3), 0.03),
+        (type("LlamaRMSNorm", (nn.Identity,), {}), 0.03),
+        (type("LayerNormalization", (nn.Identity,), {}), 0.03),
+        (type("Normalize", (nn.Identity,), {}), 0.01),
+        (lambda: parametrizations.weight_norm(nn.Linear(3, 3)), 0.01),
+        (lambda: parametrizations.spectral_norm(nn.Linear(3, 3)), 0.01),
+    ],
 )
 def test_a_net_with_unbounded_activations_takes_a_third_of_the_rate(after, size):
-    net = nn.Sequential(nn.Linear(5, 3), after())
+    net = nn.Sequential(nn.Linear(5, 3, bias=False), after())
     start = weights(net[0])
     run(net, AutoKFAC(net, 0.03), data(8, 5, steps=1))
     close((weights(net[0]) - start).square().mean().sqrt().item(), size)
 
 
 def test_other_parameters_take_adams_step():
-    net = nn.Sequential(nn.LayerNorm(5), Recurrent(5, 4), Standardised(4, 3))
-    twin, batches = copy.deepcopy(net), data(8, 2, 5)
-    optimizer = AutoKFAC(net, 0.01, weight_decay=0.4)
+    net = nn.Sequential(nn.Embedding(6, 5), nn.LayerNorm((2, 5)), nn.PReLU(), Recurrent(5, 4))
+    twin, batches = copy.deepcopy(net), torch.randint(6, (4, 8, 2))
+    optimizer = AutoKFAC(net, 0.01, weight_decay=0.4, skip=Recurrent)
     adam = torch.optim.AdamW(twin.parameters(), 0.04, (0.8, 0.99), weight_decay=0.1)
     close(run(net, optimizer, batches), run(twin, adam, batches))
     assert len(optimizer.summary().skipped) == len(list(net.parameters()))
@@ -254,7 +273,10 @@ def test_resumes_bit_for_bit(stop, dtype):
         (lambda state: state["state"][2].pop("momentum"), r"2\.weight"),
         (lambda state: state["state"].pop(2), r"2\.weight"),
         (lambda state: state["param_groups"][0].pop("ekfac"), "another kind"),
-        (lambda state: state["param_groups"][0]["ekfac"].update(version=2), "version 2"),
+        (lambda state: state["param_groups"][0]["ekfac"].update(version=3), "version 3"),
+        (lambda state: state["param_groups"][0]["ekfac"]["pace"].update(calm=0), "calm"),
+        (lambda state: state["param_groups"][0]["ekfac"].pop("buffers"), "buffers"),
+        (lambda state: state["state"][2].pop("average"), r"2\.weight"),
         (lambda state: state["param_groups"][0]["params"].pop(), "sizes"),
     ],
 )
@@ -295,7 +317,14 @@ def test_extreme_gradients_and_failed_decompositions_stay_finite(
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("lr", -1), ("momentum", 1), ("weight_decay", math.nan), ("likelihood", "x"), ("betas", 0)],
+    [
+        ("eps", 1e-8),
+        ("lr", -1),
+        ("momentum", 1),
+        ("weight_decay", math.nan),
+        ("likelihood", "x"),
+        ("betas", 0),
+    ],
 )
 def test_a_bad_option_is_named(name, value):
     net = mlp()
@@ -304,8 +333,31 @@ def test_a_bad_option_is_named(name, value):
     assert not hooks_on(net)
 
 
-@pytest.mark.parametrize("make", [mlp, convnet, partial(nn.TransformerEncoderLayer, 16, 2, 32)])
-def test_the_state_is_no_larger_than_soaps(make):
+@pytest.mark.parametrize("width", [200, 400])
+def test_products_in_bfloat16_give_nearly_the_same_step(width, float32):
+    """The factors are singular, and one input direction is far larger than the rest."""
+    net = nn.Linear(width, 150, bias=False)
+    twin, start, batches = copy.deepcopy(net), weights(net), [x + 3 for x in data(64, width)]
+    ours = run(net, AutoKFAC(net, 1e-5, matmul_dtype=torch.bfloat16), batches) - start
+    exact = run(twin, AutoKFAC(twin, 1e-5, matmul_dtype=torch.float32), batches) - start
+    assert 0 < (ours - exact).norm() < 0.1 * exact.norm()
+
+
+def test_adamws_options_are_told_what_to_use():
+    with pytest.raises(TypeError, match="betas=: pass the first of them as momentum="):
+        AutoKFAC(mlp(), betas=(0.9, 0.99))
+    with pytest.raises(TypeError, match=r"eps=: leave it out.*pass lr="):
+        AutoKFAC(mlp(), eps=1e-8)
+
+
+def test_a_convolutions_state_is_two_copies_and_its_patches_basis():
+    optimizer = AutoKFAC(nn.Conv2d(2, 3, 3, bias=False))
+    assert sum(t.numel() for t in optimizer.state_dict()["state"][0].values()) == 2 * 54 + 1
+    assert optimizer.summary().bytes == 8 * (18 * 19 + 3 * 4)
+
+
+@pytest.mark.parametrize("make", [mlp, partial(nn.TransformerEncoderLayer, 16, 2, 32)])
+def test_the_state_of_dense_layers_is_no_larger_than_soaps(make):
     """SOAP keeps two moments for each parameter, and two square matrices for each axis."""
     net = make()
     soap = sum(

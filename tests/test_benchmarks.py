@@ -1,13 +1,19 @@
 """The benchmarks' own logic. Nothing here is timed."""
 
+import gzip
 import math
+import struct
+from functools import partial
 
+import fetch_data
+import numpy as np
 import pytest
+import readers
 import torch
 from optimizers import OPTIMIZERS
 from search import ladder, smallest_budget, tune
-from training import train
-from workloads import WORKLOADS, Workload
+from training import Training
+from workloads import SET_ASIDE, TUNED_ON, WORKLOADS, Workload
 
 pytestmark = [pytest.mark.cpu, pytest.mark.usefixtures("float32")]
 
@@ -29,23 +35,81 @@ def test_the_smallest_budget_is_found(needed, guess):
     assert smallest_budget(lambda budget: budget >= needed, budgets, budgets[guess]) == expected
 
 
-@pytest.mark.parametrize("name", WORKLOADS)
-def test_each_model_takes_its_batch(name):
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Small files in the formats of the public ones, fetched as those would be."""
+    origin, random = tmp_path_factory.mktemp("origin"), np.random.default_rng(0)
+    for key, name in fetch_data.IDX_FILES.items():
+        values = random.integers(10, size=(20, 28, 28) if key.endswith("x") else (20,), dtype="u1")
+        header = struct.pack(f">3sB{values.ndim}I", b"\0\0\x08", values.ndim, *values.shape)
+        (origin / name).write_bytes(gzip.compress(header + values.tobytes()))
+    (origin / "text").write_text("To be, or not to be: that is the question.\n" * 60)
+    (origin / "table").write_text(
+        'text,category\nWhere is my card?,arrival\n"Two lines,\nand £1",fee\n', "utf-8"
+    )
+    files = {".npz": "", ".txt": "text", ".csv": "table"}
+    sources = {name: ((origin / files[name[-4:]]).as_uri(), "") for name in fetch_data.SOURCES}
+    fetch_data.fetch_all(origin / "data", sources)
+    return origin / "data"
+
+
+def test_fetched_files_are_parsed(folder):
+    first = np.random.default_rng(0).integers(10, size=(20, 28, 28), dtype="u1")
+    assert np.array_equal(np.load(folder / "mnist.npz")["train_x"], first)
+    (texts, intents), _ = readers.banking(folder)
+    assert (texts, intents.tolist()) == (["Where is my card?", "Two lines,\nand £1"], [0, 1])
+    (inputs, targets), _ = readers.words(folder)
+    assert torch.equal(inputs[0, 1:], targets[0, :-1])
+    assert inputs[0, 0] == inputs[0, 5] != inputs[0, 1]  # "To" and "to"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [None, b"<html>", gzip.compress(b"<html>"), gzip.compress(b"\0\0\x08\x01\0\0\0\x05ab")],
+    ids=["absent", "not-gzip", "not-idx", "truncated"],
+)
+def test_a_failed_fetch_is_named_and_leaves_no_file(content, tmp_path):
+    if content is not None:
+        (tmp_path / fetch_data.IDX_FILES["train_x"]).write_bytes(content)
+    with pytest.raises(SystemExit, match=r"Could not fetch mnist\.npz"):
+        fetch_data.fetch_all(tmp_path / "data", {"mnist.npz": (tmp_path.as_uri(), "")})
+    assert not list((tmp_path / "data").iterdir())
+
+
+def test_a_third_of_the_workloads_are_set_aside():
+    assert not SET_ASIDE.keys() & TUNED_ON.keys()
+    assert 3 * len(SET_ASIDE) >= len(WORKLOADS)
+
+
+@pytest.mark.parametrize("name", sorted(WORKLOADS.keys() - {"finetune", "lora"}))  # those download
+def test_each_model_takes_its_data(name, folder):
     workload = WORKLOADS[name]
-    x, y = workload.random_batch("cpu")
-    assert workload.loss(workload.model()(x[:2]), y[:2]).isfinite()
+    (x, y), _ = workload.load(folder, "cpu")
+    assert workload.objective(workload.model(), x[:2], y[:2]).isfinite()
+
+
+def training(name, budget):
+    x = torch.randn(256, 4, generator=torch.Generator().manual_seed(0))
+    pair, contestant = (x, x[:, :3].argmax(1)), OPTIMIZERS[name]
+    build = partial(contestant.build, **contestant.start)
+    workload = Workload(lambda: torch.nn.Linear(4, 3), 32, budget)
+    return Training(workload, (pair, pair), build, 0, budget if contestant.scheduled else None)
 
 
 @pytest.mark.parametrize("name", ["AdamW", "SGD", "KFAC", "EKFAC", "AutoKFAC"])
 def test_a_run_learns(name):
-    x = torch.randn(256, 4)
-    pair = x, x[:, :3].argmax(1)
-    run = train(
-        Workload(lambda: torch.nn.Linear(4, 3), 32, 0), (pair, pair), *OPTIMIZERS[name], 400, 0, 2
-    )
-    assert run.loss == run.curve[-1][1] < run.curve[0][1] < math.log(3)
+    run = training(name, 400)
+    assert run.advance(200).result().loss > run.advance(400).result().loss
+    assert run.result().loss < 0.8 * math.log(3)
+
+
+@pytest.mark.parametrize("needed", [30, 40, 50, 60])
+def test_one_run_without_a_schedule_gives_every_budget(needed):
+    target = training("AutoKFAC", 0).advance(needed).result().loss
+    found = training("AutoKFAC", 0).first_to_reach(target, list(range(10, 100, 10)))
+    assert (found.steps, found.loss) == (needed, target)
 
 
 def test_missing_data_is_named():
-    with pytest.raises(SystemExit, match=r"tinyshakespeare\.txt"):
+    with pytest.raises(SystemExit, match=r"tinyshakespeare\.txt is missing: run .*fetch_data"):
         WORKLOADS["gpt"].load(None, "cpu")

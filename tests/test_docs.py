@@ -158,6 +158,7 @@ def test_demo(capsys):
     assert Path("race.png").stat().st_size > 1000
     assert re.findall(r"^(\w+) +\d\.\d+ ", capsys.readouterr().out, re.MULTILINE) == [
         "SGD",
+        "AdamW",
         "EKFAC",
         "AutoKFAC",
     ]

@@ -17,8 +17,8 @@ from ekfac.optim import AutoKFAC
 
 pytestmark = pytest.mark.cpu
 
-VERSIONS = [1]
-every_version = pytest.mark.parametrize("version", VERSIONS)
+FORMATS = [1, 2]  # the second changed AutoKFAC's objects alone
+RELEASES = [1]  # by their format
 
 
 def read(name, version):
@@ -34,14 +34,51 @@ def objects(version):
     return torch.load(FIXTURES / f"objects-{version}.pt", weights_only=True)
 
 
+def version_of(state):
+    return state["param_groups"][0]["ekfac"]["version"]
+
+
+def assert_migrated(net, optimizer, state, x, expected):
+    """AutoKFAC's recipe has changed since format 1. Its momentum and its size of step have not."""
+    for index, entry in state["state"].items():
+        now = optimizer.state_dict()["state"][index]
+        assert_same_state({name: now[name] for name in entry}, entry)
+    assert optimizer.stats()["steps"] == 3
+    before = {name: p.detach().clone() for name, p in net.named_parameters()}
+    then = dict(zip(before, expected.split([p.numel() for p in before.values()]), strict=True))
+    step(net, optimizer, x)
+    for name, parameter in net.named_parameters():
+        ours, theirs = ((t.flatten() - before[name].flatten()) for t in (parameter, then[name]))
+        if parameter.ndim > 1 and theirs.any():
+            assert 0.8 < ours.norm() / theirs.norm() < 1.25
+            assert ours @ theirs > 0
+        elif name.startswith("0.") or not theirs.any():  # Adam's step, or none
+            close(ours, theirs)
+        else:  # a bias, which was a column of its matrix
+            rate = optimizer.summary().parameters[name.replace("bias", "weight")].rate
+            assert 0 < ours.abs().max() < 1.5 * rate
+    fresh = AutoKFAC(net, params=optimizer.param_groups[0]["params"])
+    fresh.load_state_dict(optimizer.state_dict())
+    assert not fresh.param_groups[0]["own_pace"]
+
+
 def assert_continues(net, stepper, saved, name):
+    if name.startswith("AutoKFAC") and version_of(saved[name]["state"]) == 1:
+        first = saved["batches"][0], saved[name]["next"][0]
+        return assert_migrated(net, stepper, saved[name]["state"], *first)
+    if name != "held":
+        assert_same_state(stepper.state_dict(), saved[name]["state"])
     for x, expected in zip(saved["batches"], saved[name]["next"], strict=True):
         close(step(net, stepper, x), expected, 1e-10)
 
 
-@every_version
+every_object = pytest.mark.parametrize(
+    ("version", "name"), [(v, name) for v in FORMATS for name in objects(v) if name in CASES]
+)
+
+
+@every_object
 @pytest.mark.usefixtures("own_registry")
-@pytest.mark.parametrize("name", CASES)
 def test_a_state_resumes(version, name):
     ekfac.register_layer(released.Mixer, released.MixerLayer)
     saved, (make, build) = objects(version), CASES[name]
@@ -52,12 +89,10 @@ def test_a_state_resumes(version, name):
     assert_continues(net, stepper, saved, name)
 
 
-@every_version
-@pytest.mark.parametrize("name", CASES)
+@every_object
 def test_a_pickle_resumes(version, name):
     saved = objects(version)
     net, stepper = unpickled(saved[name]["pickle"])
-    assert_same_state(stepper.state_dict(), saved[name]["state"])
     assert_continues(net, stepper, saved, name)
 
 
@@ -75,6 +110,8 @@ def test_the_first_fixture_of_states(kind):
     net.load_state_dict(saved[kind]["net"])
     stepper = FIRST_STATES[kind](net)
     stepper.load_state_dict(saved[kind]["state"])
+    if kind == "AutoKFAC":
+        return assert_migrated(net, stepper, saved[kind]["state"], saved["x"], saved[kind]["next"])
     assert_same_state(stepper.state_dict(), saved[kind]["state"])
     close(step(net, stepper, saved["x"]), saved[kind]["next"])
 
@@ -86,17 +123,15 @@ def test_the_first_fixture_of_a_curvature():
     close(curvature.solve(saved["v"], 0.1), saved["solved"])
 
 
-@every_version
-def test_a_pickle_keeps_what_subclasses_added(version):
-    saved = objects(version)
+def test_a_pickle_keeps_what_subclasses_added():
+    saved = objects(1)
     assert unpickled(saved["EKFAC-subclass"]["pickle"])[1].label == "mine"
     net, preconditioner = unpickled(saved["BaseKFAC-extended"]["pickle"])
     assert preconditioner.state_storage[net[1]].folds == 3
 
 
-@every_version
-def test_a_pickled_curvature_state_and_summary(version):
-    saved = objects(version)
+def test_a_pickled_curvature_state_and_summary():
+    saved = objects(1)
     curvature = unpickled(saved["Curvature"]["pickle"])
     close(curvature.solve(saved["Curvature"]["v"], 0.1), saved["Curvature"]["solved"], 1e-12)
     state, summary = unpickled(saved["parts"]["pickle"])
@@ -105,10 +140,9 @@ def test_a_pickled_curvature_state_and_summary(version):
     assert summary.layers["1.0"].input_factor == (1, 19, 19)
 
 
-@every_version
 @pytest.mark.parametrize("order", ["net first", "preconditioner first", "sampler first"])
-def test_a_pickled_net_that_holds_its_preconditioner_and_sampler(version, order):
-    saved = objects(version)
+def test_a_pickled_net_that_holds_its_preconditioner_and_sampler(order):
+    saved = objects(1)
     loaded = unpickled(saved["held"][order])
     net = loaded if order == "net first" else loaded[1]
     assert_same_state(net.preconditioner.state_dict(), saved["held"]["state"])
@@ -120,13 +154,15 @@ def test_a_pickled_net_that_holds_its_preconditioner_and_sampler(version, order)
         assert net.preconditioner.state_dict()["steps"] == 5
 
 
-@every_version
+@pytest.mark.parametrize("version", RELEASES)
 def test_the_signatures_still_accept_every_call(version):
     for path, then in read("signatures", version).items():
         member = resolve_name(path)
         if then is None:
             continue
         then, now = map(without_modules, (then, parameters_of(member)))
+        if path == "ekfac.optim:AutoKFAC" and version == 1:
+            then[1][2] = "None"  # a better default recipe; the old default is still a valid rate
         positional = [parameter for parameter in then if parameter[1] == "POSITIONAL_OR_KEYWORD"]
         assert now[: len(positional)] == positional, path
         assert all(parameter in now for parameter in then), path
@@ -135,7 +171,7 @@ def test_the_signatures_still_accept_every_call(version):
 
 @pytest.mark.usefixtures("float32", "elsewhere", "one_rank")
 @pytest.mark.parametrize(
-    ("version", "page"), [(v, page) for v in VERSIONS for page in read("manual", v)]
+    ("version", "page"), [(v, page) for v in RELEASES for page in read("manual", v)]
 )
 def test_the_manual_runs_unchanged(version, page):
     namespace = {}

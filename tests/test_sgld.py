@@ -8,13 +8,13 @@ import torch
 from gaussian_posterior import Problem, effective_share, sample
 from support import (
     assert_same_state,
-    backward,
     close,
     convnet,
     data,
     every_method,
     gradients,
     mlp,
+    run,
     seeded,
     through_a_file,
     train,
@@ -24,14 +24,6 @@ from torch import nn
 
 from ekfac import EKFAC, KFAC
 from ekfac.optim import SGLD, sgld
-
-
-def run(net, sampler, batches):
-    for x in batches:
-        sampler.zero_grad()
-        backward(net, x)
-        sampler.step()
-    return weights(net)
 
 
 @every_method

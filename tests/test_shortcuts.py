@@ -10,7 +10,6 @@ from torch import nn
 from ekfac import EKFAC, KFAC
 from ekfac.linalg import products
 from ekfac.linalg.kronecker import Spectrum
-from ekfac.linalg.newton_schulz import orthogonalise
 
 pytestmark = pytest.mark.cpu
 
@@ -47,14 +46,6 @@ def test_padded_rows_change_no_step(method, monkeypatch):
     plain = last_gradients(method, copy.deepcopy(layer), 0.1, batches)
     monkeypatch.setattr(products, "_gains_from_alignment", lambda left, right: left.ndim == 2)
     close(last_gradients(method, layer, 0.1, batches), plain)
-
-
-@pytest.mark.parametrize("sizes", [(1, 390, 400), (1, 400, 390)])
-def test_orthogonalising_by_strips(sizes, monkeypatch):
-    matrix = torch.randn(sizes)
-    by_strips = orthogonalise(matrix, matrix.dtype)
-    monkeypatch.setattr(products, "_STRIP", 1000)
-    close(by_strips, orthogonalise(matrix, matrix.dtype))
 
 
 EDITS = {

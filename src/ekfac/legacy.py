@@ -13,7 +13,7 @@ from ekfac.capture.batch import Batch
 from ekfac.curvature.fit import fit
 from ekfac.curvature.snapshot import Curvature
 from ekfac.engine.checkpoint import SCHEDULED
-from ekfac.engine.summary import LayerSummary, Summary
+from ekfac.engine.summary import LayerSummary, ParameterSummary, Summary
 from ekfac.layers.custom import Layer
 from ekfac.optim import SGLD, AutoKFAC
 from ekfac.preconditioner import BaseKFAC, method_of
@@ -152,7 +152,7 @@ _UPGRADES: dict[type, tuple[str, Callable[[Any, Fields], None]]] = {
 # The manual gave these paths, so they stay public.
 _PUBLISHED: dict[str, Fields] = {
     "ekfac.fit": {"fit": fit},
-    "ekfac.summary": {"Summary": Summary, "LayerSummary": LayerSummary},
+    "ekfac.summary": {kind.__name__: kind for kind in (Summary, LayerSummary, ParameterSummary)},
     "ekfac.statistics": {},
     "ekfac.statistics.batch": {"Batch": Batch},
 }
@@ -181,7 +181,8 @@ def install() -> None:
         parent, _, name = path.rpartition(".")
         if path in _PUBLISHED:
             vars(sys.modules[parent]).setdefault(name, module)  # `ekfac.fit` stays the function
-    Summary.__module__ = LayerSummary.__module__ = "ekfac.summary"
+    for kind in _PUBLISHED["ekfac.summary"].values():
+        kind.__module__ = "ekfac.summary"
     for public, (sign, upgrade) in _UPGRADES.items():
         _accept_old_pickles(public, sign, upgrade)
 

@@ -60,6 +60,9 @@ class Settings:
     scaler: Any = None
     process_group: Any = None
     max_lopsided_dim: float = math.inf  # the limit for a side over twice as wide as the other
+    # Whether a matrix that no hook sees is a block too, with factors from its gradient. Those
+    # cannot take in a bias, so no block has one.
+    every_matrix: bool = False
 
     def __post_init__(self) -> None:
         if isinstance(self.update_freq, bool):

@@ -13,12 +13,15 @@ from ekfac.engine import checkpoint, pickling
 from ekfac.engine.estimator import Estimator
 from ekfac.engine.method import Method
 from ekfac.engine.solve import observe, precondition
+from ekfac.engine.stats import Written, of_written, overall
 from ekfac.engine.summary import Summary, summarise
 from ekfac.engine.track import Track
+from ekfac.linalg.decomposer import Decomposer
 from ekfac.linalg.precision import full_precision
 from ekfac.options import Options, Settings, known, spelled_out
 from ekfac.states.base import BaseState
 from ekfac.states.ekfac import EKFACState
+from ekfac.states.fisher import FisherState
 from ekfac.states.kfac import KFACState
 
 Value = TypeVar("Value")
@@ -103,6 +106,7 @@ class BaseKFAC:
     stats_freq = _Option[int](assignable=False)
     constraint_norm = _Option[bool]()
     sua = _Option[bool](assignable=False)
+    _written = Written((), {})
 
     @spelled_out(Options)
     def __init__(
@@ -161,6 +165,7 @@ class BaseKFAC:
             states, settings = estimator.states, estimator.settings
             if update_params:
                 precondition(states, step.ready, step.gradients, settings, step.weight)
+                self._written = Written(step.ready, step.gradients)
             else:
                 observe(states, step.ready, step.gradients, step.weight)
 
@@ -195,6 +200,27 @@ class BaseKFAC:
         """Each layer's factor sizes and bytes, and each parameter left alone, with the reason."""
         return summarise(self._estimator)
 
+    def stats(self) -> dict[str, float]:
+        """Figures for a logger: `steps`, `skipped_steps`, `refreshes` and `curvature_share`.
+
+        Just after `step()`, while `.grad` is as that left it, each layer also has `size/NAME`, the
+        root mean square of its `.grad`; `ratio/NAME`, that over the weights'; and `cosine/NAME`,
+        with the raw gradient. Under FSDP2, all ranks call it.
+        """
+        estimator = self._estimator
+        figures, states = overall(estimator), estimator.view()
+        with full_precision(estimator.device):
+            for block in self._written.intact():
+                state = states[block]
+                if state.life.ready:
+                    inverse = (
+                        state.inverse_spectrum(Decomposer())
+                        if isinstance(state, FisherState)
+                        else None
+                    )
+                    figures |= of_written(block, inverse)
+        return figures
+
     def curvature(self) -> Curvature:
         """A snapshot of the present estimate of the Fisher matrix, without damping."""
         return snapshot(self._estimator)
@@ -226,7 +252,7 @@ class BaseKFAC:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        ours = ("_estimator", "track", "state_storage")
+        ours = ("_estimator", "_written", "track", "state_storage")
         added = {name: item for name, item in vars(self).items() if name not in ours}
         packed = pickling.pack(self._estimator)
         return {"ekfac": packed, "state_type": self._estimator.method.state_type, "added": added}

@@ -4,14 +4,17 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ekfac.capture.chunks import Rows
 from ekfac.capture.grams import input_gram, lookup_squares, output_gram
 from ekfac.capture.ledger import Pass
 from ekfac.capture.squared_gradients import SquaredGradients
+from ekfac.distributed import whole
 from ekfac.layers.block import Block
 from ekfac.linalg.precision import headroom
+from ekfac.linalg.products import gram
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,30 @@ class Batch:
 
     def _mean(self, squares: Tensor) -> Tensor:
         return squares.mul_(self.gain**2 / self.counts.examples)
+
+
+@dataclass(frozen=True, eq=False)
+class GradientBatch(Batch):
+    """For a weight whose calls were not seen: factors from its gradient W, up to a scale.
+
+    They are Wᵀ W and W Wᵀ, as in Shampoo (Gupta et al. 2018).
+    """
+
+    gradient: Tensor
+
+    def factors(self) -> dict[str, Tensor]:
+        shape = self.rows.shape
+        matrix = shape.read(whole(self.gradient), None, self.rows.dtype)
+        return {
+            "input": gram(matrix, shape.diagonal_input),
+            "output": gram(matrix.mT, shape.diagonal_output),
+        }
+
+    @classmethod
+    def of(cls, block: Block, gradient: Tensor | None) -> Batch:
+        """A rank that has no gradient adds zeros."""
+        gradient = torch.zeros_like(block.weight) if gradient is None else gradient
+        return cls(Rows(block, []), Counts(), 1, {}, gradient)
 
 
 class Recording:

@@ -32,11 +32,14 @@ class Piece:
 
 
 class Rows:
-    """One block's calls on this rank, to be read a chunk of examples at a time."""
+    """One block's calls on this rank, to be read a chunk of examples at a time.
 
-    def __init__(self, block: Block, passes: list[Pass]) -> None:
+    With `sampled` off, the gradients are the training loss's even if targets were drawn.
+    """
+
+    def __init__(self, block: Block, passes: list[Pass], sampled: bool = True) -> None:
         assert block.shape is not None
-        self.shape = block.shape
+        self.block, self.shape, self._sampled = block, block.shape, sampled
         self.dtype, self.device = working_dtype(block.weight.dtype), block.weight.device
         self.tied = bool(block.lookups)
         self.by_pass: list[list[Piece]] = []
@@ -49,7 +52,7 @@ class Rows:
         self.own = [piece for pieces in self.by_pass for piece in pieces]
 
     def _arrange(self, call: Call, examples: int) -> Piece:
-        x, gy = call.x, call.gradient
+        x, gy = call.x, call.gradient if self._sampled else call.gy
         assert x is not None
         assert gy is not None
         axis = call.layer.example_axis(x)

@@ -44,6 +44,7 @@ class Pass:
     examples: int
     calls: dict[Block, list[Call]] = field(default_factory=dict)
     token: object = field(default_factory=object)
+    last: Block | None = None  # of the latest call, which is as a rule the net's head
 
     @classmethod
     def of(cls, calls: list[Call]) -> "Pass":
@@ -59,7 +60,7 @@ class Pass:
         return cls(next(shown, calls[0].length))
 
     def add(self, call: Call) -> None:
-        call.owner = self.token
+        call.owner, self.last = self.token, call.block
         self.calls.setdefault(call.block, []).append(call)
 
 

@@ -45,7 +45,7 @@ class Recorder:
         self._hooks: list[Hook] = []
         taps_by_host: dict[nn.Module, list[_Tap]] = {}
         for block in blocks:
-            for layer in block.layers + block.lookups:
+            for layer in block.layers + block.lookups if block.watched else ():
                 taps_by_host.setdefault(layer.host, []).append(_Tap(self, block, layer))
         for host, taps in taps_by_host.items():
             layer, served = taps[0].layer, [tap.block for tap in taps]

@@ -10,7 +10,7 @@ from torch import Tensor
 from ekfac.distributed import split_like, whole
 from ekfac.engine.diagnostics import warn_of_failures
 from ekfac.engine.estimator import Estimator
-from ekfac.engine.saved import VERSION, read_shape, require, require_header, require_tensor
+from ekfac.engine.saved import read_shape, require, require_header, require_tensor
 from ekfac.engine.summary import summarise
 from ekfac.layers.block import Block
 from ekfac.layers.shape import Shape
@@ -85,7 +85,7 @@ class Curvature:
             | _copies(part.spectrum)
             for name, part in self._parts.items()
         }
-        header = {"version": VERSION, "kind": "Curvature"}
+        header = {"version": 1, "kind": "Curvature"}
         return header | {"layers": layers, "shapes": {**self.shapes}, "skipped": {**self.skipped}}
 
     @classmethod

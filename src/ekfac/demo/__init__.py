@@ -1,1 +1,1 @@
-"""A race between SGD, EKFAC and AutoKFAC on real digits: `python -m ekfac.demo`."""
+"""A race between SGD, AdamW, EKFAC and AutoKFAC on real digits: `python -m ekfac.demo`."""

@@ -1,4 +1,4 @@
-"""Trains a small convolutional net on 5,000 MNIST digits with SGD, EKFAC and AutoKFAC."""
+"""Trains a small convolutional net on 5,000 MNIST digits: SGD, AdamW, EKFAC and AutoKFAC."""
 
 import argparse
 import importlib.util

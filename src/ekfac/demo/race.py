@@ -36,9 +36,14 @@ def _ekfac(net: nn.Module, lr: float = 0.01) -> list[Any]:
     return [EKFAC(net, 0.03, update_freq=20, ra=True, max_fisher_norm=2), *_sgd(net, lr)]
 
 
-# SGD does worse at half and at twice its rate. AutoKFAC runs with its defaults.
+def _adamw(net: nn.Module, lr: float = 0.032) -> list[Any]:
+    return [torch.optim.AdamW(net.parameters(), lr)]
+
+
+# SGD and AdamW do worse at half and at twice their rates. AutoKFAC runs with its defaults.
 CONTESTANTS: dict[str, Callable[[nn.Module], list[Any]]] = {
     "SGD": _sgd,
+    "AdamW": _adamw,
     "EKFAC": _ekfac,
     "AutoKFAC": lambda net: [AutoKFAC(net)],
 }
@@ -64,15 +69,19 @@ def make_net() -> nn.Module:
 
 
 def train(name: str, digits: tuple[Tensor, Tensor], steps: int, seed: int) -> list[Point]:
-    """Every contestant gets the same net, batches and schedule. Evaluation is off the clock."""
+    """Every contestant gets the same net and batches. Evaluation is off the clock."""
     torch.manual_seed(seed)
     images, labels = digits
     shifted = F.pad(images, [_SHIFT] * 4, mode="replicate").unfold(2, 28, 1).unfold(3, 28, 1)
     net = make_net().to(images.device)
     steppers = CONTESTANTS[name](net)
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        steppers[-1], lambda step: min((step + 1) / 10, 1, (steps - step) / (0.7 * steps))
-    )
+    optimizer = steppers[-1]
+    if not isinstance(optimizer, AutoKFAC):  # which needs no schedule
+        steppers.append(
+            torch.optim.lr_scheduler.LambdaLR(
+                optimizer, lambda step: min((step + 1) / 10, 1, (steps - step) / (0.7 * steps))
+            )
+        )
     curve, seconds = [], 0.0
     bar = trange(1, steps + 1, desc=f"{name:8}", unit="step")
     for step in bar:
@@ -81,15 +90,24 @@ def train(name: str, digits: tuple[Tensor, Tensor], steps: int, seed: int) -> li
         start = time.perf_counter()
         net.zero_grad()
         F.cross_entropy(net(shifted[rows, :, top, left]), labels[rows]).backward()
-        for stepper in (*steppers, schedule):
+        for stepper in steppers:
             stepper.step()
         if images.device.type != "cpu":
             torch.accelerator.synchronize(images.device)
         seconds += time.perf_counter() - start
         if step % max(steps // _EVALUATIONS, 1) == 0 or step == steps:
-            with torch.no_grad():
-                logits, truth = net(images[:_HELD_OUT]), labels[:_HELD_OUT]
+            logits, truth = _predict(net, optimizer, images[:_HELD_OUT]), labels[:_HELD_OUT]
             accuracy = (logits.argmax(1) == truth).float().mean().item()
             curve.append(Point(step, seconds, F.cross_entropy(logits, truth).item(), accuracy))
             bar.set_postfix_str(f"held-out loss {curve[-1].loss:.3f}")
     return curve
+
+
+@torch.no_grad()
+def _predict(net: nn.Module, optimizer: Any, images: Tensor) -> Tensor:
+    if not isinstance(optimizer, AutoKFAC):
+        return net(images)
+    optimizer.eval()
+    logits = net(images)
+    optimizer.train()
+    return logits

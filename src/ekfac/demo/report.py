@@ -8,13 +8,13 @@ from ekfac.demo.race import Point
 
 
 def describe(curves: dict[str, list[Point]]) -> str:
-    target = curves["SGD"][-1].loss
-    lines = ["", "          held-out loss  accuracy  seconds  seconds to SGD's final loss"]
+    target = curves["AdamW"][-1].loss
+    lines = ["", "          held-out loss  accuracy  seconds  seconds to AdamW's final loss"]
     for name, curve in curves.items():
         last = curve[-1]
         reached = next((f"{point.seconds:.1f}" for point in curve if point.loss <= target), "never")
         lines.append(
-            f"{name:10}{last.loss:13.4f}{last.accuracy:10.1%}{last.seconds:9.1f}{reached:>29}"
+            f"{name:10}{last.loss:13.4f}{last.accuracy:10.1%}{last.seconds:9.1f}{reached:>31}"
         )
     return "\n".join(lines)
 
@@ -25,7 +25,9 @@ def plot(curves: dict[str, list[Point]], path: Path) -> None:
     for panel, field, label in zip(panels, ("step", "seconds"), ("Steps", "Seconds"), strict=True):
         for name, curve in curves.items():
             panel.plot([getattr(p, field) for p in curve], [p.loss for p in curve], label=name)
-        panel.axhline(curves["SGD"][-1].loss, color="grey", linestyle=":", label="SGD's final loss")
+        panel.axhline(
+            curves["AdamW"][-1].loss, color="grey", linestyle=":", label="AdamW's final loss"
+        )
         panel.set(xlabel=label, yscale="log")
     panels[0].set_ylabel("Held-out loss")
     panels[1].legend()

@@ -7,21 +7,22 @@ from typing import Any
 import torch
 
 from ekfac.engine.estimator import Estimator
-from ekfac.engine.saved import VERSION, read_shape, require, require_header, require_tensor
+from ekfac.engine.saved import read_shape, require, require_header, require_tensor
 from ekfac.layers.block import Block
 from ekfac.layers.shape import Shape
 from ekfac.linalg.precision import working_dtype
 from ekfac.options import integer, number
 from ekfac.states.base import BaseState
+from ekfac.states.life_cycle import LifeCycle
 
 SCHEDULED = ("eps", "update_freq", "alpha", "max_fisher_norm")
-_ENTRY = ("shape", "tensors", "ready", "sound", "overdue", "positions")
+NO_STATISTICS = LifeCycle().save() | {"overdue": True}  # a layer's entry before its first step
 
 
 def save(estimator: Estimator) -> dict[str, Any]:
     schedule = estimator.schedule
     return {
-        "version": VERSION,
+        "version": estimator.method.version,
         "kind": estimator.method.kind,
         "steps": schedule.steps,
         "seed": estimator.sampler.seed,
@@ -40,13 +41,14 @@ def _save_layer(block: Block, state: BaseState, overdue: bool) -> dict[str, Any]
         # torch.distributed.checkpoint restores only what a fresh object's state already has.
         like = {"dtype": working_dtype(block.weight.dtype), "device": block.weight.device}
         tensors = {name: torch.zeros(sizes, **like) for name, sizes in state.layout().items()}
-    overdue = overdue or not entry["ready"] or block.refusal is not None
+    overdue = overdue or not entry["ready"] or bool(block.refusal and block.objection)
     return entry | {"tensors": tensors, "overdue": overdue}
 
 
 def check(estimator: Estimator, saved: Any) -> None:
     """Raises unless `load` will succeed."""
-    require_header(saved, estimator.method.kind, ("steps", "seed", "options", "layers"))
+    method = estimator.method
+    require_header(saved, method.kind, ("steps", "seed", "options", "layers"), method.version)
     require(saved["options"], SCHEDULED, "the state's options")
     require(saved["layers"], (), "the state's layers")
     names = {block.name for block in estimator.blocks}
@@ -68,7 +70,7 @@ def check(estimator: Estimator, saved: Any) -> None:
 
 def _check_layer(block: Block, state: BaseState, entry: Any) -> None:
     where = f"layer {block.name!r}"
-    require(entry, _ENTRY, f"the state of {where}")
+    require(entry, NO_STATISTICS, f"the state of {where}")
     if entry["shape"] is None and not entry["ready"]:
         return
     shape = read_shape(entry["shape"], where)

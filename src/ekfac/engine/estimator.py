@@ -5,13 +5,15 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ekfac.capture.batch import Recording
+from ekfac.capture.batch import GradientBatch, Recording
+from ekfac.capture.chunks import Rows
 from ekfac.capture.ledger import Ledger, Pass
 from ekfac.capture.likelihood import Sampler
 from ekfac.capture.recorder import REENTRANT, Recorder
@@ -39,6 +41,9 @@ class Step:
     in_use: list[Block]  # the blocks that nothing objects to
     ready: list[Block]  # those of them that have a gradient, and can solve
     weight: float  # for `observe_gradient`; 0 if the step does not learn
+    refreshes: bool  # whether the schedule has a refresh for every block
+    from_gradient: dict[Block, bool]  # for each block that was measured, whether it was that way
+    last_rows: Rows | None  # with `every_matrix`, those of the layer that was called last
 
 
 class Estimator:
@@ -68,6 +73,7 @@ class Estimator:
         self.states = {block: method.new_state(block) for block in self.blocks}
         self.sampler = Sampler(settings.likelihood, seed)
         self.device = torch.device("cpu")
+        self.refreshes = self.skipped_steps = 0  # since it was made
         self._team: Team | None = None
         self._diagnostics = Diagnostics()
         self._ledger = Ledger(None if method.ignores_scale else self._diagnostics.note_gradient)
@@ -171,6 +177,8 @@ class Estimator:
         reshard(self.net)
         parameters = self.net.parameters() if parameters is None else parameters
         gradients = {p: p.grad for p in parameters if p.grad is not None}
+        if self.settings.every_matrix:
+            gradients = {p: g.to_dense() if g.is_sparse else g for p, g in gradients.items()}
         with full_precision(self.device), self.schedule.changing():
             try:
                 step = self._learn(gradients, update_stats, force)
@@ -189,7 +197,9 @@ class Estimator:
         )
         finite = finite_gradients(gradients.values()) and recording.is_finite()
         flags = [not finite, self._lacks_samples(recording), force, bool(gradients)]
-        examples, counts, (bad, unsampled, forced, present) = pool(
+        fallbacks = self.blocks if self.settings.every_matrix else []
+        flags += [block.weight in gradients and not block.objection for block in fallbacks]
+        examples, counts, (bad, unsampled, forced, present, *moving) = pool(
             team, self.blocks, recording.examples, recording.counts(), flags
         )
         if unsampled:
@@ -198,12 +208,16 @@ class Estimator:
                 f"outside that call: use net(x), not net.forward(x) or a part of it. {REENTRANT}"
             )
         if bad or not present:
+            self.skipped_steps += bad
             return None
         self._diagnostics.check_loss_scale(self.settings, self.states.values())
 
         gain = _gain(self.settings, examples / team.size)
         batches = {block: recording.batch(block, counts[block], gain) for block in counts}
-        due = self.schedule.due(forced)
+        due, refreshes = self.schedule.due(forced), self.schedule.refreshes
+        unseen = [b for b in compress(fallbacks, moving) if b in due and b not in batches]
+        batches |= {block: GradientBatch.of(block, gradients.get(block.weight)) for block in unseen}
+        self.refreshes += not due.isdisjoint(batches)
         failed = learn(team, self.states, batches, due)
         if learns:
             self.schedule.advance(missed=due.difference(batches))
@@ -214,11 +228,22 @@ class Estimator:
         warn_of_failures(failed)
         if self.closed and learns:
             self._diagnostics.closed()
-        in_use = [block for block in in_use if not block.refusal]
+        in_use = [block for block in in_use if not (block.refusal and block.objection)]
         weight = examples if learns else 0
         if weight and self.settings.loss_reduction == "sum":
             weight = team.size**2 / examples
-        return Step(gradients, in_use, self.ready_among(self.states, in_use, gradients), weight)
+        ready = self.ready_among(self.states, in_use, gradients)
+        sources = {block: isinstance(batch, GradientBatch) for block, batch in batches.items()}
+        return Step(
+            gradients, in_use, ready, weight, refreshes, sources, self._last_rows(recording)
+        )
+
+    def _last_rows(self, recording: Recording) -> Rows | None:
+        passes = self._ledger.passes
+        last = passes[-1].last if passes and self.settings.every_matrix else None
+        if last is None or last not in recording.rows or last.description.one_hot:
+            return None
+        return Rows(last, passes, sampled=False)
 
     def record(self, make_loss: Callable[[], Tensor]) -> Recording:
         """One pass of a loss, apart from any training step. `.grad` is not touched."""

@@ -15,6 +15,7 @@ class Method:
     state_type: type[BaseState]
     rhythm: Rhythm = evenly
     ignores_scale: bool = False  # whether a loss scale drops out of the result
+    version: int = 1  # of its saved format
 
     def new_state(self, block: Block) -> BaseState:
         is_norm = block.description.elementwise

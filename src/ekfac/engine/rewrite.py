@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from itertools import groupby
+from typing import Any
 
 from torch import Tensor
 
@@ -29,9 +30,9 @@ def by_shape(blocks: Iterable[Block], key: Callable[[Block], Hashable]) -> list[
     for block in blocks:
         shape, weight = block.shape, block.weight
         assert shape is not None
-        sizes = shape.matrix, shape.kernel, shape.input_factor, shape.output_factor
+        sizes = shape.matrix, shape.input_factor, shape.output_factor
         kind = sizes, weight.device, weight.dtype, key(block)
-        room = _STACK_ELEMENTS // math.prod(shape.matrix) if shape.groups == 1 else 1
+        room = _STACK_ELEMENTS // math.prod(shape.matrix)
         if kind not in latest or len(latest[kind]) >= room:
             latest[kind] = []
             stacks.append(latest[kind])
@@ -53,23 +54,33 @@ def rewrite(
         _rewrite_list(blocks, tensors, function, symmetric)
 
 
+def read(blocks: list[Block], tensors: Mapping[Tensor, Tensor]) -> list[Tensor]:
+    """The blocks' matrices, which may be views of `tensors`."""
+    return _read(_parts(blocks, _gather(blocks, tensors)), symmetric=False)
+
+
 def _rewrite_list(
     blocks: list[Block], tensors: Mapping[Tensor, Tensor], function: Rewriter, symmetric: bool
 ) -> None:
-    gathered: dict[Tensor, Tensor] = {}
-    parts, matrices = [], []
-    for block in blocks:
-        own = block.weight, block.bias
-        for parameter in own:
-            if parameter in tensors and parameter not in gathered:
-                gathered[parameter] = whole(tensors[parameter])
-        shape, weight, bias = block.shape, gathered[own[0]], gathered.get(own[1])
-        assert shape is not None
-        parts.append((shape, weight, bias))
-        matrices.append(shape.read(weight, bias, working_dtype(weight.dtype), symmetric))
-    for (shape, weight, bias), result in zip(parts, function(blocks, matrices), strict=True):
+    gathered = _gather(blocks, tensors)
+    parts = _parts(blocks, gathered)
+    results = function(blocks, _read(parts, symmetric))
+    for (shape, weight, bias), result in zip(parts, results, strict=True):
         if result is not None:
             shape.write(result, weight, bias)
     for parameter, full in gathered.items():
         if is_sharded(target := tensors[parameter]):
             local(target).copy_(local(split_like(full, target)))
+
+
+def _gather(blocks: list[Block], tensors: Mapping[Tensor, Tensor]) -> dict[Tensor, Tensor]:
+    parameters = dict.fromkeys(p for block in blocks for p in (block.weight, block.bias))
+    return {p: whole(tensors[p]) for p in parameters if p in tensors}
+
+
+def _parts(blocks: list[Block], tensors: Mapping[Tensor, Tensor]) -> list[Any]:
+    return [(block.shape, tensors[block.weight], tensors.get(block.bias)) for block in blocks]
+
+
+def _read(parts: list[Any], symmetric: bool) -> list[Tensor]:
+    return [shape.read(w, bias, working_dtype(w.dtype), symmetric) for shape, w, bias in parts]

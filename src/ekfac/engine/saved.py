@@ -8,8 +8,6 @@ from torch import Tensor
 
 from ekfac.layers.shape import SAVED_KEYS, Shape
 
-VERSION = 1
-
 
 def require(saved: Any, keys: Any, where: str) -> None:
     if not isinstance(saved, Mapping):
@@ -20,16 +18,16 @@ def require(saved: Any, keys: Any, where: str) -> None:
         )
 
 
-def require_header(saved: Any, kind: str, keys: Any) -> None:
+def require_header(saved: Any, kind: str, keys: Any, version: int = 1) -> None:
     require(saved, ("version",), "the state")
-    if saved["version"] != VERSION:
+    if saved.get("kind", kind) != kind:
+        raise ValueError(f"the state is of kind {saved['kind']}, but is being loaded into {kind}")
+    if saved["version"] != version:
         raise ValueError(
             f"the state has format version {saved['version']}, and this release reads version "
-            f"{VERSION}: upgrade ekfac"
+            f"{version}: upgrade ekfac"
         )
     require(saved, ("kind",), "the state")
-    if saved["kind"] != kind:
-        raise ValueError(f"the state is of kind {saved['kind']}, but is being loaded into {kind}")
     require(saved, keys, "the state")
 
 

@@ -39,9 +39,14 @@ class Schedule:
     def is_overdue(self, block: Block) -> bool:
         return block in self._overdue or not self._states[block].life.ready
 
+    @property
+    def refreshes(self) -> bool:
+        """Whether the coming step is a refresh for every block."""
+        return self._rhythm(self._steps, self._settings.update_freq)
+
     def due(self, forced: bool = False) -> set[Block]:
         """The blocks that the coming step refreshes, if it has their statistics."""
-        if forced or self._rhythm(self._steps, self._settings.update_freq):
+        if forced or self.refreshes:
             return set(self._states)
         return set(filter(self.is_overdue, self._states))
 
@@ -90,7 +95,8 @@ class Schedule:
         recording = {
             block
             for block, state in self._states.items()
-            if not (block.disabled or block.refusal)
+            if block.watched
+            and not block.disabled
             and (block in due or state.wants_statistics(stats_step))
         }
         # Any layer may be the first one called, which tells the others the batch's size.

@@ -1,12 +1,14 @@
 """What is preconditioned, what it costs, and what is left alone."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import nn
 
 from ekfac.engine.estimator import Estimator
 from ekfac.layers.block import Block
+from ekfac.layers.discovery import owner_of
 from ekfac.linalg.precision import working_dtype
 
 
@@ -19,6 +21,14 @@ class LayerSummary:
     bytes: int
 
 
+@dataclass(frozen=True)
+class ParameterSummary:
+    """How AutoKFAC moves one parameter."""
+
+    rule: str
+    rate: float
+
+
 @dataclass(frozen=True, repr=False)
 class Summary:
     """A printable account of a preconditioner.
@@ -27,10 +37,13 @@ class Summary:
         layers: For each layer's name, the sizes of its `input_factor` and `output_factor`, as
             (group, n, n) or as (group, n) if diagonal, and the `bytes` that its state takes.
         skipped: For each trainable parameter that is not preconditioned, the reason.
+        parameters: From `AutoKFAC` only: each parameter's `rule`, and its `rate` on the next step.
+            That is the root mean square of a matrix's step, or the learning rate of Adam's.
     """
 
     layers: dict[str, LayerSummary]
     skipped: dict[str, str]
+    parameters: dict[str, ParameterSummary] | None = None
 
     @property
     def bytes(self) -> int:
@@ -43,15 +56,22 @@ class Summary:
             sides = _side(layer.input_factor), _side(layer.output_factor)
             rows.append((name, *sides, f"{layer.bytes:,}"))
         rows.append(("total", "", "", f"{self.bytes:,}"))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = [
-            "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
-            for name, *cells in rows
-        ]
+        lines = _aligned(rows)
+        if self.parameters:
+            steps = [(name, f"{p.rate:.2g}", p.rule) for name, p in self.parameters.items()]
+            lines += ["", *_aligned([("parameter", "rate", "rule"), *steps])]
         if self.skipped:
             lines += ["", "Not preconditioned:"]
             lines += [f"  {name}: {reason}" for name, reason in self.skipped.items()]
         return "\n".join(lines)
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
+        for name, *cells in rows
+    ]
 
 
 def summarise(estimator: Estimator) -> Summary:
@@ -82,9 +102,7 @@ def left_alone(
     skipped, modules = {}, dict(net.named_modules())
     for name, parameter in net.named_parameters():
         if parameter.requires_grad and id(parameter) not in covered:
-            # A parametrisation keeps the parameters in a child of the layer.
-            path = name.rpartition(".")[0].partition("parametrizations")[0].rstrip(".")
-            owner = modules.get(path, net)
+            owner = owner_of(name, modules)
             unsupported = (
                 f"it is not the weight or bias of a supported layer ({type(owner).__name__})"
             )

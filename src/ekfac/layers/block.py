@@ -21,7 +21,7 @@ class Block:
     lookups: list[LinearMap] = field(default_factory=list)  # embeddings tied to this output head
     owns_bias: bool = True
     disabled: str | None = None  # why the optimiser has no use for the block
-    refusal: str | None = None  # why the block was given up, once its calls were seen
+    refusal: str | None = None  # why its calls were given up, once they were seen
     _shapes: dict[tuple[Any, ...], Shape] = field(default_factory=dict)
 
     @property
@@ -36,18 +36,24 @@ class Block:
     @property
     def bias(self) -> Any:
         """The bias, if it is trained and belongs to this block alone."""
-        bias = self.layers[0].bias
+        bias = None if self.settings.every_matrix else self.layers[0].bias
         return bias if self.owns_bias and bias is not None and bias.requires_grad else None
 
     @property
     def objection(self) -> str | None:
         """Why the block is left alone at present, if it is."""
         layer = self.layers[0]
-        reason = self.disabled or self.refusal or layer.objection()
+        refusal = None if self.settings.every_matrix else self.refusal
+        reason = self.disabled or refusal or layer.objection()
         return reason or (None if layer.weight.requires_grad else "the layer's weight is frozen")
 
+    @property
+    def watched(self) -> bool:
+        """Whether hooks can take its statistics."""
+        return self.description.watched and not self.refusal
+
     def refuse(self, reason: str) -> None:
-        """Gives the block up for good. The first reason stands."""
+        """Gives up the block's calls for good. The first reason stands."""
         self.refusal = self.refusal or reason
 
     @property
@@ -64,6 +70,8 @@ class Block:
         groups, taps = layer.groups, math.prod(layer.kernel)
         if layer.elementwise:
             groups, outputs, channels = math.prod(sizes), 1, 1
+        elif layer.stacked:
+            _, outputs, channels = sizes
         else:
             outputs, channels = sizes[0] // groups, math.prod(sizes[1:]) // taps
         if layer.transposed:

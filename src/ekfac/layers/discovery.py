@@ -9,6 +9,7 @@ from torch import nn
 from ekfac.layers.base import LinearMap, Placement
 from ekfac.layers.block import Block
 from ekfac.layers.linear import Linear
+from ekfac.layers.matrix import Matrix, is_matrix
 from ekfac.layers.registry import Registry, layers_of
 from ekfac.options import Pattern, Settings
 
@@ -69,7 +70,37 @@ def discover(
             blocks.append(Block(name, layers, settings, lookups, owns_bias))
             continue
         reasons.update({layer.module: reason for layer in layers})
+    if settings.every_matrix:
+        supported_layers = (layer for _, layer in layers_by_name if not layer.objection())
+        seen = {id(p) for layer in supported_layers for p in (layer.weight, layer.bias)}
+        blocks += _other_matrices(net, settings, seen | left_alone)
     return blocks, reasons
+
+
+def _other_matrices(net: nn.Module, settings: Settings, taken: set[int]) -> Iterable[Block]:
+    """A block for each matrix that belongs to no supported layer, lookup tables aside."""
+    modules = dict(net.named_modules())
+    for name, parameter in net.named_parameters():
+        owner = owner_of(name, modules)
+        if id(parameter) in taken or not is_matrix(parameter) or hasattr(owner, "num_embeddings"):
+            continue
+        if name in net._parameters and type(net) is nn.Module:  # given without their net
+            layer = Matrix(net, name, is_kernel=None)
+        else:
+            path, _, attribute = name.rpartition(".")
+            layer = Matrix(modules[path], attribute, is_kernel=hasattr(owner, "kernel_size"))
+        yield Block(without_wrappers(name), [layer], settings)
+
+
+def without_wrappers(name: str) -> str:
+    """Wrappers come and go between a save and a load, so they stay out of a block's name."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+
+
+def owner_of(name: str, modules: dict[str, nn.Module]) -> nn.Module:
+    """The module that a parameter belongs to. A parametrisation keeps it in a child of that."""
+    path = name.rpartition(".")[0].partition("parametrizations")[0].rstrip(".")
+    return modules.get(path, modules[""])
 
 
 def _named_layers(
@@ -84,10 +115,8 @@ def _named_layers(
         placement = Placement(batch_first, in_transformer=module in layouts, sua=settings.sua)
         for layer in layers_of(module, placement, registry):
             described.add(layer.module)
-            # Wrappers come and go between a save and a load, so they stay out of the name.
-            path = (*name.split("."), layer.description.role)
-            parts = [part for part in path if part not in _WRAPPERS]
-            yield ".".join(parts) or type(module).__name__.removeprefix("FSDP"), layer
+            path = without_wrappers(f"{name}.{layer.description.role}")
+            yield path or type(module).__name__.removeprefix("FSDP"), layer
 
 
 _WRAPPERS = ("", "_orig_mod", "_checkpoint_wrapped_module")

@@ -1,6 +1,6 @@
 """Saving and loading for optimisers whose state is more than tensors in the parameters' dtype."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ Entries = Mapping[Tensor, dict[str, Tensor]]
 
 # torch.distributed.checkpoint's helpers keep only "state" and "param_groups", so what belongs
 # to the optimiser as a whole travels in the first group, under this key.
-_SHARED = "ekfac"
+SHARED = "ekfac"
 
 
 def save(optimizer: Optimizer, entries: Entries, shared: dict[str, Any]) -> dict[str, Any]:
@@ -36,21 +36,26 @@ def save(optimizer: Optimizer, entries: Entries, shared: dict[str, Any]) -> dict
     # Frozen and lazy parameters have no entry. Naming them tells that from a truncated state.
     indices = (index for group in saved["param_groups"] for index in group["params"])
     idle = [position for position, index in enumerate(indices) if index not in saved["state"]]
-    saved["param_groups"][0][_SHARED] = shared | {"idle": idle}
+    saved["param_groups"][0][SHARED] = shared | {"idle": idle}
     return saved
 
 
 def shared_part(saved: Any) -> Any:
     require(saved, ("state", "param_groups"), "the state")
     first: Any = next(iter(saved["param_groups"]), {})
-    require(first, (_SHARED,), "the state's first parameter group")
-    return first[_SHARED]
+    require(first, (SHARED,), "the state's first parameter group")
+    return first[SHARED]
 
 
-def load(optimizer: Optimizer, saved: Any, entries: Entries, names: Mapping[Any, str]) -> None:
+def load(
+    optimizer: Optimizer,
+    saved: Any,
+    required: Mapping[Tensor, Iterable[str]],
+    names: Mapping[Any, str],
+) -> None:
     """Loads all but the shared part, once it is known to fit. `names` are for the messages."""
     groups = [dict(group) for group in saved["param_groups"]]
-    shared = groups[0].pop(_SHARED)
+    shared = groups[0].pop(SHARED)
     require(shared, ("idle",), "the state")
     for group in groups:
         require(group, ("params", *optimizer.defaults.keys() - {"differentiable"}), "a saved group")
@@ -66,15 +71,16 @@ def load(optimizer: Optimizer, saved: Any, entries: Entries, names: Mapping[Any,
     ):
         entry = saved["state"].get(index, {})
         name = repr(names[parameter]) if parameter in names else f"parameter {position}"
-        needed = entries.get(parameter, ()) if entry or position not in shared["idle"] else ()
+        needed = required.get(parameter, ()) if entry or position not in shared["idle"] else ()
         require(entry, needed, f"the state of {name}")
-        state[parameter] = _read_entry(parameter, entry, f"the state of {name}")
+        state[parameter] = read_entry(parameter, entry, f"the state of {name}")
     # The base class would cast every tensor to its parameter's dtype.
     Optimizer.load_state_dict(optimizer, {"state": {}, "param_groups": groups})
     optimizer.state.update(state)
 
 
-def _read_entry(parameter: Tensor, saved: Any, where: str) -> dict[str, Tensor]:
+def read_entry(parameter: Tensor, saved: Any, where: str) -> dict[str, Tensor]:
+    """A checked copy, in the parameter's place and layout, and in float32 or better."""
     entry = {}
     for name, tensor in saved.items():
         tensor = whole(tensor)
@@ -93,14 +99,14 @@ def pickled(optimizer: Optimizer, ours: tuple[str, ...], packed: dict[str, Any])
     """torch's attributes and the user's, with `packed` in place of the attributes named `ours`."""
     # Schedulers patch `step` on the instance.
     kept = {name: item for name, item in vars(optimizer).items() if name not in (*ours, "step")}
-    return kept | {_SHARED: packed}
+    return kept | {SHARED: packed}
 
 
 def unpickle(optimizer: Optimizer, fields: dict[str, Any], restore: Callable[[Any], None]) -> None:
     """Undoes `pickled`. torch's `load_state_dict` comes this way too, with nothing packed."""
-    Optimizer.__setstate__(optimizer, {k: item for k, item in fields.items() if k != _SHARED})
-    if _SHARED in fields:
-        restore(fields[_SHARED])
+    Optimizer.__setstate__(optimizer, {k: item for k, item in fields.items() if k != SHARED})
+    if SHARED in fields:
+        restore(fields[SHARED])
 
 
 def new_counter(steps: int = 0) -> Tensor:

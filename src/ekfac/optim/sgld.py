@@ -15,7 +15,7 @@ from ekfac.engine.diagnostics import warn_of_failures
 from ekfac.engine.estimator import Estimator, finite_gradients
 from ekfac.engine.refresh import States
 from ekfac.engine.rewrite import by_weight, rewrite
-from ekfac.engine.saved import VERSION, require_header
+from ekfac.engine.saved import require_header
 from ekfac.engine.solve import observe, solve
 from ekfac.layers.block import Block
 from ekfac.linalg.decomposer import Decomposer
@@ -207,7 +207,7 @@ class SGLD(Optimizer):
         """A copy of the state, the preconditioner's included, as plain data."""
         estimator = self._estimator
         shared = {
-            "version": VERSION,
+            "version": 1,
             "kind": "SGLD",
             "steps": self._steps,
             "generator": self._generator.get_state(),

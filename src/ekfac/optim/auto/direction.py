@@ -1,76 +1,58 @@
-"""AutoKFAC's algebra: orthogonalise the momentum in the metric of EKFAC's table."""
+"""AutoKFAC's algebra: orthogonalise the momentum between the roots of the Kronecker factors."""
 
-import math
-from dataclasses import dataclass
-from functools import cache, reduce
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ekfac.linalg import subspace
-from ekfac.linalg.kronecker import Spectrum
-from ekfac.linalg.newton_schulz import orthogonalise, resize
+from ekfac.linalg.newton_schulz import norms, orthogonaliser, resize
+from ekfac.linalg.powers import Power
+from ekfac.linalg.products import fastest_dtype, matmul
 
-_TABLE_MEMORY = 0.95
-_DAMPING = 1e-4  # as a share of the table's mean
-
-
-@dataclass(frozen=True)
-class Frame:
-    """The coordinates in which a table holds second moments."""
-
-    spectrum: Spectrum  # the whole bases, with the table as their values
-    leading: dict[int, Tensor]  # by axis, the bases of leading directions only
-    kernel: tuple[int, ...]  # of a convolution, whose taps are the first axis
-
-    def enter(self, matrix: Tensor) -> Tensor:
-        if self.kernel:
-            cosines = _cosine_basis(self.kernel, matrix.dtype, matrix.device)
-            matrix = (cosines @ matrix.flatten(1)).view(matrix.shape)
-        matrix = self.spectrum.rotate(matrix)
-        for axis, vectors in self.leading.items():
-            matrix = subspace.separate(matrix, vectors, axis)
-        return matrix
-
-    def leave(self, matrix: Tensor, size: float, one_layer: list[int]) -> Tensor:
-        """Undoes `enter`, and gives each layer a root mean square of `size`."""
-        for axis, vectors in reversed(self.leading.items()):
-            matrix = subspace.recombine(matrix, vectors, axis)
-        matrix = self.spectrum.rotate_back(resize(matrix, size, one_layer))
-        if self.kernel:
-            cosines = _cosine_basis(self.kernel, matrix.dtype, matrix.device)
-            matrix = (cosines.T @ matrix.flatten(1)).view(matrix.shape)
-        return matrix
+# A step is cut back if its momentum is over this many times its gradient. Otherwise a layer that
+# has fallen silent would have its dying momentum scaled back up for ever.
+_MOST_MOMENTUM = 4.0
 
 
-def average_squares(table: Tensor, rotated: Tensor, steps: int) -> Tensor:
-    return table.lerp_(rotated.square(), max(1 - _TABLE_MEMORY, 1 / steps))
+class Readings(NamedTuple):
+    """Sums that working out a stack's updates gives along the way, each (group,)."""
+
+    gradient: Tensor  # its norm
+    size: Tensor  # the update's root mean square: 1, unless the layer is coming to rest
+    slope: Tensor  # the inner product of gradient and update
+    agreement: Tensor  # the cosine of the gradient with the earlier momentum
 
 
-def even_out(rotated: Tensor, table: Tensor, one_layer: list[int], dtype: torch.dtype) -> Tensor:
-    """S^-¼ ⊙ orthogonalise(S^-¼ ⊙ R). `one_layer` lists the axes that a layer spans."""
-    damping = table.mean(one_layer, keepdim=True).mul_(_DAMPING).add_(torch.finfo(table.dtype).tiny)
-    scale = (table + damping).rsqrt_().sqrt_()
-    return scale.mul_(_orthogonalise_with_taps(rotated * scale, dtype))
+def direction(
+    gradient: Tensor,
+    earlier: Tensor,
+    momentum: float,
+    short: Power,
+    long: Power,
+    dtype: torch.dtype | None,
+) -> tuple[Tensor, Readings]:
+    """L^-¼ orthogonalise(L^-¼ M R^-¼) R^-¼ for the Nesterov momentum M, at a unit size.
 
-
-def _orthogonalise_with_taps(update: Tensor, dtype: torch.dtype) -> Tensor:
-    """A convolution has a first axis of taps, which count among its inputs."""
-    if update.ndim == 3:
-        return orthogonalise(update, dtype)
-    wide = orthogonalise(update.permute(1, 2, 0, 3).flatten(2), dtype)
-    return wide.unflatten(2, (len(update), -1)).permute(2, 0, 1, 3)
-
-
-@cache
-def _cosine_basis(kernel: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """The discrete cosine transform over a kernel's taps, with basis vectors as rows.
-
-    It nearly diagonalises the correlation of neighbouring pixels, and needs no statistics.
+    Args:
+        gradient: (group, m, n), with m ≤ n.
+        earlier: The momentum before this gradient.
+        momentum: The weight of the earlier momentum.
+        short: L^-¼, on the side of m.
+        long: R^-½. Newton-Schulz needs only the small Gram matrix, so both R^-¼ go on at once.
+        dtype: The precision of the two largest products.
     """
-    axes = []
-    for size in kernel:
-        index = torch.arange(size, dtype=torch.float64)
-        waves = torch.cos(math.pi / size * index[:, None] * (index + 0.5))
-        axes.append(waves / waves.norm(dim=1, keepdim=True))
-    return reduce(torch.kron, axes).to(device, dtype)
+    ahead = gradient.lerp(earlier, momentum**2)
+    ahead_norm, gradient_norm = norms(ahead), torch.linalg.vector_norm(gradient, dim=(1, 2))
+    half = short.before(ahead.div_(ahead_norm))
+    # float16 has too little range for a Gram matrix that is not yet normalised.
+    dtype = gradient.dtype if dtype == torch.float16 else dtype or fastest_dtype(gradient)
+    whitened = long.after(half).to(dtype)
+    gram = matmul(whitened, half.to(dtype).mT).to(gradient.dtype)
+    update = matmul(short.before(orthogonaliser(gram)).to(dtype), whitened).to(gradient.dtype)
+
+    size = (_MOST_MOMENTUM * gradient_norm / ahead_norm.flatten()).clamp_(max=1)
+    update = resize(update, size[:, None, None])
+    lengths = (gradient_norm * norms(earlier).flatten()).clamp_(min=torch.finfo(size.dtype).tiny)
+    slope, overlap = ((gradient * other).sum((1, 2)) for other in (update, earlier))
+    # A norm can underflow where the product with a larger tensor does not.
+    return update, Readings(gradient_norm, size, slope, (overlap / lengths).clamp_(-1, 1))

@@ -1,72 +1,75 @@
 """An optimiser that needs no tuning, built on the preconditioners' curvature."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, Unpack, cast
+from collections.abc import Callable
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from ekfac.distributed import local
+from ekfac.distributed import reshard
 from ekfac.engine import checkpoint, pickling
-from ekfac.engine.estimator import Estimator, Step
+from ekfac.engine.estimator import Estimator
 from ekfac.engine.method import Method
-from ekfac.engine.rewrite import by_shape, rewrite
-from ekfac.engine.summary import Summary, summarise
+from ekfac.engine.summary import Summary
 from ekfac.layers.block import Block
 from ekfac.layers.discovery import unwrap
-from ekfac.linalg.precision import working_dtype
 from ekfac.optim import saving
+from ekfac.optim.auto import bare, formats, moments, report, sizes
+from ekfac.optim.auto.average import Averages, to_save
 from ekfac.optim.auto.rhythm import slowing
 from ekfac.optim.auto.state import AutoState
+from ekfac.optim.auto.stepper import DEFAULT_RATE, Stepper
 from ekfac.optim.groups import evaluate, look_started, members
 from ekfac.options import Likelihood, ModelOptions, Settings, known, number, spelled_out
 
-_METHOD = Method("AutoState", AutoState, slowing, ignores_scale=True)
-# Adam's steps have a root mean square near a quarter of its rate, and ours of the whole rate.
-_ADAM_RATE = 4.0
-_ADAM_MEMORY = 0.99
-_ADAM_EPS = 1e-8
-# An update's effect on a layer's output grows as the root of the fan-in. Past this, it is held.
-_FULL_RATE_FAN_IN = 256
-# If nothing holds a net's activations in range, the layers' changes compound through its depth.
-_UNBOUNDED_SHARE = 1 / 3
-# The wide side of a lopsided layer costs far more to measure than it gains in steps.
-_MAX_LOPSIDED_DIM = 1280
+_METHOD = Method("AutoState", AutoState, slowing, ignores_scale=True, version=formats.VERSION)
+# A vocabulary's side costs far more to measure than it gains in steps. The limit is the patch of
+# a 3 × 3 kernel on 512 channels.
+_FIXED_OPTIONS: dict[str, Any] = {"every_matrix": True, "sua": False, "max_lopsided_dim": 4608}
+_FROM_ADAMW = {
+    "betas": "pass the first of them as momentum=, or leave it out. There is no second",
+    "eps": "leave it out, since the damping sets itself. For smaller steps, pass lr=",
+}
 
 
 class AutoKFAC(Optimizer):
-    """A replacement for AdamW that takes the net instead of its parameters.
+    """A replacement for AdamW that needs no rate and no schedule.
 
-    For each linear map, with R its Nesterov momentum in the Kronecker eigenbasis and S a
-    running mean of R², the update is
+    For each matrix, with M its Nesterov momentum and G and A its running Kronecker factors, the
+    update is
 
-        S^-¼ ⊙ orthogonalise(S^-¼ ⊙ R)
+        G^-¼ orthogonalise(G^-¼ M A^-¼) A^-¼
 
-    rotated back and scaled to a root mean square of `lr`. The basis and table are EKFAC's
-    (George et al. 2018), and the orthogonalisation is a short form of Muon's (Jordan et al.
-    2024). Every other parameter takes an Adam step. A step whose gradients are not finite is
-    skipped. It works best with a short warm-up and a rate that decays to zero.
+    scaled to a set size. The factors are K-FAC's (Martens and Grosse 2015) where hooks see the
+    layer's calls, and otherwise come from the gradient. The orthogonalisation is a short form of
+    Muon's (Jordan et al. 2024). Every other parameter takes an Adam step. A step whose gradients
+    are not finite is skipped.
+
+    Call `eval()` before you evaluate or export the net, for a running mean of its weights.
 
     Args:
-        net: The model.
-        lr: The root mean square of each layer's update. A layer with a fan-in over 256 takes
-            `sqrt(256 / fan_in)` of it, and a net with no norm layer or `nn.Sigmoid` a third of
-            that. Adam's step takes four times `lr`.
+        net: The model. Parameters or groups will do too, as for any optimiser, but without the net
+            there are no hooks, and training takes more steps.
+        lr: With None, it warms up, decays and limits its steps itself. `param_groups` then holds
+            `lr=0.007`, and steps are proportional to that. A number, here or in a group, is the
+            root mean square of each layer's update, and wants a schedule. A layer with a fan-in
+            over 256 takes `sqrt(256 / fan_in)` of it, and a net with no norm layer or `nn.Sigmoid`
+            a third of that. Adam's step takes four times `lr`.
         momentum: The weight of the old momentum, in [0, 1).
-        weight_decay: Decoupled, as in AdamW: each step multiplies by 1 - lr * weight_decay.
+        weight_decay: Decoupled, as in AdamW: each step multiplies by 1 - rate * weight_decay.
         params: The parameters to train, or groups of them that may set `lr`, `momentum` and
             `weight_decay`. By default, all of the net's.
-        likelihood: Take the basis from the model's own Fisher, as in `BaseKFAC`.
-        update_freq: The most steps between two refreshes of the basis. Early ones are closer.
-        matmul_dtype: The precision of the products with the momentum. By default, large float32
-            layers use bfloat16 if the device has it. `torch.float32` turns that off.
+        likelihood: Take the factors from the model's own Fisher, as in `BaseKFAC`.
+        update_freq: The most steps between two refreshes of the factors. Early ones are closer.
+        matmul_dtype: The precision of the largest products with the momentum. By default, large
+            float32 layers use bfloat16 if the device has it. `torch.float32` turns that off.
         **options: `batch_first`, `skip`, `max_factor_dim` and `process_group`, as in `BaseKFAC`.
-            `include` gives embeddings a basis; norm layers always take Adam's step. A side wider
-            than 257 keeps only its leading eigenvectors. One wider than 1,280 and over twice the
-            other has no basis, whatever `max_factor_dim` is.
+            `include` gives embeddings curvature; norm layers always take Adam's step. A side wider
+            than 300 keeps only its leading eigenvectors. One wider than 4,608 and over twice the
+            other keeps only its diagonal, whatever `max_factor_dim` is.
 
     Examples:
         >>> import torch
@@ -74,13 +77,14 @@ class AutoKFAC(Optimizer):
         >>> optimizer = AutoKFAC(net)
         >>> net(torch.randn(8, 4)).square().mean().backward()
         >>> optimizer.step()
+        >>> optimizer.eval()
     """
 
     @spelled_out(ModelOptions)
     def __init__(
         self,
-        net: nn.Module,
-        lr: float = 0.007,
+        net: nn.Module | ParamsT,
+        lr: float | None = None,
         *,
         momentum: float = 0.8,
         weight_decay: float = 0.0,
@@ -90,28 +94,47 @@ class AutoKFAC(Optimizer):
         matmul_dtype: torch.dtype | None = None,
         **options: Unpack[ModelOptions],
     ) -> None:
+        for name, cure in _FROM_ADAMW.items():
+            if name in options:
+                raise TypeError(f"AutoKFAC takes no {name}=: {cure}")
         settings = Settings(
-            sua=True,
-            max_lopsided_dim=_MAX_LOPSIDED_DIM,
             update_freq=update_freq,
             likelihood=likelihood,
             matmul_dtype=matmul_dtype,
-            **known(options, ModelOptions),
+            **known(options, ModelOptions) | _FIXED_OPTIONS,
         )
-        net = unwrap(net)
-        defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
-        super().__init__(net.parameters() if params is None else params, defaults)
-        self._estimator = Estimator(net, settings, _METHOD)
-        self._share = 1.0 if any(map(_bounds_its_output, net.modules())) else _UNBOUNDED_SHARE
+        if isinstance(net, nn.Module):
+            params = unwrap(net).parameters() if params is None else params
+        elif params is not None or likelihood or settings.skip or settings.include:
+            raise TypeError("params=, likelihood=, skip= and include= need the net itself as net")
+        else:
+            params = net
+        defaults = {"lr": DEFAULT_RATE if lr is None else lr, "own_pace": lr is None}
+        super().__init__(params, defaults | {"momentum": momentum, "weight_decay": weight_decay})
+        if isinstance(net, nn.Module):
+            share = sizes.given_share(net)
+        else:
+            net, share = bare.new_holder(self), 1.0
+        self._stepper = Stepper(Estimator(net, settings, _METHOD), share)
+        self._averages = Averages()
         self._enable_blocks()
         look_started(self)
 
+    @property
+    def _estimator(self) -> Estimator:
+        return self._stepper.estimator
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds parameters, for example those of layers that are thawed."""
+        if "lr" in param_group:
+            param_group.setdefault("own_pace", param_group["lr"] is None)
+            param_group["lr"] = DEFAULT_RATE if param_group["lr"] is None else param_group["lr"]
         for name, bound in (("lr", math.inf), ("momentum", 1), ("weight_decay", math.inf)):
             number(name, param_group.get(name, self.defaults[name]), below=bound)
         super().add_param_group(param_group)
-        if hasattr(self, "_estimator"):
+        if hasattr(self, "_stepper"):
+            if bare.is_bare(self._estimator):
+                self._stepper.estimator = bare.with_new_parameters(self._estimator, self)
             self._enable_blocks()
 
     def _enable_blocks(self) -> None:
@@ -120,126 +143,100 @@ class AutoKFAC(Optimizer):
         def reason_for(block: Block) -> str | None:
             if block.description.elementwise:
                 return "a norm layer takes Adam's step"
-            return (
-                None if id(block.weight) in held else "the layer's weight is in no parameter group"
-            )
+            if id(block.weight) not in held:
+                return "the layer's weight is in no parameter group"
+            return None
 
         self._estimator.disable(reason_for)
 
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates every parameter that has a gradient. `.grad` is left as it is."""
+        self.train()
+        loss, estimator = evaluate(closure), self._estimator
+        if bare.is_bare(estimator):  # Accelerate swaps the groups' parameters for sharded ones
+            bare.hold(estimator.net, self)
+        with estimator.step(parameters=(p for _, p in members(self))) as step:
+            if step is not None:
+                self._stepper.step(self, step)
+                self._averages.follow(self, estimator.net, estimator.schedule.steps)
+        return loss
+
+    def eval(self) -> None:
+        """Puts the running means of the weights and of batch norm's statistics in the net."""
+        self._switch(evaluating=True)
+
+    def train(self) -> None:
+        """Puts back the weights that are being trained. So does `step()`."""
+        self._switch(evaluating=False)
+
+    def _switch(self, evaluating: bool) -> None:
+        if evaluating != self._averages.evaluating:
+            reshard(self._estimator.net)
+            self._averages.swap(self, self._estimator.net)
+
     def summary(self) -> Summary:
-        """The layers that have a basis, and in `skipped` the parameters that take Adam's step."""
-        return summarise(self._estimator)
+        """The layers that have curvature, and in `parameters` each one's rule and rate."""
+        return report.summary(self, self._stepper)
+
+    def stats(self) -> dict[str, float]:
+        """Figures for a logger. Under FSDP2, all ranks call it.
+
+        They are `steps`, `skipped_steps`, `refreshes` and `curvature_share`; the share of a full
+        step that was taken, `pace`, with its measured factors `limit` and `calm`; and for each
+        layer `size/NAME`, the root mean square of its last step; `ratio/NAME`, that over the
+        weights'; and `cosine/NAME`, with the negative gradient.
+        """
+        return report.figures(self._stepper)
 
     def close(self) -> None:
         """Removes the hooks from the net. So does dropping the last reference."""
         self._estimator.close()
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Updates every parameter that has a gradient. `.grad` is left as it is."""
-        loss = evaluate(closure)
-        with self._estimator.step(parameters=(p for _, p in members(self))) as step:
-            if step is not None:
-                self._update(step)
-        return loss
-
-    def _update(self, step: Step) -> None:
-        moving = [(group, p) for group, p in members(self) if p in step.gradients]
-        blocks = [block for block in step.in_use if block.weight in step.gradients]
-        block_of = _by_parameter(blocks)
-        updates = {}
-        for group, parameter in moving:
-            state = self.state[parameter] = self._entry(parameter, block_of.get(parameter))
-            state["step"] += 1
-            gradient = step.gradients[parameter].to_dense().to(state["momentum"].dtype)
-            weight = group["momentum"]
-            momentum = state["momentum"].lerp_(gradient, 1 - weight)
-            if parameter in block_of:
-                updates[parameter] = gradient.lerp(momentum, weight)
-            else:
-                updates[parameter] = _adam(state, gradient, weight)
-
-        rewrite(by_shape(blocks, self._pace), updates, self._directions, symmetric=True)
-        for group, parameter in moving:
-            weights, update = local(parameter), local(updates.pop(parameter))
-            if group["weight_decay"]:
-                # One rounding: on its own, the decay would vanish in half precision.
-                update.add_(weights, alpha=group["weight_decay"])
-            weights.sub_(update, alpha=float(group["lr"]))
-
-    def _pace(self, block: Block) -> Hashable:
-        """What layers must have in common, beside their shape, to be stacked."""
-        return self._estimator.states[block].life.ready, self._steps(block), self._size(block)
-
-    def _directions(self, blocks: list[Block], momenta: list[Tensor]) -> Sequence[Tensor]:
-        states = [cast(AutoState, self._estimator.states[block]) for block in blocks]
-        return AutoState.directions(states, momenta, self._steps(blocks[0]), self._size(blocks[0]))
-
-    def _steps(self, block: Block) -> int:
-        return int(self.state[block.weight]["step"])
-
-    def _size(self, block: Block) -> float:
-        """The root mean square of the block's update, as a share of the rate."""
-        shape = self._estimator.states[block].shape
-        fan_in = 1 if block.description.one_hot else shape.channels * shape.taps
-        return self._share * min(1, math.sqrt(_FULL_RATE_FAN_IN / fan_in))
-
-    def _entry(self, parameter: Tensor, block: Block | None) -> dict[str, Tensor]:
-        """A parameter's state for its next step: in float32 or better, and on its device."""
-        state: dict[str, Tensor] = dict(self.state.get(parameter, ()))
-        # A subclass may yet turn out not to be a linear map, and then needs Adam's state.
-        adam = block is None or any(layer.placement.plain_type for layer in block.layers)
-        names = ("momentum", "square") if adam else ("momentum",)
-        dtype = working_dtype(parameter.dtype)
-        if names[-1] not in state:
-            state.update({name: torch.zeros_like(parameter, dtype=dtype) for name in names})
-            state["step"] = saving.new_counter()
-        return state | {name: state[name].to(parameter.device, dtype) for name in names}
-
-    def _entries(self) -> saving.Entries:
-        block_of = _by_parameter(block for block in self._estimator.view() if not block.objection)
-        return {
-            p: self._entry(p, block_of.get(p))
-            if p.requires_grad and not is_lazy(p)
-            else self.state.get(p, {})
-            for _, p in members(self)
+    def _entries(self) -> dict[Tensor, dict[str, Tensor]]:
+        matrices = {block.weight for block in self._estimator.view() if not block.objection}
+        entries = {parameter: self.state.get(parameter, {}) for _, parameter in members(self)}
+        return entries | {
+            parameter: moments.fitted(entry, parameter, adam=parameter not in matrices)
+            for parameter, entry in entries.items()
+            if parameter.requires_grad and not is_lazy(parameter)
         }
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the state, as plain data with whole tensors. Under FSDP2, all ranks call it."""
-        return saving.save(self, self._entries(), checkpoint.save(self._estimator))
+        entries = {p: to_save(entry, p) for p, entry in self._entries().items()}
+        shared = checkpoint.save(self._estimator) | self._stepper.save()
+        return saving.save(self, entries, shared | self._averages.save(self._estimator.net))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resumes bit for bit. A state that does not fit is refused before anything changes."""
-        shared, entries = saving.shared_part(state_dict), self._entries()
-        checkpoint.check(self._estimator, shared)
-        names = {parameter: name for name, parameter in self._estimator.net.named_parameters()}
-        saving.load(self, state_dict, entries, names)
-        checkpoint.load(self._estimator, shared)
+        estimator, entries = self._estimator, self._entries()
+        shared, optional = saving.shared_part(state_dict), {"square", "remainder"}
+        if formats.is_first_format(shared):
+            state_dict, optional = formats.migrate(state_dict, estimator), optional | {"average"}
+            shared = saving.shared_part(state_dict)
+        checkpoint.check(estimator, shared)
+        formats.check(shared)
+        averages = Averages.read(shared, estimator.net)
+        names = {parameter: name for name, parameter in estimator.net.named_parameters()}
+        saving.load(self, state_dict, {p: entries[p].keys() - optional for p in entries}, names)
+        checkpoint.load(estimator, shared)
+        self._stepper.load(shared)
+        self._averages = averages
 
     def __getstate__(self) -> dict[str, Any]:
-        packed = {"estimator": pickling.pack(self._estimator), "share": self._share}
-        return saving.pickled(self, ("_estimator", "_share"), packed)
+        packed = {"estimator": pickling.pack(self._estimator), "share": self._stepper.share}
+        packed |= self._stepper.save() | vars(self._averages)
+        return saving.pickled(self, ("_stepper", "_averages"), packed)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         saving.unpickle(self, state, self._restore)
 
     def _restore(self, packed: dict[str, Any]) -> None:
-        self._estimator = pickling.unpack(packed["estimator"], _METHOD)
-        self._share = packed["share"]
-
-
-def _bounds_its_output(module: nn.Module) -> bool:
-    # By name, because many libraries define norm layers of their own.
-    names = (base.__name__ for base in type(module).__mro__)
-    return isinstance(module, nn.Sigmoid) or any("Norm" in name for name in names)
-
-
-def _by_parameter(blocks: Iterable[Block]) -> dict[Tensor, Block]:
-    return {p: block for block in blocks for p in (block.weight, block.bias) if p is not None}
-
-
-def _adam(state: dict[str, Tensor], gradient: Tensor, weight: float) -> Tensor:
-    steps = int(state["step"])
-    square = state["square"].lerp_(gradient * gradient.conj(), 1 - _ADAM_MEMORY)
-    spread = (square / (1 - _ADAM_MEMORY**steps)).sqrt_().add_(_ADAM_EPS)
-    return torch.div(state["momentum"], spread).mul_(_ADAM_RATE / (1 - weight**steps))
+        if formats.is_first_format(packed["estimator"]["state"]):
+            packed = formats.migrate_pickle(self, packed)
+        estimator = packed["estimator"] | {
+            "options": packed["estimator"]["options"] | _FIXED_OPTIONS
+        }
+        self._stepper = Stepper(pickling.unpack(estimator, _METHOD), packed["share"])
+        self._stepper.load(packed)
+        self._averages = Averages(packed["evaluating"], packed["buffers"])
