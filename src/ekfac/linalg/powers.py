@@ -1,7 +1,7 @@
 """Powers of a factor whose mean eigenvalue is 1, from all its eigenvalues or the largest few."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
@@ -23,7 +23,7 @@ class Power(NamedTuple):
     @classmethod
     def of(cls, values: Tensor, basis: Tensor | None, exponent: float, damping: float) -> "Power":
         """The damped factor to the `exponent`, up to a positive multiple."""
-        if basis is None or basis.shape[-1] == basis.shape[-2]:
+        if not _is_leading(basis):
             return cls(compose((values + damping) ** exponent, basis))
         gains = ((values + damping) / (bulk(values, basis) + damping)) ** exponent - 1
         return cls((basis * gains[:, None]).mT.contiguous(), basis)
@@ -46,6 +46,11 @@ class Power(NamedTuple):
         return x * self.matrix[:, None] if self.matrix.ndim == 2 else matmul(x, self.matrix)
 
 
+def _is_leading(basis: Tensor | None) -> TypeGuard[Tensor]:
+    """Whether the basis holds only the leading eigenvectors."""
+    return basis is not None and basis.shape[-1] < basis.shape[-2]
+
+
 def bulk(values: Tensor, basis: Tensor) -> Tensor:
     """The mean of the eigenvalues that are not kept, (group, 1)."""
     width, kept = basis.shape[-2:]
@@ -54,7 +59,7 @@ def bulk(values: Tensor, basis: Tensor) -> Tensor:
 
 def rebuild(values: Tensor, basis: Tensor | None) -> Tensor:
     """The factor, with the eigenvalues that are not kept all alike."""
-    if basis is None or basis.shape[-1] == basis.shape[-2]:
+    if not _is_leading(basis):
         return compose(values, basis)
     rest = bulk(values, basis)
     factor = compose(values - rest, basis)

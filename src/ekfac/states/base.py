@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, Self
 
-import torch
 from torch import Tensor
 
 from ekfac.capture.batch import Batch
@@ -90,9 +89,9 @@ class BaseState:
         positions = self.life.positions if latest is None else latest.positions
         return int(positions) if positions and positions % 1 == 0 else positions
 
-    def matmul_operand(self, name: str, dtype: torch.dtype | None = None) -> Tensor | None:
-        """A decomposed tensor in `dtype`, by default `matmul_dtype`. A diagonal stays as it is."""
-        tensor, dtype = self.tensors.get(name), dtype or self.settings.matmul_dtype
+    def matmul_operand(self, name: str) -> Tensor | None:
+        """A decomposed tensor in `matmul_dtype`. A diagonal stays as it is."""
+        tensor, dtype = self.tensors.get(name), self.settings.matmul_dtype
         if dtype is None or tensor is None or tensor.ndim == 2:
             return tensor
         if name not in self.until_refresh:
