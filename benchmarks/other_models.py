@@ -165,3 +165,19 @@ def denoising_loss(net, images, _):
     angle = torch.rand(len(images), 1, 1, 1, device=images.device) * math.pi / 2
     noise = torch.randn_like(images)
     return F.mse_loss(net(angle.cos() * images + angle.sin() * noise, angle), noise)
+
+
+def flow():
+    """The four affine couplings of a normalising flow (Dinh et al. 2017)."""
+    return nn.ModuleList(perceptron([98, 128, 128, 196], nn.GELU) for _ in range(4))
+
+
+def flow_loss(net, images, _):
+    """The negative log-density of a pixel, less a constant. Noise keeps it bounded."""
+    pixels = images.flatten(1) + 0.1 * torch.randn_like(images).flatten(1)
+    kept, changed, volume = pixels[:, ::2], pixels[:, 1::2], 0
+    for coupling in net:
+        shift, scale = coupling(kept).chunk(2, 1)
+        scale = 2 * (scale / 2).tanh()
+        kept, changed, volume = (changed - shift) * scale.exp(), kept, volume + scale.mean() / 2
+    return torch.cat([kept, changed], 1).square().mean() / 2 - volume - math.log(0.1)

@@ -84,6 +84,7 @@ TUNED_ON = MAIN | {
     "tabular": tabular(standardised=True),
     "tabular-raw": tabular(standardised=False),
     "deep": Workload(other.deep_perceptron, 128, 1500),
+    "siren": Workload(other.siren, 1024, 1000, readers.montage, F.mse_loss, weight_decay=0),
 }
 # No choice in AutoKFAC may rest on a run of these.
 SET_ASIDE = {
@@ -95,6 +96,6 @@ SET_ASIDE = {
         other.Denoiser, 64, 800, readers.small_clothes, own_loss=other.denoising_loss
     ),
     "intents": Workload(other.IntentGRU, 64, 600, readers.banking_words),
-    "siren": Workload(other.siren, 1024, 1000, readers.montage, F.mse_loss, weight_decay=0),
+    "flow": Workload(other.flow, 128, 1000, readers.small_clothes, own_loss=other.flow_loss),
 }
 WORKLOADS = TUNED_ON | SET_ASIDE

@@ -79,6 +79,24 @@ def test_a_deep_net_with_no_norm_trains(bare, float32):
     assert loss(net, torch.randn(1000, 48)) < 0.6 * math.log(5)
 
 
+def test_small_targets_are_not_overrun(float32):
+    """The layers' outputs are scaled far up, so a step of the usual size scrambles them."""
+    layers = nn.ModuleList(map(nn.Linear, (2, 48, 48, 48), (48, 48, 48, 1)))
+    for layer, bound in zip(layers, (0.5, 0.012, 0.012, 0.012), strict=True):
+        nn.init.uniform_(layer.weight, -bound, bound)
+
+    def loss(layers, x):
+        hidden = x
+        for layer in layers[:-1]:
+            hidden = (30 * layer(hidden)).sin()
+        return F.mse_loss(layers[-1](hidden), (6 * x).sin().prod(1, keepdim=True))
+
+    optimizer, batches = AutoKFAC(layers), 2 * torch.rand(401, 256, 2) - 1
+    run(layers, optimizer, batches[1:], lambda layers, x: loss(layers, x).backward())
+    optimizer.eval()
+    assert loss(layers, batches[0]) < 0.005
+
+
 def test_large_targets_are_not_held_back(float32):
     net, x = nn.Sequential(nn.Linear(4, 64), nn.ReLU(), nn.Linear(64, 1)), torch.randn(256, 4)
     y, optimizer = 2000 + 300 * x[:, :1], AutoKFAC(net)

@@ -112,7 +112,8 @@ class Stepper:
                 for block, slope in zip(blocks, readings.slope.tolist(), strict=True)
                 if block in chosen
             }
-            self.pace.refresh(limit.excess(self.estimator.join(), step, falls))
+            team, steps = self.estimator.join(), self.estimator.schedule.steps
+            self.pace.refresh(limit.excess(team, step, falls, steps))
 
     def by_block(self) -> tuple[list[Block], Readings]:
         """The last step's blocks, and the readings with one entry for each."""
