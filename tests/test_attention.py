@@ -136,3 +136,22 @@ def test_inference_with_a_padding_mask_is_unchanged(float32):
         expected = net(x, src_key_padding_mask=mask)
         with KFAC(net):
             close(net(x, src_key_padding_mask=mask), expected, 1e-5)
+
+
+@pytest.mark.parametrize("lone", [False, True])
+@pytest.mark.parametrize("extras", [{}, {"add_bias_kv": True}, {"add_zero_attn": True}])
+@pytest.mark.parametrize(
+    "options", [{}, {"need_weights": False}, {"average_attn_weights": False}], ids=str
+)
+@pytest.mark.parametrize("masks", ["none", "boolean", "by head"])
+def test_a_recorded_call_returns_what_torch_would(lone, extras, options, masks):
+    attention, batch = nn.MultiheadAttention(4, 2, **extras), () if lone else (3,)
+    inputs = [torch.randn(length, *batch, 4) for length in (5, 6, 6)]
+    if masks == "boolean":
+        hidden = torch.ones(5, 6).triu(2).bool(), (torch.arange(6) > 3).expand(*batch, 6)
+        options = options | {"attn_mask": hidden[0], "key_padding_mask": hidden[1]}
+    elif masks == "by head":
+        options = options | {"attn_mask": torch.randn(2 if lone else 6, 5, 6)}
+    expected = attention(*inputs, **options)
+    with KFAC(attention):
+        close(attention(*inputs, **options), expected)

@@ -28,7 +28,7 @@ from torch import nn
 from torch.nn.utils import parametrizations
 from zoo import MAPS, Recurrent, inputs_for
 
-from ekfac.linalg.noise import fixed_noise
+from ekfac.linalg.noise import fixed_noise, probes
 from ekfac.optim import AutoKFAC
 
 
@@ -102,7 +102,7 @@ def test_wide_sides_keep_their_leading_directions():
     layer = nn.Linear(310, 320, bias=False)
     optimizer, sides = AutoKFAC(layer, 0.03, momentum=0), [None, None]
     for _ in range(3):
-        x, g = torch.randn(90, 310), torch.randn(90, 320)
+        x, g = torch.randn(1250, 310), torch.randn(1250, 320)
         for side, rows in enumerate((g, x)):
             factor = normalised(moment(rows[:, None]))
             ties = torch.linspace(0, 1e-4, len(factor)).diag()
@@ -116,6 +116,21 @@ def test_wide_sides_keep_their_leading_directions():
         expected = layer.weight.detach() - 0.01 * math.sqrt(256 / 310) * update
         run(layer, optimizer, [x], lambda net, x, g=g: net(x).backward(g))
         close(layer.weight, expected)
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(130, 140), (140, 130)])
+def test_few_rows_lower_only_the_largest_singular_values(inputs, outputs):
+    """With fewer rows than probes the estimate is exact, up to its ridge."""
+    layer, x, g = nn.Linear(inputs, outputs, False), torch.randn(6, inputs), torch.randn(6, outputs)
+    G, A = (power(normalised(moment(rows)), -0.5, 1e-4) for rows in (g, x))
+    whitened = G @ g.T @ x @ A
+    left, values, right = torch.linalg.svd(whitened, full_matrices=False)
+    drawn = probes(16, outputs, x.dtype, x.device)[0]
+    knee = (drawn @ whitened @ whitened.T).norm() / 4 / 72
+    update = left * values * (1 + 11 * knee / (values**2 + knee)) @ right
+    expected = layer.weight.detach() - 0.01 * update / update.square().mean().sqrt()
+    run(layer, AutoKFAC(layer, 0.03), [x], lambda net, x: net(x).backward(g))
+    close(layer.weight, expected, 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -133,7 +148,8 @@ def test_layers_that_are_alike_step_as_they_would_alone(make, sizes, monkeypatch
     net, batches = nn.Sequential(make(), nn.Tanh(), make(), nn.Tanh(), make()), data(40, *sizes)
     twin = copy.deepcopy(net)
     together = run(net, AutoKFAC(net), batches)
-    monkeypatch.setattr("ekfac.engine.rewrite._STACK_ELEMENTS", 0)
+    monkeypatch.setattr("ekfac.engine.stacks._CPU_ELEMENTS", 0)
+    monkeypatch.setattr("ekfac.engine.stacks._ACCELERATOR_ELEMENTS", 0)
     close(together, run(twin, AutoKFAC(twin), batches), 1e-7)
 
 

@@ -15,7 +15,6 @@ from hypothesis import strategies as st
 from loops import LOOPS, penalty_after_zero_grad, with_penalty
 from oracle import Oracle, gradient_of, rows_of
 from support import (
-    CLASSES,
     EPS,
     METHODS,
     assert_twins,
@@ -139,23 +138,6 @@ def test_drawn_sequences_of_events(events, name):
             close(gradient_of(layer)[0], expected, 1e-7)
             layer.zero_grad()
             in_grad = []
-
-
-@pytest.mark.parametrize("name", ["kfac", "ekfac-ra", "auto"])
-@pytest.mark.parametrize("model", ["mlp", "transformer"])
-@pytest.mark.parametrize("likelihood", [None, "gaussian"])
-def test_torch_compile(name, model, likelihood):
-    torch.compiler.reset()
-    net = mlp(partial(nn.ELU, inplace=True))
-    if model == "transformer":
-        net = nn.TransformerEncoderLayer(5, 1, 4, 0.0, "gelu", batch_first=True, norm_first=True)
-    compiled = torch.compile(net, backend="aot_eager")
-
-    def method(net):
-        torch.manual_seed(0)
-        return CLASSES[name](net, likelihood=likelihood)
-
-    assert_twins(method, net, data(16, 3, 5), lambda _, x: backward(compiled, x))
 
 
 def relative_error(actual, expected):

@@ -59,28 +59,24 @@ def test_a_method_of_ones_own_can_be_ekfac_with_a_running_table():
     close(train(net, BaseKFAC(net, EPS, update_freq=3, state_type=Running), batches), expected)
 
 
-def test_work_goes_by_lists():
-    sizes = []
+@pytest.mark.parametrize("promised", [False, True])
+def test_a_subclass_is_stacked_only_if_it_says_so(promised):
+    groups = []
 
-    class Listed(KFACState):
-        @classmethod
-        def solve_all(cls, states, gradients):
-            sizes.append(len(states))
-            return [-result for result in super().solve_all(states, gradients)]
-
-        @classmethod
-        def decompose_all(cls, states, decomposers):
-            results = super().decompose_all(states, decomposers)
-            return [{name: 2 * tensor for name, tensor in found.items()} for found in results]
+    class Watched(KFACState):
+        def solve(self, gradient):
+            groups.append(len(gradient))
+            return super().solve(gradient)
 
     def run(net, x):
         net(x, x, x)[0].sin().sum().backward()
 
+    Watched.stackable |= promised
     net, batches = nn.MultiheadAttention(4, 2), data(5, 6, 4, steps=1)
     twin = copy.deepcopy(net)
-    result = train(net, BaseKFAC(net, state_type=Listed), batches, run)
-    close(result, -4 * train(twin, KFAC(twin), batches, run))
-    assert sizes == [3, 1]
+    result = train(net, BaseKFAC(net, state_type=Watched), batches, run)
+    close(result, train(twin, KFAC(twin), batches, run))
+    assert groups == ([4] if promised else [1] * 4)
 
 
 def frozen_sampler():

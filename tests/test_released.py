@@ -34,13 +34,22 @@ def objects(version):
     return torch.load(FIXTURES / f"objects-{version}.pt", weights_only=True)
 
 
+def as_saved_today(state):
+    """The counts of steps were in float64, which some devices lack."""
+    entries = {
+        index: entry | {"step": entry["step"].float()}
+        for index, entry in state.get("state", {}).items()
+    }
+    return state | {"state": entries} if entries else state
+
+
 def version_of(state):
     return state["param_groups"][0]["ekfac"]["version"]
 
 
 def assert_migrated(net, optimizer, state, x, expected):
     """AutoKFAC's recipe has changed since format 1. Its momentum and its size of step have not."""
-    for index, entry in state["state"].items():
+    for index, entry in as_saved_today(state)["state"].items():
         now = optimizer.state_dict()["state"][index]
         assert_same_state({name: now[name] for name in entry}, entry)
     assert optimizer.stats()["steps"] == 3
@@ -67,7 +76,7 @@ def assert_continues(net, stepper, saved, name):
         first = saved["batches"][0], saved[name]["next"][0]
         return assert_migrated(net, stepper, saved[name]["state"], *first)
     if name != "held":
-        assert_same_state(stepper.state_dict(), saved[name]["state"])
+        assert_same_state(stepper.state_dict(), as_saved_today(saved[name]["state"]))
     for x, expected in zip(saved["batches"], saved[name]["next"], strict=True):
         close(step(net, stepper, x), expected, 1e-10)
 
@@ -112,7 +121,7 @@ def test_the_first_fixture_of_states(kind):
     stepper.load_state_dict(saved[kind]["state"])
     if kind == "AutoKFAC":
         return assert_migrated(net, stepper, saved[kind]["state"], saved["x"], saved[kind]["next"])
-    assert_same_state(stepper.state_dict(), saved[kind]["state"])
+    assert_same_state(stepper.state_dict(), as_saved_today(saved[kind]["state"]))
     close(step(net, stepper, saved["x"]), saved[kind]["next"])
 
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from ekfac.capture.autograd import after_backward, hookable, in_backward, version
+from ekfac.capture.autograd import after_backward, hookable, in_backward, retains_graph, version
 
 
 def test_the_callback_runs_after_every_gradient_has_accumulated():
@@ -17,6 +17,14 @@ def test_the_callback_runs_after_every_gradient_has_accumulated():
     torch.autograd.grad(output.sum(), layer.weight, retain_graph=True)
     output.sum().backward()
     assert events == ["before", "end", "before", "accumulated", "end"]
+
+
+def test_a_backward_pass_tells_whether_it_keeps_its_graph():
+    output, seen = torch.ones((), requires_grad=True).sin(), []
+    output.register_hook(lambda _: seen.append(retains_graph()))
+    output.backward(retain_graph=True)
+    output.backward()
+    assert seen == [True, False]
 
 
 @pytest.mark.parametrize("reentrant", [True, False])

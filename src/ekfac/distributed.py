@@ -70,10 +70,6 @@ class Team:
                     dist.broadcast(flat, group=self._group, group_src=rank)
                     _unpack(flat, bucket)
 
-    def rounds(self, items: list[Item]) -> list[list[Item]]:
-        """Several ranks take all layers at once, for few collectives; one saves memory."""
-        return [items] if self.size > 1 and items else [[item] for item in items]
-
     def _pack(self, tensors: list[Tensor]) -> Tensor:
         return torch.cat([tensor.flatten().to(self._device) for tensor in tensors])
 

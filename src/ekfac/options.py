@@ -30,6 +30,7 @@ class Options(ModelOptions, total=False):
     """The keyword options of the preconditioners."""
 
     stats_freq: int
+    stats_examples: int | None
     max_fisher_norm: float | None
     likelihood: Likelihood | None
     loss_reduction: Literal["mean", "sum"]
@@ -63,6 +64,7 @@ class Settings:
     # Whether a matrix that no hook sees is a block too, with factors from its gradient. Those
     # cannot take in a bias, so no block has one.
     every_matrix: bool = False
+    stats_examples: int | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.update_freq, bool):
@@ -82,6 +84,8 @@ class Settings:
             if getattr(self, name) not in (True, False):
                 raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}")
             cleaned[name] = bool(getattr(self, name))
+        if self.stats_examples is not None:
+            cleaned["stats_examples"] = integer("stats_examples", self.stats_examples)
         if self.max_fisher_norm is not None:
             cleaned["max_fisher_norm"] = number("max_fisher_norm", self.max_fisher_norm, above=0)
             if self.constraint_norm:

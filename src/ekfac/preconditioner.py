@@ -8,11 +8,13 @@ from typing import Any, Generic, Self, TypeVar, Unpack
 
 from torch import Tensor, nn
 
+from ekfac.capture.hooks import outside_graphs
 from ekfac.curvature.snapshot import Curvature, snapshot
 from ekfac.engine import checkpoint, pickling
 from ekfac.engine.estimator import Estimator
 from ekfac.engine.method import Method
 from ekfac.engine.solve import observe, precondition
+from ekfac.engine.stacks import Stack, singly
 from ekfac.engine.stats import Written, of_written, overall
 from ekfac.engine.summary import Summary, summarise
 from ekfac.engine.track import Track
@@ -89,8 +91,11 @@ class BaseKFAC:
         skip (Iterable): Modules, module types or name globs to leave alone.
         include (Iterable): The same forms, to opt in embeddings and norm layers.
         max_factor_dim (int): A wider factor keeps only its diagonal. Default 8192.
-        matmul_dtype (torch.dtype | None): The precision of the products with the gradient.
-            Factors and decompositions stay in float32 or better.
+        stats_examples (int | None): Take a step's statistics from at most this many examples on
+            each rank, to bound their time and memory.
+        matmul_dtype (torch.dtype | None): The precision of the products with the gradient, and
+            unless it is float16, of those behind EKFAC's table. Factors and decompositions stay in
+            float32 or better.
         scaler (GradScaler | None): The loop's scaler. Call its `unscale_` before `step()`.
         process_group (ProcessGroup | False | None): The ranks that share the batch. None is
             the default group, if there is one at the first step. False is no communication.
@@ -144,6 +149,7 @@ class BaseKFAC:
             layer.key: state for block, state in states for layer in block.layers + block.lookups
         }
 
+    @outside_graphs
     def step(
         self, update_stats: bool = True, update_params: bool = True, force: bool = False
     ) -> None:
@@ -162,12 +168,12 @@ class BaseKFAC:
         with estimator.step(update_stats, force) as step:
             if step is None:
                 return
-            states, settings = estimator.states, estimator.settings
+            stacks = estimator.plan.for_solving(step.ready, step.gradients)
             if update_params:
-                precondition(states, step.ready, step.gradients, settings, step.weight)
+                precondition(stacks, step.gradients, estimator.settings, step.weight)
                 self._written = Written(step.ready, step.gradients)
             else:
-                observe(states, step.ready, step.gradients, step.weight)
+                observe(stacks, step.gradients, step.weight)
 
     def calc_grad(self, grads: Iterable[Tensor | None]) -> list[Any]:
         """Preconditioned copies of `grads`, given in `net.parameters()` order. No state changes.
@@ -193,7 +199,7 @@ class BaseKFAC:
         in_use = [block for block in states if not block.objection]
         with full_precision(estimator.device):
             ready = estimator.ready_among(states, in_use, copies)
-            precondition(states, ready, copies, estimator.settings)
+            precondition(singly(states, ready), copies, estimator.settings)
         return [copies.get(parameter) for _, parameter in named]
 
     def summary(self) -> Summary:
@@ -208,7 +214,8 @@ class BaseKFAC:
         with the raw gradient. Under FSDP2, all ranks call it.
         """
         estimator = self._estimator
-        figures, states = overall(estimator), estimator.view()
+        states = estimator.view()
+        figures = overall(estimator, states)
         with full_precision(estimator.device):
             for block in self._written.intact():
                 state = states[block]
@@ -218,7 +225,7 @@ class BaseKFAC:
                         if isinstance(state, FisherState)
                         else None
                     )
-                    figures |= of_written(block, inverse)
+                    figures |= of_written(Stack(states, [block]), inverse)
         return figures
 
     def curvature(self) -> Curvature:

@@ -13,6 +13,11 @@ def in_backward() -> bool:
     return bool(_tracker.is_bw)
 
 
+def retains_graph() -> bool:
+    """Whether another backward pass may follow the running one through the same calls."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Calls back when the running backward pass ends. DDP and FSDP rely on the same queue."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -1,19 +1,20 @@
 """What a state may ask of the passes that are in `.grad`."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ekfac.capture.calls import Pass, Sums
 from ekfac.capture.chunks import Rows
 from ekfac.capture.grams import input_gram, lookup_squares, output_gram
-from ekfac.capture.ledger import Pass
 from ekfac.capture.squared_gradients import SquaredGradients
 from ekfac.distributed import whole
 from ekfac.layers.block import Block
-from ekfac.linalg.precision import headroom
+from ekfac.linalg.precision import fullness
 from ekfac.linalg.products import gram
 
 
@@ -45,7 +46,8 @@ class Batch:
     rows: Rows
     counts: Counts  # over all ranks
     gain: float  # from the gradient that autograd delivered to an example's own
-    shared: dict[Any, Tensor]  # among the batches of the same passes
+    shared: dict[Any, Any]  # among the batches of the same passes
+    earlier: Sums  # of the passes that were folded
 
     def factors(self) -> dict[str, Tensor]:
         """The Kronecker factors, as `"input"` (A) and `"output"` (G).
@@ -54,11 +56,19 @@ class Batch:
         embedding has one more entry, which the library merges into G before `fold`.
         """
         rows, weight = self.rows, self.gain**2 / self.counts.rows
+        inputs = input_gram(rows, self.shared) / self.counts.input_rows
+        if "input" in self.earlier:
+            inputs.add_(self.earlier["input"], alpha=1 / self.counts.input_rows)
         measured = {
-            "input": input_gram(rows, self.shared) / self.counts.input_rows,
-            "output": output_gram(rows).mul_(weight),
+            "input": inputs,
+            "output": self._whole("output", output_gram(rows)).mul_(weight),
         }
-        return measured | ({"lookups": lookup_squares(rows) * weight} if rows.tied else {})
+        if rows.tied:
+            measured["lookups"] = self._whole("lookups", lookup_squares(rows)) * weight
+        return measured
+
+    def _whole(self, name: str, held: Tensor) -> Tensor:
+        return held.add_(self.earlier[name]) if name in self.earlier else held
 
     def squared_gradients(
         self, input_basis: Tensor | None = None, output_basis: Tensor | None = None
@@ -78,7 +88,7 @@ class Batch:
         return self._mean(squares.total), squares.gradient
 
     def _mean(self, squares: Tensor) -> Tensor:
-        return squares.mul_(self.gain**2 / self.counts.examples)
+        return self._whole("table", squares).mul_(self.gain**2 / self.counts.examples)
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,27 +112,41 @@ class GradientBatch(Batch):
     def of(cls, block: Block, gradient: Tensor | None) -> Batch:
         """A rank that has no gradient adds zeros."""
         gradient = torch.zeros_like(block.weight) if gradient is None else gradient
-        return cls(Rows(block, []), Counts(), 1, {}, gradient)
+        return cls(Rows(block, []), Counts(), 1, {}, {}, gradient)
 
 
 class Recording:
-    """Some passes on this rank, from which training and `fit` alike build their batches."""
+    """Some passes on this rank, from which training and `fit` alike build their batches.
 
-    def __init__(self, passes: list[Pass], blocks: Iterable[Block]) -> None:
+    Args:
+        earlier: Each block's sums over those of its calls that were folded.
+    """
+
+    def __init__(
+        self, passes: list[Pass], blocks: Iterable[Block], earlier: Mapping[Block, Sums] = {}
+    ) -> None:
         self.examples = sum(entry.examples for entry in passes)
+        self.measured = sum(entry.measured for entry in passes)
         self.rows = {block: Rows(block, passes) for block in blocks}
-        self._shared: dict[Any, Tensor] = {}
+        self._earlier = {block: earlier[block] for block in self.rows if block in earlier}
+        self._shared: dict[Any, Any] = {}
 
     def counts(self) -> dict[Block, tuple[int, int]]:
         """Each block's output rows and input rows."""
         return {block: rows.counts() for block, rows in self.rows.items()}
 
-    def is_finite(self) -> bool:
-        """Whether every statistic will be finite, so that none has to be computed and undone."""
+    def fullness(self) -> list[Tensor]:
+        """Numbers that are all below 1 if every statistic will be finite."""
         pieces = [piece for rows in self.rows.values() for piece in rows.own + rows.lookups]
-        inputs = {piece.key: piece.x for piece in pieces if piece.x.is_floating_point()}
-        return headroom(inputs.values(), (piece.gy for piece in pieces), gain=max(self.examples, 1))
+        inputs = {p.key: p.x for p in pieces if p.x.is_floating_point() and "input" not in p.grams}
+        outputs = (piece.gy for piece in pieces if "output" not in piece.grams)
+        sums = [*self._earlier.values(), *(piece.grams for piece in pieces)]
+        summed = fullness((tensor for each in sums for tensor in each.values()), order=math.inf)
+        gain = max(self.examples, 1)
+        held = fullness(inputs.values(), outputs)
+        return [share * gain for share in held] + [share * gain**2 for share in summed]
 
     def batch(self, block: Block, counts: Counts, gain: float) -> Batch:
         """A block that only other ranks called gets an empty batch, which measures zeros."""
-        return Batch(self.rows.get(block) or Rows(block, []), counts, gain, self._shared)
+        rows = self.rows.get(block) or Rows(block, [])
+        return Batch(rows, counts, gain, self._shared, self._earlier.get(block, {}))

@@ -1,26 +1,31 @@
 """The sums behind the Kronecker factors."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
 
-from ekfac.capture.chunks import Rows
+from ekfac.capture.autograd import version
+from ekfac.capture.chunks import Piece, Rows
 from ekfac.linalg.kronecker import diagonal_of
 
 
-def input_gram(rows: Rows, latest: dict[Any, Tensor]) -> Tensor:
+def input_gram(rows: Rows, latest: dict[Any, Any]) -> Tensor:
     """`latest` keeps the last result, since query, key and value read the same tensor."""
     shape = rows.shape
-    key = (shape.input_factor, shape.bias, *(piece.key for piece in rows.own))
-    shareable = all(piece.layer.description.rows_are_input for piece in rows.own)
+    key = (shape.input_factor, shape.bias, *((p.key, version(p.x)) for p in rows.own))
+    shareable = all(p.layer.description.rows_are_input and not p.grams for p in rows.own)
     if shareable and key in latest:
-        return latest[key]
+        return latest[key][0]
     latest.clear()
     gram = rows.zeros(*shape.input_factor)
     width = shape.inputs - shape.bias
     # A convolution builds strips of its patches, one line of the kernel high.
     lines = shape.kernel[0] if shape.kernel and not (shape.diagonal_input or shape.sua) else 1
     for piece in rows.own:
+        if "input" in piece.grams:
+            gram += piece.grams["input"]
+            continue
         for x, gy in rows.chunks(piece, 1 if piece.layer.description.one_hot else width // lines):
             part, total = piece.layer.input_moments(x, gy, shape.diagonal_input, shape.bias)
             if shape.diagonal_input:
@@ -31,19 +36,26 @@ def input_gram(rows: Rows, latest: dict[Any, Tensor]) -> Tensor:
                 gram[:, -1, :width] += total
                 gram[:, :width, -1] += total
     if shape.bias:
-        diagonal_of(gram)[:, -1] = rows.counts()[1]
+        diagonal_of(gram)[:, -1] = rows.held_counts()[1]
     if shareable:
-        latest[key] = gram
+        latest[key] = gram, [piece.x for piece in rows.own]  # so that no other gets their address
     return gram
 
 
 def output_gram(rows: Rows) -> Tensor:
     gram = None
     for piece in rows.own:
-        for _, gy in rows.chunks(piece, rows.shape.outputs):
-            part = piece.layer.output_gram(gy, rows.shape.diagonal_output)
+        for part in _output_grams(rows, piece):
             gram = part if gram is None else gram.add_(part)
     return rows.zeros(*rows.shape.output_factor) if gram is None else gram
+
+
+def _output_grams(rows: Rows, piece: Piece) -> Iterator[Tensor]:
+    if "output" in piece.grams:
+        yield piece.grams["output"].clone()
+        return
+    for _, gy in rows.chunks(piece, rows.shape.outputs):
+        yield piece.layer.output_gram(gy, rows.shape.diagonal_output)
 
 
 def lookup_squares(rows: Rows) -> Tensor:

@@ -1,110 +1,97 @@
 """The record of which calls are in `.grad`."""
 
-from collections.abc import Callable
+import math
+import weakref
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
+from itertools import chain, compress
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from ekfac.capture.autograd import after_backward, version
+from ekfac.capture.autograd import after_backward, retains_graph, version
+from ekfac.capture.calls import Call, Pass, Sums
 from ekfac.distributed import is_sharded, local, managed_by_fsdp2
-from ekfac.layers.base import LinearMap
 from ekfac.layers.block import Block
+from ekfac.linalg.precision import norms_of, read_together
 
 
-@dataclass(eq=False)
-class Call:
-    """One forward call of a layer. Until a gradient arrives, only the graph keeps it alive."""
+class GradientMark:
+    """Tells whether a `.grad` is as it was, without keeping it alive or reading it."""
 
-    block: Block
-    layer: LinearMap
-    examples: int | None  # the size of the batch, if the call shows it
-    length: int  # the size of the axis that would hold the examples
-    x: Tensor | None = None  # None if the call is only counted
-    x_version: int = 0
-    gy: Tensor | None = None  # from the training loss, summed over backward passes
-    sampled: Tensor | None = None  # from targets drawn from the model
-    owner: object = None  # the token of the pass that the call is in
+    def __init__(self, gradient: Tensor) -> None:
+        self._gradient, self._version = weakref.ref(gradient), version(gradient)
 
-    @property
-    def gradient(self) -> Tensor | None:
-        """The output gradient that statistics are taken from."""
-        return self.gy if self.sampled is None else self.sampled
-
-    @property
-    def intact(self) -> bool:
-        return self.x is not None and version(self.x) == self.x_version
-
-
-@dataclass(eq=False)
-class Pass:
-    """The calls that first met in one backward pass, and so share their examples."""
-
-    examples: int
-    calls: dict[Block, list[Call]] = field(default_factory=dict)
-    token: object = field(default_factory=object)
-    last: Block | None = None  # of the latest call, which is as a rule the net's head
-
-    @classmethod
-    def of(cls, calls: list[Call]) -> "Pass":
-        entry = cls.counted(calls)
-        for call in calls:
-            entry.add(call)
-        return entry
-
-    @classmethod
-    def counted(cls, calls: list[Call]) -> "Pass":
-        """An empty pass with as many examples as the first call that shows any."""
-        shown = (call.examples for call in calls if call.examples is not None)
-        return cls(next(shown, calls[0].length))
-
-    def add(self, call: Call) -> None:
-        call.owner, self.last = self.token, call.block
-        self.calls.setdefault(call.block, []).append(call)
+    def holds_for(self, gradient: Tensor | None) -> bool:
+        then = self._gradient()
+        return then is not None and then is gradient and version(then) == self._version
 
 
 @dataclass
-class _Backward:
+class Backward:
     """A backward pass that is under way."""
 
+    final: bool  # whether it frees its graph
     gradients: dict[Call, Tensor | None] = field(default_factory=dict)
     reached: set[Block] = field(default_factory=set)  # those whose .grad it has changed
+
+
+class _Doubt(NamedTuple):
+    """Which blocks' gradients were all zero at some moment. It waits on the device for the step."""
+
+    passes: list[Pass]  # those that were in `.grad` until then
+    places: dict[Block, int]
+    zero: Tensor
 
 
 class Ledger:
     """Keeps the calls whose gradients are in `.grad`, by pass, and drops those that leave it.
 
     Args:
-        on_close: Is told one of the blocks that a backward pass reached, as that pass ends.
+        on_close: Is told each pass as a backward pass through it ends.
+        most_examples: How many examples of all the passes keep their tensors.
+
+    Attributes:
+        sums: For each block and each purpose, what was measured of the calls that are folded.
     """
 
-    def __init__(self, on_close: Callable[[Block], None] | None = None) -> None:
+    def __init__(self, on_close: Callable[[Pass], None], most_examples: int | None = None) -> None:
         self.passes: list[Pass] = []
-        self._backward: _Backward | None = None
+        self.sums: dict[Block, dict[str, Sums]] = {}
+        self._backward: Backward | None = None
         self._shards: list[nn.Parameter] = []  # sharded weights that hold the passes' gradient
-        self._on_close = on_close
+        self._marks: dict[Block, GradientMark] = {}
+        self._doubts: list[_Doubt] = []
+        self._on_close, self._most_examples = on_close, most_examples or math.inf
 
     @property
     def examples(self) -> int:
         return sum(entry.examples for entry in self.passes)
+
+    @property
+    def size(self) -> int:
+        """Falls whenever calls are dropped."""
+        return sum(len(entry.calls) for entry in self.passes)
 
     def calls(self, block: Block) -> list[Call]:
         return [call for entry in self.passes for call in entry.calls.get(block, ())]
 
     def latest(self, block: Block) -> Call | None:
         """The block's last call in `.grad` that kept its tensors, lookups aside."""
-        self.forget_cleared()
+        self.settle()
         for call in reversed(self.calls(block)):
-            if call.x is not None and call.gradient is not None and call.layer in block.layers:
+            kept = call.x is not None and call.gradient is not None
+            if kept and call.layer in block.layers and (call.length or call.cut is None):
                 return call
         return None
 
-    def open(self) -> _Backward:
+    def open(self) -> Backward:
         """Notes that a backward pass is running, before it has changed any `.grad`."""
         if self._backward is None:
             self.forget_cleared()
-            self._backward = _Backward()
+            self._doubt()
+            self._backward = Backward(final=not retains_graph())
             after_backward(partial(self._close, self._backward))
         return self._backward
 
@@ -120,7 +107,7 @@ class Ledger:
         if self._backward is not None:
             self._backward.reached.add(block)
 
-    def _close(self, backward: _Backward) -> None:
+    def _close(self, backward: Backward) -> None:
         self._backward = None
         # Gradients arrive last call first, even for calls that checkpointing made again.
         calls = [call for call in reversed(backward.gradients) if call.block in backward.reached]
@@ -129,53 +116,110 @@ class Ledger:
         revisited = {call.owner for call in calls if call.examples is not None}
         entry = next((entry for entry in self.passes if entry.token in revisited), None)
         if entry is None:
-            entry = Pass.counted(calls)
+            room = self._most_examples - sum(entry.measured for entry in self.passes)
+            entry = Pass.counted(calls, room)
             self.passes.append(entry)
         for call in calls:
-            gradient = backward.gradients[call]
+            call.final = backward.final
             if call.owner is None:
                 entry.add(call)
-            if gradient is not None:
-                call.gy = gradient if call.gy is None else call.gy + gradient
-        if self._on_close is not None:
-            self._on_close(calls[0].block)
+            if (gradient := backward.gradients.pop(call)) is not None:
+                call.add_gradient(gradient)
+        self._mark(backward.reached)
+        self._on_close(entry)
         # While FSDP2's gradient sync is off, nothing lands in the shards for zero_grad to clear.
         shards = [block.weight for block in backward.reached if is_sharded(block.weight)]
-        if any(map(_holds_gradient, shards)):
+        if _hold_gradient(shards):
             self._shards = shards
+
+    def add_sums(self, block: Block, entry: Pass, purpose: str, sums: Sums) -> None:
+        """Takes over what was measured of a pass, as its calls are folded."""
+        for doubt in self._doubts:
+            if block in doubt.places and entry in doubt.passes:
+                _void(sums, doubt.zero[doubt.places[block]])
+        totals = self.sums.setdefault(block, {}).setdefault(purpose, {})
+        for name, tensor in sums.items():
+            totals[name] = totals[name].add_(tensor) if name in totals else tensor
+
+    # Following zero_grad. Only a gradient's values prove that it was not zeroed, but reading them
+    # would stall the device. So they are read at once only if torch says that they were written.
 
     def forget_cleared(self) -> None:
         """Drops the calls whose gradient `zero_grad` has removed."""
-        if self._shards and not any(map(_holds_gradient, self._shards)):
+        self.forget_removed()
+        marks = ((block, self._marks.get(block)) for block in self._plain_blocks())
+        touched = [b for b, mark in marks if not (mark and mark.holds_for(b.weight.grad))]
+        if touched:
+            self._drop(self.passes, set(compress(touched, _are_zero(touched).tolist())))
+            self._mark(touched)
+
+    def settle(self, more: Sequence[Tensor] = ()) -> list[float]:
+        """Drops every call that has left `.grad`. It waits once, and reads `more` as it does."""
+        self.forget_removed()
+        self._doubt()
+        doubts, self._doubts = self._doubts, []
+        values = iter(read_together([doubt.zero for doubt in doubts] + list(more)))
+        for doubt in doubts:
+            self._drop(doubt.passes, {block for block in doubt.places if next(values)})
+        return list(values)
+
+    def forget_removed(self) -> None:
+        """The part of `forget_cleared` that needs no values, outside FSDP2."""
+        if self._shards and not _hold_gradient(self._shards):
             self._shards = []
-            cleared = self._blocks()
-        else:
-            cleared = {
-                block
-                for block in self._blocks()
-                if not managed_by_fsdp2(block.layers[0].module)
-                and not _holds_gradient(block.weight)
-            }
-        for entry in self.passes:
-            for block in cleared.intersection(entry.calls):
-                for call in entry.calls.pop(block):
-                    call.owner = call.gy = None
+            self._drop(self.passes, {block for entry in self.passes for block in entry.calls})
+        gone = {b for b in self._plain_blocks() if b.weight.grad is None or b.weight.grad.is_sparse}
+        self._drop(self.passes, gone)
+
+    def _doubt(self) -> None:
+        if blocks := self._plain_blocks():
+            places = {block: place for place, block in enumerate(blocks)}
+            self._doubts.append(doubt := _Doubt(list(self.passes), places, _are_zero(blocks)))
+            for block in self.sums.keys() & places:
+                for sums in self.sums[block].values():
+                    _void(sums, doubt.zero[places[block]])
+
+    def _mark(self, blocks: Iterable[Block]) -> None:
+        gradients = ((block, block.weight.grad) for block in blocks)
+        self._marks |= {block: GradientMark(g) for block, g in gradients if g is not None}
+
+    def _drop(self, passes: list[Pass], blocks: Collection[Block]) -> None:
+        if not blocks:
+            return
+        for entry in passes:
+            for call in chain.from_iterable(entry.calls.pop(block, ()) for block in blocks):
+                call.owner = call.gy = None
         self.passes = [entry for entry in self.passes if entry.calls]
+        self._doubts = self._doubts if self.passes else []
+        for block in self.sums.keys() & blocks:
+            if not any(call.folded for call in self.calls(block)):
+                del self.sums[block]
 
     def clear(self) -> None:
         """Lets go of every tensor, even if the user keeps the graph alive."""
         for entry in self.passes:
             for call in chain.from_iterable(entry.calls.values()):
-                call.owner = call.x = call.gy = call.sampled = None
-        self.passes, self._shards, self._backward = [], [], None
+                call.owner = call.folded = None
+                call.let_go()
+        self.passes, self._shards, self._doubts, self._backward = [], [], [], None
+        self.sums, self._marks = {}, {}
 
-    def _blocks(self) -> set[Block]:
-        return {block for entry in self.passes for block in entry.calls}
+    def _plain_blocks(self) -> list[Block]:
+        """Those in the passes whose `.grad` FSDP2 does not manage."""
+        blocks = {block: None for entry in self.passes for block in entry.calls}
+        return [block for block in blocks if not managed_by_fsdp2(block.layers[0].module)]
 
 
-def _holds_gradient(parameter: nn.Parameter) -> bool:
-    if parameter.grad is None or parameter.grad.is_sparse:
-        return False
-    gradient = local(parameter.grad)
-    # One row nearly always settles it, and spares a sweep of the whole gradient.
-    return bool(gradient[:1].any() or gradient.any())
+def _are_zero(blocks: list[Block]) -> Tensor:
+    # Squares could underflow.
+    return norms_of([local(block.weight.grad).detach() for block in blocks], 1) == 0
+
+
+def _void(sums: Sums, condition: Tensor) -> None:
+    for tensor in sums.values():
+        tensor.masked_fill_(condition.to(tensor.device), 0)
+
+
+def _hold_gradient(shards: list[nn.Parameter]) -> bool:
+    gradients = [local(shard.grad) for shard in shards if shard.grad is not None]
+    return bool(gradients) and bool(norms_of(gradients, 1).any())

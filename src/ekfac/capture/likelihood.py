@@ -72,7 +72,8 @@ def sampled_loss(likelihood: Likelihood, output: Any, generator: torch.Generator
             residual = mean.sigmoid()
             residual -= (uniform < residual).to(mean.dtype)
         else:
-            residual = torch.special.ndtri(uniform.clamp_(min=torch.finfo(mean.dtype).eps))
+            # The normal distribution's quantile, since MPS has no ndtri.
+            residual = (2 * uniform.clamp_(min=torch.finfo(mean.dtype).eps) - 1).erfinv_() * 2**0.5
     return (prediction * residual).sum()
 
 

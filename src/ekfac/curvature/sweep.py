@@ -17,7 +17,7 @@ from ekfac.engine.estimator import Estimator
 from ekfac.engine.pooling import pool
 from ekfac.engine.refresh import Measured
 from ekfac.layers.block import Block
-from ekfac.linalg.precision import full_precision
+from ekfac.linalg.precision import full_precision, has_room, read_together
 from ekfac.options import Likelihood
 
 
@@ -37,7 +37,7 @@ class Sweep:
         generator = generator_for(self.seed, self.estimator.device)
         for item in with_progress(self.loader, label) if self.progress else self.loader:
             recording = self.estimator.record(partial(self._loss, item, generator))
-            if not recording.is_finite():
+            if not has_room(read_together(recording.fullness())):
                 warnings.warn("fit() left out a batch that was not finite", RuntimeWarning, 2)
                 continue
             examples = recording.examples
@@ -64,7 +64,7 @@ class Sweep:
                     for name, total in sums.get(block, {}).items():
                         measured[name] += total
                     sums[block] = measured
-        counts = pool(estimator.join(), estimator.blocks, examples, rows).counts
+        counts = pool(estimator.join(), estimator.blocks, examples, examples, rows).counts
         # A rank that never called a layer adds zeros.
         empty = partial(Recording([], ()).batch, counts=Counts(), gain=1)
         means = {block: sums.get(block) or measure(block, empty(block)) for block in counts}
@@ -97,10 +97,17 @@ def undisturbed(net: nn.Module) -> Iterator[None]:
         for name, buffer in module.named_buffers(recurse=False)
         if not nn.parameter.is_lazy(buffer)
     ]
+    dropouts = {module: module.dropout for module in modes if isinstance(module, nn.RNNBase)}
     net.eval()
+    for recurrent in dropouts:  # cuDNN refuses their backward pass in eval()
+        recurrent.training, recurrent.dropout = True, 0.0
     try:
-        yield
+        # Compiled graphs would not see our hooks, which are new.
+        with torch.compiler.set_stance("force_eager"):
+            yield
     finally:
+        for recurrent, dropout in dropouts.items():
+            recurrent.dropout = dropout
         for module, training in modes.items():
             module.training = training
         for module, name, buffer, before in buffers:

@@ -19,6 +19,7 @@ class Diagnostics:
 
     def __init__(self) -> None:
         self._given: set[str] = set()
+        self._unmeasured: set[Block] = set()
         self._probe: tuple[Block, Tensor] | None = None
         self._scale_checked = False
 
@@ -37,7 +38,8 @@ class Diagnostics:
         )
 
     def no_statistics(self, block: Block, gradient: Tensor) -> None:
-        if local(gradient).any():
+        if block not in self._unmeasured and local(gradient).any():
+            self._unmeasured.add(block)
             self._warn_once(
                 f"layer {block.name!r} has a gradient but no statistics, so it is not "
                 "preconditioned. Call the module rather than use its weight directly, keep "

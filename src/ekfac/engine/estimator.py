@@ -1,6 +1,7 @@
 """The running estimate of a net's curvature, on which every front class is built."""
 
 import copy
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -11,23 +12,27 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.profiler import record_function
 
 from ekfac.capture.batch import GradientBatch, Recording
-from ekfac.capture.chunks import Rows
-from ekfac.capture.ledger import Ledger, Pass
+from ekfac.capture.calls import Pass, Sums
+from ekfac.capture.condenser import Condenser
+from ekfac.capture.ledger import Ledger
 from ekfac.capture.likelihood import Sampler
 from ekfac.capture.recorder import REENTRANT, Recorder
 from ekfac.distributed import Team, local, refuse_fsdp1, reshard
 from ekfac.engine.diagnostics import Diagnostics, warn_of_failures
+from ekfac.engine.folding import Folder
 from ekfac.engine.method import Method
 from ekfac.engine.pooling import describe, pool
 from ekfac.engine.refresh import learn
 from ekfac.engine.schedule import Schedule
+from ekfac.engine.stacks import Plan
 from ekfac.layers import registry
 from ekfac.layers.block import Block
 from ekfac.layers.discovery import discover, unwrap
 from ekfac.layers.shape import Shape
-from ekfac.linalg.precision import full_precision, headroom, working_dtype
+from ekfac.linalg.precision import full_precision, fullness, has_room, read_together, working_dtype
 from ekfac.options import Settings
 from ekfac.states.base import BaseState
 from ekfac.states.life_cycle import Latest
@@ -42,8 +47,8 @@ class Step:
     ready: list[Block]  # those of them that have a gradient, and can solve
     weight: float  # for `observe_gradient`; 0 if the step does not learn
     refreshes: bool  # whether the schedule has a refresh for every block
-    from_gradient: dict[Block, bool]  # for each block that was measured, whether it was that way
-    last_rows: Rows | None  # with `every_matrix`, those of the layer that was called last
+    rows: dict[Block, float]  # of each block that was measured; 0 if it was from its gradient
+    head: tuple[Block, Sums] | None  # what the method measured of the layer that was called last
 
 
 class Estimator:
@@ -76,11 +81,18 @@ class Estimator:
         self.refreshes = self.skipped_steps = 0  # since it was made
         self._team: Team | None = None
         self._diagnostics = Diagnostics()
-        self._ledger = Ledger(None if method.ignores_scale else self._diagnostics.note_gradient)
+        self.plan = Plan(self.states)
+        # The hooks keep the ledger alive, and must not do so for us.
+        self._ledger = Ledger(partial(_end_pass, weakref.ref(self)), settings.stats_examples)
+        self._folder = Folder(self._ledger, method)
+        whole_calls = method.shows_calls or settings.stats_examples is not None
+        condenser = None if whole_calls else Condenser()
         # The hooks go on last, so that an earlier error leaves none behind.
         sample = None if settings.likelihood is None else self.sampler
-        self._recorder = Recorder(self.net, self.blocks, self._ledger, sample)
-        self.schedule = Schedule(self.states, self._recorder, method.rhythm)
+        self._recorder = Recorder(self.net, self.blocks, self._ledger, sample, condenser)
+        self.schedule = Schedule(
+            self.states, self._recorder, method.rhythm, not method.ignores_scale
+        )
         self._follow_model()
         self.change()
 
@@ -189,18 +201,51 @@ class Estimator:
                 for state in self.states.values():
                     state.life.end_step()
 
+    def end_pass(self, ended: Pass) -> None:
+        if not self.method.ignores_scale and ended.last is not None:
+            self._diagnostics.note_gradient(ended.last)
+
+        def state_for(block: Block) -> tuple[BaseState, bool] | None:
+            state, due = (
+                self.states[block],
+                self.schedule.refreshes or self.schedule.is_overdue(block),
+            )
+            if (form := _new_form(block, state)) is not None:
+                state.life.follow(*form)
+            return None if block.objection else (state, due)
+
+        with record_function("ekfac.statistics"):
+            self._folder.fold(ended, state_for)
+
+    def _check(
+        self, gradients: dict[Tensor, Tensor], blocks: list[Block]
+    ) -> tuple[Recording, bool]:
+        """The passes in `.grad`, and whether all is finite, for one wait on the device."""
+
+        def recorded() -> Recording:
+            usable = filter(self._is_usable, blocks if self._ledger.passes else ())
+            return Recording(self._ledger.passes, usable, self._folder.earlier())
+
+        self._ledger.forget_removed()
+        recording, calls = recorded(), self._ledger.size
+        own = gradient_fullness(gradients.values())
+        shares = self._ledger.settle(own + recording.fullness())
+        if self._ledger.size != calls:
+            recording = recorded()
+            if not has_room(shares):  # the fault may have been in a pass that is gone
+                shares = shares[: len(own)] + read_together(recording.fullness())
+        return recording, has_room(shares)
+
     def _learn(self, gradients: dict[Tensor, Tensor], learns: bool, force: bool) -> Step | None:
         in_use, team = self._follow_model(), self.join()
-        self._ledger.forget_cleared()
-        recording = Recording(
-            self._ledger.passes, filter(self._is_usable, in_use if learns else ())
-        )
-        finite = finite_gradients(gradients.values()) and recording.is_finite()
-        flags = [not finite, self._lacks_samples(recording), force, bool(gradients)]
+        with record_function("ekfac.check"):
+            recording, finite = self._check(gradients, in_use if learns else [])
+        tabled = {block for block in self._ledger.sums if self.states[block].remeasured()}
+        flags = [not finite, self._lacks_samples(recording), force, bool(gradients), bool(tabled)]
         fallbacks = self.blocks if self.settings.every_matrix else []
         flags += [block.weight in gradients and not block.objection for block in fallbacks]
-        examples, counts, (bad, unsampled, forced, present, *moving) = pool(
-            team, self.blocks, recording.examples, recording.counts(), flags
+        examples, counts, (bad, unsampled, forced, present, too_late, *moving) = pool(
+            team, self.blocks, recording.examples, recording.measured, recording.counts(), flags
         )
         if unsampled:
             raise RuntimeError(
@@ -212,15 +257,18 @@ class Estimator:
             return None
         self._diagnostics.check_loss_scale(self.settings, self.states.values())
 
-        gain = _gain(self.settings, examples / team.size)
+        gain = _gain(self.settings, examples / team.size) if counts else 1
         batches = {block: recording.batch(block, counts[block], gain) for block in counts}
         due, refreshes = self.schedule.due(forced), self.schedule.refreshes
         unseen = [b for b in compress(fallbacks, moving) if b in due and b not in batches]
         batches |= {block: GradientBatch.of(block, gradients.get(block.weight)) for block in unseen}
-        self.refreshes += not due.isdisjoint(batches)
-        failed = learn(team, self.states, batches, due)
+        # Passes that were folded into a table, in the old basis, cannot give a new one.
+        served = {b for b in due if b in batches and (not too_late or self.schedule.is_overdue(b))}
+        self.refreshes += bool(served)
+        head = self._folder.head(recording)
+        failed = learn(team, self.states, batches, served)
         if learns:
-            self.schedule.advance(missed=due.difference(batches))
+            self.schedule.advance(missed=due - served)
             self.sampler.advance()
         elif forced:
             self.schedule.postpone(missed=due)
@@ -233,17 +281,8 @@ class Estimator:
         if weight and self.settings.loss_reduction == "sum":
             weight = team.size**2 / examples
         ready = self.ready_among(self.states, in_use, gradients)
-        sources = {block: isinstance(batch, GradientBatch) for block, batch in batches.items()}
-        return Step(
-            gradients, in_use, ready, weight, refreshes, sources, self._last_rows(recording)
-        )
-
-    def _last_rows(self, recording: Recording) -> Rows | None:
-        passes = self._ledger.passes
-        last = passes[-1].last if passes and self.settings.every_matrix else None
-        if last is None or last not in recording.rows or last.description.one_hot:
-            return None
-        return Rows(last, passes, sampled=False)
+        rows = {block: counts[block].rows if block in counts else 0 for block in batches}
+        return Step(gradients, in_use, ready, weight, refreshes, rows, head)
 
     def record(self, make_loss: Callable[[], Tensor]) -> Recording:
         """One pass of a loss, apart from any training step. `.grad` is not touched."""
@@ -262,7 +301,9 @@ class Estimator:
 
     def _lacks_samples(self, recording: Recording) -> bool:
         return self.settings.likelihood is not None and any(
-            call.sampled is None for block in recording.rows for call in self._ledger.calls(block)
+            call.sampled is None and not call.folded
+            for block in recording.rows
+            for call in self._ledger.calls(block)
         )
 
     def ready_among(
@@ -276,8 +317,13 @@ class Estimator:
         return [block for block in blocks if states[block].life.ready]
 
 
-def finite_gradients(gradients: Iterable[Tensor]) -> bool:
-    return headroom(g.coalesce().values() if g.is_sparse else local(g) for g in gradients)
+def gradient_fullness(gradients: Iterable[Tensor]) -> list[Tensor]:
+    return fullness(g.coalesce().values() if g.is_sparse else local(g) for g in gradients)
+
+
+def _end_pass(reference: "weakref.ref[Estimator]", ended: Pass) -> None:
+    if (estimator := reference()) is not None:
+        estimator.end_pass(ended)
 
 
 def _new_form(block: Block, state: BaseState) -> tuple[Shape, torch.device, torch.dtype] | None:

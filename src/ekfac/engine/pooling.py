@@ -22,22 +22,26 @@ def pool(
     team: Team,
     blocks: list[Block],
     examples: int,
+    measured: int,
     rows: Mapping[Block, Sequence[int]],
     flags: Sequence[bool] = (),
 ) -> Pooled:
-    """Settles all that the ranks must decide alike, in one small collective."""
-    mine = [examples, *flags]
+    """Settles all that the ranks must decide alike, in one small collective.
+
+    `measured` is how many of the examples the rows are from.
+    """
+    mine = [examples, measured, *flags]
     for block in blocks:
         mine += [*rows.get(block, (0, 0)), block.refusal is not None]
-    totals, first = team.add_numbers(mine), 1 + len(flags)
+    totals, first = team.add_numbers(mine), 2 + len(flags)
     counts = {}
     for block, start in zip(blocks, range(first, len(mine), 3), strict=True):
         output_rows, input_rows, refused = totals[start : start + 3]
         if refused:
             block.refuse("it is not a plain linear map on another rank")
-        elif output_rows and totals[0]:
-            counts[block] = Counts(totals[0], output_rows, input_rows)
-    return Pooled(totals[0], counts, list(map(bool, totals[1:first])))
+        elif output_rows and totals[1]:
+            counts[block] = Counts(totals[1], output_rows, input_rows)
+    return Pooled(totals[0], counts, list(map(bool, totals[2:first])))
 
 
 def describe(settings: Settings, blocks: list[Block]) -> dict[str, Any]:

@@ -1,21 +1,20 @@
 """Folding statistics into states and decomposing them, with the work divided among ranks."""
 
-from collections.abc import Mapping
-from itertools import groupby
+from functools import partial
 
 import torch
 from torch import Tensor
+from torch.profiler import record_function
 
 from ekfac.capture.batch import Batch
 from ekfac.capture.grams import merge_lookups
 from ekfac.distributed import Team, divide
+from ekfac.engine.stacks import Stack, States, alike
 from ekfac.layers.block import Block
 from ekfac.layers.shape import Shape
 from ekfac.linalg.decomposer import Decomposer
 from ekfac.linalg.precision import working_dtype
-from ekfac.states.base import BaseState
 
-States = Mapping[Block, BaseState]
 Measured = dict[Block, dict[str, Tensor]]  # this rank's part of each block's statistics
 
 
@@ -24,31 +23,28 @@ def learn(team: Team, states: States, batches: dict[Block, Batch], due: set[Bloc
 
     Returns the names of the layers whose decomposition failed.
     """
+    for block, batch in batches.items():
+        states[block].life.take_positions(batch.counts.positions)
+    # Several ranks take all layers at once, for few collectives. One goes by stacks, for memory.
+    together = team.size > 1 and batches
+    rounds = [list(batches)] if together else alike(states, batches, partial(_stage, states))
     failed = []
-    for blocks in team.rounds(list(batches)):
-        for block in blocks:
-            states[block].life.take_positions(batches[block].counts.positions)
-        fold(
-            team,
-            states,
-            {
-                block: states[block].measure(batches[block])
-                for block in blocks
-                if block in due or states[block].measures_between_refreshes()
-            },
-        )
+    for blocks in rounds:
+        with record_function("ekfac.statistics"):
+            measuring = (b for b in blocks if b in due or states[b].measures_between_refreshes())
+            fold(
+                team, states, {block: states[block].measure(batches[block]) for block in measuring}
+            )
         refreshed = {block: states[block] for block in blocks if block in due}
         failed += decompose(team, refreshed, remeasuring=True)
-        replace(
-            team,
-            states,
-            {
-                block: states[block].remeasure(batches[block], block in due)
-                for block in blocks
-                if states[block].remeasured()
-            },
-        )
+        with record_function("ekfac.statistics"):
+            measuring = (block for block in blocks if states[block].remeasured())
+            replace(team, states, {b: states[b].remeasure(batches[b], b in due) for b in measuring})
     return failed
+
+
+def _stage(states: States, block: Block) -> tuple[float, bool]:
+    return states[block].mean_positions, states[block].life.ready
 
 
 def fold(team: Team, states: States, measured: Measured) -> None:
@@ -75,15 +71,12 @@ def decompose(team: Team, states: States, remeasuring: bool = False) -> list[str
         return []
     costs = [cost(state.shape) for state in states.values()]
     owners = dict(zip(states, divide(costs, team.size), strict=True))
-    decomposers = {block: Decomposer() for block in states}
     results: dict[Block, dict[str, Tensor]] = {}
-    mine = (block for block in states if owners[block] == team.rank)
-    for state_type, group in groupby(mine, key=lambda block: type(states[block])):
-        alike = list(group)
-        found = state_type.decompose_all(
-            [states[b] for b in alike], [decomposers[b] for b in alike]
-        )
-        results.update(zip(alike, found, strict=True))
+    failing: set[Block] = set()
+    mine = [block for block in states if owners[block] == team.rank]
+    with record_function("ekfac.decompose"):
+        for blocks in alike(states, mine, partial(_stage, states)):
+            results |= _decompose_together(states, blocks, failing)
 
     shares: list[list[Tensor]] = [[] for _ in range(team.size)]
     for block, state in states.items():
@@ -97,10 +90,21 @@ def decompose(team: Team, states: States, remeasuring: bool = False) -> list[str
         shares[owners[block]] += [results[block][name] for name in sent]
     team.share(shares)
 
-    failures = team.add_numbers([decomposer.failed for decomposer in decomposers.values()])
+    failures = team.add_numbers([block in failing for block in states])
     for (block, state), failed in zip(states.items(), failures, strict=True):
         state.life.take_decomposition(results[block], bool(failed))
     return [block.name for block, failed in zip(states, failures, strict=True) if failed]
+
+
+def _decompose_together(states: States, blocks: list[Block], failing: set[Block]) -> Measured:
+    """One batched decomposition, with one check. If that fails, each layer is tried alone."""
+    stack, decomposer = Stack(states, blocks), Decomposer()
+    found = stack.decomposable().decompose(decomposer)
+    if decomposer.failed and len(blocks) > 1:
+        return {block: _decompose_together(states, [block], failing)[block] for block in blocks}
+    failing.update(blocks if decomposer.failed else ())
+    parts = {name: stack.split(tensor) for name, tensor in found.items()}
+    return {block: {name: parts[name][i] for name in parts} for i, block in enumerate(blocks)}
 
 
 def cost(shape: Shape) -> int:

@@ -20,8 +20,11 @@ def evenly(step: int, update_freq: int) -> bool:
 class Schedule:
     """Owns the step count, what is overdue and whether to track, and keeps the hooks in line."""
 
-    def __init__(self, states: Mapping[Block, BaseState], recorder: Recorder, rhythm: Rhythm):
+    def __init__(
+        self, states: Mapping[Block, BaseState], recorder: Recorder, rhythm: Rhythm, counts: bool
+    ) -> None:
         self._states, self._recorder, self._rhythm = states, recorder, rhythm
+        self._counts = counts  # whether the method needs the number of examples
         self._settings = Settings()
         self._steps = 0
         self._overdue = set(states)  # those that missed a refresh, or never had one
@@ -103,4 +106,4 @@ class Schedule:
         counting = any(block.objection is None for block in recording) or any(
             state.wants_gradients() for state in self._states.values()
         )
-        self._recorder.plan(recording, counting)
+        self._recorder.plan(recording, counting and self._counts)

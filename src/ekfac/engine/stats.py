@@ -1,16 +1,15 @@
 """Figures for a logger. They are worked out when asked for, so a step pays nothing for them."""
 
 import math
-import weakref
 from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from ekfac.capture.autograd import version
+from ekfac.capture.ledger import GradientMark
 from ekfac.engine.estimator import Estimator
-from ekfac.engine.rewrite import read
+from ekfac.engine.stacks import Stack, States
 from ekfac.layers.block import Block
 from ekfac.linalg.kronecker import Spectrum
 
@@ -19,22 +18,17 @@ class Written:
     """Tells whether `.grad` still holds what a preconditioner wrote, without keeping it alive."""
 
     def __init__(self, blocks: Iterable[Block], gradients: Mapping[Tensor, Tensor]) -> None:
-        written = {block: gradients[block.weight] for block in blocks}
-        self._marks = {block: (weakref.ref(g), version(g)) for block, g in written.items()}
+        self._marks = {block: GradientMark(gradients[block.weight]) for block in blocks}
 
     def intact(self) -> list[Block]:
-        return [
-            block
-            for block, (mark, count) in self._marks.items()
-            if (then := mark()) is not None and then is block.weight.grad and version(then) == count
-        ]
+        return [block for block, mark in self._marks.items() if mark.holds_for(block.weight.grad)]
 
 
-def overall(estimator: Estimator) -> dict[str, float]:
+def overall(estimator: Estimator, states: States) -> dict[str, float]:
     trained = [p for p in estimator.net.parameters() if p.requires_grad and not is_lazy(p)]
     covered = {
         id(parameter)
-        for block, state in estimator.view().items()
+        for block, state in states.items()
         if state.life.ready and not block.objection
         for parameter in (block.weight, block.bias)
     }
@@ -60,11 +54,12 @@ def of_layer(
     }
 
 
-def of_written(block: Block, inverse: Spectrum | None) -> dict[str, float]:
+def of_written(lone: Stack, inverse: Spectrum | None) -> dict[str, float]:
     """The figures of a preconditioned `.grad`. Undoing `inverse` gives back the raw gradient."""
+    (block,) = lone.blocks
     own = [parameter for parameter in (block.weight, block.bias) if parameter is not None]
-    (result,) = read([block], {p: p.grad for p in own if p.grad is not None})
-    (weights,) = read([block], {p: p.detach() for p in own})
+    result = lone.read(lone.gather({p: p.grad for p in own if p.grad is not None}))
+    weights = lone.read(lone.gather({p: p.detach() for p in own}))
     size, spread = (float(t.square().mean().sqrt()) for t in (result, weights))
     if inverse is None:
         return of_layer(block, size, spread)

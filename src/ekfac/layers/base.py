@@ -1,8 +1,8 @@
 """What the library knows of a layer: its description, its hooks and its rows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -69,8 +69,8 @@ class Tap(Protocol):
     def record(self, x: Tensor, output: Tensor) -> Tensor:
         """Enters a call, and returns the output that the net must go on with."""
 
-    def refuse(self, reason: str) -> None:
-        """Gives the layer up."""
+    def refuse(self) -> None:
+        """Gives the layer up, as no plain linear map."""
 
 
 class Hooks(NamedTuple):
@@ -132,24 +132,25 @@ class LinearMap:
         if not tap.accepts(module):
             return None
         x = args[0] if args else next((v for v in kwargs.values() if torch.is_tensor(v)), None)
-        if self.placement.plain_type is not None and tap.keeps and not self._is_plain(x, output):
-            tap.refuse(f"{type(module).__name__} is not a plain linear map of its weight")
-            return None
-        return tap.record(x, output) if torch.is_tensor(x) and torch.is_tensor(output) else None
+        if torch.is_tensor(x) and torch.is_tensor(output):
+            return tap.record(x, output)
+        if self.placement.plain_type is not None and tap.keeps:
+            tap.refuse()
+        return None
 
-    @torch.no_grad()
-    def _is_plain(self, x: Any, output: Any) -> bool:
+    def is_plain(self, x: Tensor, output: Tensor) -> bool:
         """Whether a subclass's call gave what the type that it derives from would give."""
-        if not (torch.is_tensor(x) and torch.is_tensor(output)):
-            return False
+        if self.placement.plain_type is None:
+            return True
         try:
-            plain = self.plain_output(x, output)
+            with torch.no_grad():
+                plain = self.plain_output(x, output)
         except (RuntimeError, ValueError, IndexError):
             return False
         if plain.shape != output.shape:
             return False
         rounding = max(torch.finfo(t.dtype).eps for t in (plain, output)) ** 0.5
-        return not (plain - output).float().norm() > rounding * plain.float().norm()
+        return not (plain - output.detach()).float().norm() > rounding * plain.float().norm()
 
     def plain_output(self, x: Tensor, output: Tensor) -> Tensor:
         """What the registered type would have returned, to check a subclass against."""
@@ -178,6 +179,10 @@ class LinearMap:
         """(group, example, position, output feature)."""
         raise NotImplementedError
 
+    def row_pairs(self, x: Tensor, gy: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """`input_rows` and `output_rows`, for as many positions at a time as is safe."""
+        yield self.input_rows(x, gy), self.output_rows(gy)
+
     def input_count(self, x: Tensor, rows: int) -> int:
         """How many rows the input factor averages over, given the number of output rows."""
         return rows
@@ -193,7 +198,12 @@ class LinearMap:
 
     def example_gradients(self, x: Tensor, gy: Tensor) -> Tensor:
         """Each example's gradient of the weight, (group, example, output, input)."""
-        return self.output_rows(gy).mT @ self.input_rows(x, gy)
+        return total(outputs.mT @ inputs for inputs, outputs in self.row_pairs(x, gy))
+
+
+def total(parts: Iterable[Tensor]) -> Tensor:
+    """The sum of one or more new tensors, made in the first."""
+    return reduce(Tensor.add_, parts)
 
 
 def moments(rows: Tensor, diagonal: bool, with_sum: bool) -> tuple[Tensor, Tensor | None]:

@@ -1,5 +1,6 @@
 """Convolutions of one to three axes, plain and transposed."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
@@ -26,11 +27,21 @@ class Conv(LinearMap):
         return 0 if x.ndim == len(self.description.kernel) + 2 else None
 
     def input_rows(self, x: Tensor, gy: Tensor) -> Tensor:
+        return self._rows_of(self._image(x, gy))
+
+    def _rows_of(self, image: Tensor) -> Tensor:
         """Patches. Under SUA each tap has its own rows, on a new first axis."""
-        patches = self._window.patches(self._image(x, gy))
+        patches = self._window.patches(image)
         if self.description.sua:
-            return patches.unflatten(-1, (x.shape[1] // self.description.groups, -1)).movedim(-1, 0)
+            return patches.unflatten(-1, (image.shape[2], -1)).movedim(-1, 0)
         return patches
+
+    def row_pairs(self, x: Tensor, gy: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        for band, lines in self._window.bands(self._image(x, gy), self._window.taps):
+            yield self._rows_of(band), self.output_rows(self._output_lines(gy, lines))
+
+    def _output_lines(self, gy: Tensor, lines: range) -> Tensor:
+        return gy.narrow(2, lines.start, len(lines))
 
     def output_rows(self, gy: Tensor) -> Tensor:
         return gy.flatten(2).unflatten(1, (self.description.groups, -1)).permute(1, 0, 3, 2)
@@ -44,9 +55,20 @@ class Conv(LinearMap):
         if self.description.sua:
             total = self.output_rows(x).sum((1, 2)) if with_sum else None
             return self.output_gram(x, diagonal), total
-        if diagonal:
-            return moments(self.input_rows(x, gy), diagonal, with_sum)
-        return self._window.moments(self._image(x, gy), with_sum)
+        window = self._window
+        # A dense factor is made from strips of the patches, one line of the kernel high.
+        copies = window.taps if diagonal else window.taps // window.kernel[0]
+        parts = (
+            moments(window.patches(band), True, with_sum)
+            if diagonal
+            else window.moments(band, with_sum)
+            for band, _ in window.bands(self._image(x, gy), copies)
+        )
+        found, summed = next(parts)
+        for part, more in parts:
+            found += part
+            summed = None if summed is None or more is None else summed + more
+        return found, summed
 
     def output_gram(self, gy: Tensor, diagonal: bool) -> Tensor:
         rows = self.output_rows(gy)
@@ -90,8 +112,11 @@ class TransposedConv(Conv):
             self.description.kernel, (1,) * len(self.description.kernel), self.module.dilation
         )
 
-    def input_rows(self, x: Tensor, gy: Tensor) -> Tensor:
-        return super().input_rows(x, gy).flip(-2)
+    def _rows_of(self, image: Tensor) -> Tensor:
+        return super()._rows_of(image).flip(-2)
+
+    def _output_lines(self, gy: Tensor, lines: range) -> Tensor:
+        return gy.narrow(2, gy.shape[2] - lines.stop, len(lines))
 
     def plain_output(self, x: Tensor, output: Tensor) -> Tensor:
         size = output.shape[-len(self.description.kernel) :]

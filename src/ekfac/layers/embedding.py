@@ -1,5 +1,6 @@
 """An embedding is a linear layer on one-hot rows, which are never built."""
 
+import torch
 from torch import Tensor
 
 from ekfac.layers.base import Description
@@ -36,5 +37,9 @@ class Embedding(Linear):
     def input_moments(
         self, x: Tensor, gy: Tensor, diagonal: bool, with_sum: bool
     ) -> tuple[Tensor, None]:
-        counts = self.input_rows(x, gy).flatten().bincount(minlength=len(self.weight) + 1)
+        tokens = self.input_rows(x, gy).flatten()
+        # bincount would wait for the device.
+        counts = tokens.new_zeros(len(self.weight) + 1).index_add_(
+            0, tokens, torch.ones_like(tokens)
+        )
         return counts[None, :-1].to(gy.dtype), None

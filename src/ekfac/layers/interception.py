@@ -5,52 +5,50 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+
+from ekfac.layers.attending import attend
 
 PROJECTIONS = ("query", "key", "value", "out_proj")
 
 # Takes a projection's role, input and output, and returns the output to use.
 Listener = Callable[[str, Tensor, Tensor], Tensor]
 
-_SIGNATURE = inspect.signature(F.multi_head_attention_forward)
+_ARGUMENTS = tuple(inspect.signature(F.multi_head_attention_forward).parameters)
 
 
 class _Interception(TorchFunctionMode):
-    """Makes the four projections itself, and leaves attention to run on identity weights."""
+    """Takes the place of the module's one call of torch's attention, to see its projections."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.module = module
-        # Preconditioners share one interception: a second would see only the identities.
+        # Preconditioners share one interception: a second would never be reached.
         self.listeners: list[Listener] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.multi_head_attention_forward:
-            return self._attend(args, kwargs or {})
+            given = dict(zip(_ARGUMENTS, args, strict=False)) | (kwargs or {})
+            # torch has an error for a causal hint that comes without its mask.
+            if given.get("attn_mask") is not None or not given.get("is_causal"):
+                return self._attend(given)
         return func(*args, **kwargs or {})
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _attend(self, args: Any, kwargs: Any) -> Any:
-        given = _SIGNATURE.bind(*args, **kwargs).arguments
+    def _attend(self, given: dict[str, Any]) -> Any:
         if given.get("use_separate_proj_weight"):
             weights = [given[f"{role[0]}_proj_weight"] for role in PROJECTIONS[:3]]
         else:
             weights = given["in_proj_weight"].chunk(3)
         biases = [None] * 3 if given["in_proj_bias"] is None else given["in_proj_bias"].chunk(3)
-        for role, weight, bias in zip(PROJECTIONS, weights, biases, strict=False):
-            given[role] = self._project(role, given[role], weight, bias)
-        weight, bias = given["out_proj_weight"], given["out_proj_bias"]
-        identity = torch.eye(len(weight), dtype=weight.dtype, device=weight.device)
-        given.update(
-            dict.fromkeys(("in_proj_weight", "in_proj_bias", "out_proj_bias")),
-            **{f"{name}_proj_weight": identity for name in ("q", "k", "v", "out")},
-            use_separate_proj_weight=True,
+        query, key, value = (
+            self._project(role, given[role], weight, bias)
+            for role, weight, bias in zip(PROJECTIONS, weights, biases, strict=False)
         )
-        mixed, attention = F.multi_head_attention_forward(**given)
-        return self._project("out_proj", mixed, weight, bias), attention
+        mixed, attention = attend(query, key, value, given)
+        output = self._project("out_proj", mixed, given["out_proj_weight"], given["out_proj_bias"])
+        return output, attention
 
     def _project(self, role: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         output = F.linear(x, weight, bias)

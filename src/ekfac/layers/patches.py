@@ -4,12 +4,13 @@ Images are (example, group, channel, *space), and already padded.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
 from torch import Tensor
 
-from ekfac.linalg.products import matmul
+from ekfac.linalg.products import chunk_elements, matmul
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,25 @@ class Window:
     kernel: tuple[int, ...]
     stride: tuple[int, ...]
     dilation: tuple[int, ...]
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.kernel)
+
+    def bands(self, image: Tensor, copies: int) -> Iterator[tuple[Tensor, range]]:
+        """Cuts a large image across its first axis of space, if it is to be copied many times.
+
+        Each band comes with the lines of the output that it gives.
+        """
+        stride, span = self.stride[0], self.dilation[0] * (self.kernel[0] - 1) + 1
+        lines = (image.shape[3] - span) // stride + 1
+        size = image.numel() * copies / math.prod(self.stride)
+        # Twice a chunk, so that the padding alone does not cut up a chunk of small images.
+        step = math.ceil(lines / math.ceil(size / (2 * chunk_elements(image.device))))
+        for start in range(0, lines, step):
+            count = min(step, lines - start)
+            band = image.narrow(3, start * stride, (count - 1) * stride + span)
+            yield band, range(start, start + count)
 
     def slide(self, image: Tensor, first_axis: int = 0) -> Tensor:
         """A view (example, group, channel, *positions, *taps), from `first_axis` of space on."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -63,6 +63,11 @@ class Shape:
     def output_factor(self) -> tuple[int, ...]:
         return (self.groups, *[self.outputs] * (1 if self.diagonal_output else 2))
 
+    @cached_property
+    def unpacked(self) -> "Shape":
+        """The same map, if it had its parameters to itself."""
+        return replace(self, weight_start=None, bias_start=None)
+
     def read(
         self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, symmetric: bool = False
     ) -> Tensor:
@@ -70,7 +75,7 @@ class Shape:
 
         Under SUA the bias is repeated on every tap, or with `symmetric` put on the centre only.
         """
-        weight = self._part(weight, self.weight_start).to(dtype)
+        weight = self.part(weight, self.weight_start).to(dtype)
         if self.transposed:
             weight = weight.reshape(self.groups, self.channels, self.outputs, -1).transpose(1, 2)
         weight = weight.reshape(self.groups, self.outputs, self.channels, self.taps)
@@ -80,22 +85,28 @@ class Shape:
         column = matrix.new_zeros(*matrix.shape[:-1], 1)
         if bias is not None:
             target = column[self._centre] if self.sua and symmetric else column
-            target.copy_(self._part(bias, self.bias_start).reshape(self.groups, -1, 1))
+            target.copy_(self.part(bias, self.bias_start).reshape(self.groups, -1, 1))
         return torch.cat([matrix, column], -1)
 
-    def write(self, matrix: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-        """Copies a matrix into `weight` and `bias`, which keep their dtype and strides."""
+    def unread(self, matrix: Tensor) -> tuple[Tensor, Tensor | None]:
+        """A matrix as its weight and bias, with the elements in their order but not their shape."""
+        column = None
         if self.bias:
             matrix, column = matrix[..., :-1], matrix[..., -1]
-            if bias is not None:
-                bias = self._part(bias, self.bias_start)
-                bias.copy_((column[self._centre] if self.sua else column).reshape(bias.shape))
+            column = column[self._centre] if self.sua else column
         if self.sua:
             matrix = matrix.movedim(0, -1)
         if self.transposed:
             matrix = matrix.reshape(self.groups, self.outputs, self.channels, -1).transpose(1, 2)
-        weight = self._part(weight, self.weight_start)
-        weight.copy_(matrix.reshape(weight.shape))
+        return matrix, column
+
+    def write(self, matrix: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+        """Copies a matrix into `weight` and `bias`, which keep their dtype and strides."""
+        targets = (weight, self.weight_start), (bias, self.bias_start)
+        for source, (target, start) in zip(self.unread(matrix), targets, strict=True):
+            if source is not None and target is not None:
+                target = self.part(target, start)
+                target.copy_(source.reshape(target.shape))
 
     def inner(self, first: Tensor, second: Tensor) -> Tensor:
         """The inner product of two matrices as parameters, so a repeated bias counts once."""
@@ -111,5 +122,6 @@ class Shape:
             index = index * size + size // 2
         return index
 
-    def _part(self, tensor: Tensor, start: int | None) -> Tensor:
+    def part(self, tensor: Tensor, start: int | None) -> Tensor:
+        """This map's rows of a parameter."""
         return tensor if start is None else tensor.narrow(0, start, self.outputs)

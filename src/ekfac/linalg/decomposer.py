@@ -26,8 +26,8 @@ class Decomposer:
             self.failed = True
             diagonal = factor.diagonal(dim1=-2, dim2=-1)
             found = diagonal, torch.diag_embed(torch.ones_like(diagonal))
-        values, vectors = found
-        return values.to(factor).clamp(min=0), vectors.to(factor).contiguous()
+        values, vectors = (tensor.to(factor.dtype).to(factor.device) for tensor in found)
+        return values.clamp(min=0), vectors.contiguous()
 
     def inverse(self, factor: Tensor, damping: Tensor) -> Tensor:
         """The inverse of factor + damping * I, with one damping for each group."""
@@ -47,7 +47,9 @@ def compose(values: Tensor, vectors: Tensor | None) -> Tensor:
 def _try_eigh(matrix: Tensor) -> tuple[Tensor, Tensor] | None:
     try:
         values, vectors = torch.linalg.eigh(matrix)
-    except RuntimeError:
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:  # also where the device lacks the operator
         return None
     # eigh can return NaN without raising.
     return (values, vectors) if (values.sum() + vectors.sum()).isfinite() else None
@@ -61,6 +63,8 @@ def _try_cholesky(factor: Tensor, damping: Tensor) -> Tensor | None:
         triangle, status = torch.linalg.cholesky_ex(damped.mT, upper=True)
         del damped  # or three matrices of this size would be held at once
         inverse = torch.cholesky_inverse(triangle, upper=True).mT.contiguous()
-    except RuntimeError:
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:  # also where the device lacks the operator
         return None
     return inverse if inverse.sum().isfinite() & ~status.any() else None

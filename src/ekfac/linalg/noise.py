@@ -1,5 +1,7 @@
 """Normal draws."""
 
+from functools import lru_cache
+
 import torch
 from torch import Tensor
 
@@ -13,3 +15,11 @@ def normal(sizes: tuple[int, ...], like: Tensor, generator: torch.Generator | No
 def fixed_noise(*sizes: int) -> Tensor:
     """Normal draws that are the same in every run and on every rank."""
     return torch.randn(sizes, generator=torch.Generator().manual_seed(0), device="cpu")
+
+
+@lru_cache(maxsize=64)
+def probes(count: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Fixed draws, (1, count, width), which stay on the device. They must not be changed."""
+    generator = torch.Generator().manual_seed(0)
+    drawn = torch.randn(1, count, width, generator=generator, dtype=torch.float32, device="cpu")
+    return drawn.to(device, dtype)

@@ -1,13 +1,12 @@
 """Powers of a factor whose mean eigenvalue is 1, from all its eigenvalues or the largest few."""
 
-from collections.abc import Sequence
 from typing import NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
 
 from ekfac.linalg.decomposer import compose
-from ekfac.linalg.products import matmul
+from ekfac.linalg.products import is_flipped, matmul
 
 
 class Power(NamedTuple):
@@ -28,19 +27,18 @@ class Power(NamedTuple):
         gains = ((values + damping) / (bulk(values, basis) + damping)) ** exponent - 1
         return cls((basis * gains[:, None]).mT.contiguous(), basis)
 
-    @classmethod
-    def stacked(cls, powers: Sequence["Power"]) -> "Power":
-        leading = [power.leading for power in powers if power.leading is not None]
-        return cls(stack([power.matrix for power in powers]), stack(leading) if leading else None)
-
     def before(self, x: Tensor) -> Tensor:
-        """self @ x."""
+        """self @ x, stored in the same order as x."""
+        if is_flipped(x):
+            return self.after(x.mT).mT
         if self.leading is not None:
             return torch.baddbmm(x, self.leading, matmul(self.matrix, x))
         return x * self.matrix[:, :, None] if self.matrix.ndim == 2 else matmul(self.matrix, x)
 
     def after(self, x: Tensor) -> Tensor:
-        """x @ self."""
+        """x @ self, stored in the same order as x."""
+        if is_flipped(x):
+            return self.before(x.mT).mT
         if self.leading is not None:
             return torch.baddbmm(x, matmul(x, self.leading), self.matrix)
         return x * self.matrix[:, None] if self.matrix.ndim == 2 else matmul(x, self.matrix)
@@ -65,8 +63,3 @@ def rebuild(values: Tensor, basis: Tensor | None) -> Tensor:
     factor = compose(values - rest, basis)
     factor.diagonal(dim1=-2, dim2=-1).add_(rest)
     return factor
-
-
-def stack(tensors: Sequence[Tensor]) -> Tensor:
-    """Several layers' tensors as the groups of one. A lone tensor is not copied."""
-    return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors))

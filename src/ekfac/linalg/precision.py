@@ -1,39 +1,115 @@
 """The precision that statistics are kept in, and whether numbers fit in it."""
 
-import math
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
+# Where torch 2.9 and later keep the precision of float32 products. Older ones have one setting.
+_BACKENDS: list[Any] = [
+    backend
+    for backend in (
+        torch.backends.cuda.matmul,
+        getattr(torch.backends.mkldnn, "matmul", None),
+        getattr(torch.backends.mkldnn, "conv", None),
+    )
+    if hasattr(torch.backends, "fp32_precision")
+]
+
 
 def full_precision(device: torch.device) -> ExitStack:
-    """Turns off autograd and autocast, which the caller may have on."""
+    """Turns off autograd, autocast and TF32, which the caller may have on."""
     stack = ExitStack()
     stack.enter_context(torch.no_grad())
+    stack.enter_context(_true_float32())
     for device_type in {"cpu", device.type}:
-        if torch.amp.is_autocast_available(device_type):
+        if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
             stack.enter_context(torch.autocast(device_type, enabled=False))
     return stack
 
 
+@contextmanager
+def _true_float32() -> Iterator[None]:
+    """TF32 keeps ten bits, which would swamp a factor's small eigenvalues."""
+    overall, each = "highest", [backend.fp32_precision for backend in _BACKENDS]
+    with suppress(RuntimeError):  # torch will not say once the newer settings were used
+        overall = torch.get_float32_matmul_precision()
+    if overall == "highest" and set(each) <= {"none", "ieee"}:
+        yield
+        return
+    if overall != "highest":
+        torch.set_float32_matmul_precision("highest")
+    for backend in _BACKENDS:
+        backend.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        if overall != "highest":
+            torch.set_float32_matmul_precision(overall)
+        for backend, precision in zip(_BACKENDS, each, strict=True):
+            backend.fp32_precision = precision
+
+
+@cache
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
     """Statistics are kept in float32 or better, whatever the model's precision."""
     return torch.promote_types(dtype, torch.float32)
 
 
-def headroom(*kinds: Iterable[Tensor], gain: float = 1) -> bool:
-    """Whether squares of products, with one term from each kind of tensor, sum without overflow.
+def widened(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The tensors in their working dtype. Those that have it are not copied."""
+    wide = [
+        t if t.dtype == (dtype := working_dtype(t.dtype)) else torch.empty_like(t, dtype=dtype)
+        for t in tensors
+    ]
+    if pairs := [pair for pair in zip(wide, tensors, strict=True) if pair[0] is not pair[1]]:
+        torch._foreach_copy_([new for new, _ in pairs], [old for _, old in pairs])
+    return wide
 
-    It is False if anything is not finite. An accelerator is waited for once for each kind.
-    """
-    bound, limit = gain, math.inf
-    for tensors in kinds:
+
+def norms_of(tensors: Sequence[Tensor], order: float = 2) -> Tensor:
+    """Each tensor's norm, as a vector on the first one's device. There must be one or more."""
+    kinds: dict[tuple[torch.device, torch.dtype], list[int]] = {}
+    for index, tensor in enumerate(tensors):
+        kinds.setdefault((tensor.device, tensor.dtype), []).append(index)
+    found: dict[int, Tensor] = {}
+    for (device, dtype), indices in kinds.items():
         # The norm of float16 values would overflow long before float32 statistics do.
-        wide = [t.float() if t.dtype == torch.float16 else t for t in tensors if t.numel()]
-        if wide:
-            norm = torch.nn.utils.get_total_norm(wide)
-            bound *= float(norm) + 1
-            limit = min(limit, torch.finfo(norm.dtype).max ** 0.5)
-    return bound < limit
+        wide = torch.float32 if dtype == torch.float16 else None
+        norms = torch._foreach_norm([tensors[index] for index in indices], order, dtype=wide)
+        if device != tensors[0].device:
+            norms = torch.stack(norms).to(tensors[0].device).unbind()
+        found.update(zip(indices, norms, strict=True))
+    return torch.stack([found[index] for index in range(len(tensors))])
+
+
+def fullness(*kinds: Iterable[Tensor], order: float = 2) -> list[Tensor]:
+    """One number, or none for no tensors. It is below 1 if there is room to compute with them.
+
+    That is, if squares of products, with one term from each kind of tensor, sum without
+    overflow. With an infinite `order` the tensors are such sums already.
+    """
+    lists = ([tensor for tensor in kind if tensor.numel()] for kind in kinds)
+    totals = [norms_of(tensors, order).norm(order) + 1 for tensors in lists if tensors]
+    if not totals:
+        return []
+    largest = min(torch.finfo(total.dtype).max for total in totals)
+    share = totals[0] / (largest**0.5 if order == 2 else largest)
+    for total in totals[1:]:
+        share = share * total.to(share.device)
+    return [share]
+
+
+def has_room(shares: Iterable[float]) -> bool:
+    """Judges what `fullness` gave, once it has been read. NaN has no room."""
+    return all(share < 1 for share in shares)
+
+
+def read_together(tensors: Sequence[Tensor]) -> list[float]:
+    """The elements of some scalars and vectors, for one wait on the device."""
+    if not tensors:
+        return []
+    return torch.cat([tensor.reshape(-1).to(tensors[0].device) for tensor in tensors]).tolist()

@@ -62,6 +62,11 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
     return left @ right
 
 
+def is_flipped(matrices: Tensor) -> bool:
+    """Whether they are stored column by column. Mixing the two orders makes copies slow."""
+    return matrices.stride(-2) == 1 != matrices.stride(-1)
+
+
 def _is_plain_cpu_product(left: Tensor, right: Tensor) -> bool:
     return left.ndim == 2 == right.ndim and left.is_cpu and left.dtype == torch.float32
 

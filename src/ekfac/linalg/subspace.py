@@ -28,5 +28,7 @@ def refine(factor: Tensor, guess: Tensor, decomposer: Decomposer) -> tuple[Tenso
 
 def _iterate(factor: Tensor, vectors: Tensor) -> Tensor:
     for _ in range(_ITERATIONS):
-        vectors = torch.linalg.qr(matmul(factor, vectors)).Q
+        vectors = matmul(factor, vectors)
+        # MPS has no QR decomposition.
+        vectors = torch.linalg.qr(vectors.cpu() if vectors.is_mps else vectors).Q.to(factor.device)
     return vectors

@@ -86,7 +86,7 @@ def read_entry(parameter: Tensor, saved: Any, where: str) -> dict[str, Tensor]:
         tensor = whole(tensor)
         if name == "step":
             require_tensor(tensor, (), f"'step' in {where}")
-            entry[name] = tensor.to("cpu", copy=True)
+            entry[name] = new_counter(int(tensor))
             continue
         lazy = torch.nn.parameter.is_lazy(parameter)
         require_tensor(tensor, tensor.shape if lazy else parameter.shape, f"{name!r} in {where}")
@@ -110,4 +110,5 @@ def unpickle(optimizer: Optimizer, fields: dict[str, Any], restore: Callable[[An
 
 
 def new_counter(steps: int = 0) -> Tensor:
-    return torch.tensor(steps, dtype=torch.float64, device="cpu")
+    """In float32, as torch's own are. Trainers move it to the device, and MPS has no float64."""
+    return torch.tensor(int(steps), dtype=torch.float32, device="cpu")

@@ -1,26 +1,25 @@
 """Stochastic gradient Langevin dynamics, with drift and noise preconditioned alike."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
+from ekfac.capture.hooks import outside_graphs
 from ekfac.capture.likelihood import new_seed
 from ekfac.distributed import Team, local, split_like
 from ekfac.engine import checkpoint
 from ekfac.engine.diagnostics import warn_of_failures
-from ekfac.engine.estimator import Estimator, finite_gradients
-from ekfac.engine.refresh import States
-from ekfac.engine.rewrite import by_weight, rewrite
+from ekfac.engine.estimator import Estimator, gradient_fullness
 from ekfac.engine.saved import require_header
 from ekfac.engine.solve import observe, solve
+from ekfac.engine.stacks import Stack, rewrite, singly
 from ekfac.layers.block import Block
 from ekfac.linalg.decomposer import Decomposer
 from ekfac.linalg.noise import normal
-from ekfac.linalg.precision import working_dtype
+from ekfac.linalg.precision import has_room, read_together, working_dtype
 from ekfac.optim import saving
 from ekfac.optim.groups import evaluate, look_started, members
 from ekfac.options import Settings, integer, number
@@ -64,6 +63,8 @@ class SGLD(Optimizer):
         >>> sampler.step()
     """
 
+    _owns_generator = False
+
     def __init__(
         self,
         params: ParamsT,
@@ -92,6 +93,7 @@ class SGLD(Optimizer):
         super().__init__(params, defaults)
         device = members(self)[0][1].device
         self._generator = generator or torch.Generator(device).manual_seed(new_seed())
+        self._owns_generator = generator is None
         look_started(self)
         self._pause_if_frozen()
 
@@ -135,25 +137,34 @@ class SGLD(Optimizer):
         if self._estimator is not None:
             self._estimator.schedule.pause(self if self._frozen else None)
 
+    @outside_graphs
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Moves the parameters one step. A gradient that is not finite changes nothing."""
         loss = evaluate(closure)
         self._check_preconditioner()
+        self._generator = self._generator_here()
         team, estimator, parameters = self._join(), self._estimator, [p for _, p in members(self)]
         if estimator is None:
             gradients = [p.grad for p in parameters if p.grad is not None]
-            bad, present = team.add_numbers([not finite_gradients(gradients), len(gradients)])
+            finite = has_room(read_together(gradient_fullness(gradients)))
+            bad, present = team.add_numbers([not finite, len(gradients)])
             if present and not bad:
-                self._move({})
+                self._move([])
             return loss
         with estimator.step(not self._frozen, parameters=parameters) as step:
             if step is not None:
-                states = estimator.states
-                observe(states, step.ready, step.gradients, step.weight)
-                self._move({b: states[b] for b in step.in_use if states[b].life.ready})
+                observe(singly(estimator.states, step.ready), step.gradients, step.weight)
+                self._move([block for block in step.in_use if estimator.states[block].life.ready])
         if self._frozen:
             self._pause_if_frozen()
         return loss
+
+    def _generator_here(self) -> torch.Generator:
+        """Its own generator follows the model, or all noise would be copied between devices."""
+        old, device = self._generator, members(self)[0][1].device
+        if not self._owns_generator or old.device.type == device.type:
+            return old
+        return torch.Generator(device).manual_seed(old.initial_seed() + self._steps)
 
     def _join(self) -> Team:
         if self._team is None:
@@ -165,7 +176,7 @@ class SGLD(Optimizer):
         return self._team
 
     @torch.no_grad()
-    def _move(self, states: States) -> None:
+    def _move(self, blocks: list[Block]) -> None:
         moving = [(group, p) for group, p in members(self) if p.requires_grad]
         # With √lr on each side of P, the matrix stays symmetric if groups' rates differ.
         drift, noise = {}, {}
@@ -176,28 +187,26 @@ class SGLD(Optimizer):
                 pull += parameter.grad
             drift[parameter] = pull.mul_(group["lr"] ** 0.5)
             noise[parameter] = split_like(normal(pull.shape, pull, self._generator), pull)
-        lists = by_weight(block for block in states if block.weight in drift)
-        rewrite(lists, drift, partial(solve, states), symmetric=True)
-        rewrite(lists, noise, partial(self._shape_noise, states))
+        if self._estimator is not None:
+            stacks = singly(self._estimator.states, (b for b in blocks if b.weight in drift))
+            rewrite(stacks, drift, solve, symmetric=True)
+            rewrite(stacks, noise, self._shape_noise)
         for group, parameter in moving:
             spread = (2 * group["temperature"] / self._num_data) ** 0.5
             change = local(noise[parameter]).mul_(spread).sub_(local(drift[parameter]))
             local(parameter).add_(change, alpha=group["lr"] ** 0.5)
         self._steps += 1
 
-    def _shape_noise(
-        self, states: States, blocks: list[Block], matrices: list[Tensor]
-    ) -> Iterator[Tensor]:
+    def _shape_noise(self, lone: Stack, white: Tensor) -> Tensor:
         """Gives standard normal noise the covariance P."""
-        for block, white in zip(blocks, matrices, strict=True):
-            state, decomposer = states[block], Decomposer()
-            assert isinstance(state, FisherState)
-            if state.shape.bias:
-                # Under SUA each tap needs a bias column of its own, not one draw repeated.
-                white[..., -1] = normal(white.shape[:-1], white, self._generator)
-            inverse = state.inverse_spectrum(decomposer)
-            warn_of_failures([block.name] * decomposer.failed)
-            yield inverse.apply(torch.sqrt, white)
+        state, decomposer = lone.solver(), Decomposer()
+        assert isinstance(state, FisherState)
+        if state.shape.bias:
+            # Under SUA each tap needs a bias column of its own, not one draw repeated.
+            white[..., -1] = normal(white.shape[:-1], white, self._generator)
+        inverse = state.inverse_spectrum(decomposer)
+        warn_of_failures([lone.blocks[0].name] * decomposer.failed)
+        return inverse.apply(torch.sqrt, white)
 
     def _entries(self) -> saving.Entries:
         # Checkpoint helpers expect some state for every parameter.
@@ -210,7 +219,7 @@ class SGLD(Optimizer):
             "version": 1,
             "kind": "SGLD",
             "steps": self._steps,
-            "generator": self._generator.get_state(),
+            "generator": self._generator_here().get_state(),
             "preconditioner": None if estimator is None else checkpoint.save(estimator),
         }
         return saving.save(self, self._entries(), shared)
@@ -221,6 +230,7 @@ class SGLD(Optimizer):
         self._check_shared(shared)
         saving.load(self, state_dict, self._entries(), names={})
         self._steps = shared["steps"]
+        self._generator = self._generator_here()
         self._generator.set_state(shared["generator"].cpu())
         if self._estimator is not None:
             checkpoint.load(self._estimator, shared["preconditioner"])
@@ -234,7 +244,7 @@ class SGLD(Optimizer):
         if self._estimator is not None:
             checkpoint.check(self._estimator, saved["preconditioner"])
         try:
-            torch.Generator(self._generator.device).set_state(saved["generator"].cpu())
+            torch.Generator(self._generator_here().device).set_state(saved["generator"].cpu())
         except (RuntimeError, AttributeError, TypeError) as error:
             raise ValueError(
                 "the state's generator is damaged, or is for another type of device"

@@ -1,7 +1,6 @@
 """The interface of a method."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -21,9 +20,19 @@ class BaseState:
 
     Attributes:
         decomposed: The names of the tensors that `decompose` returns. Set it on the class.
+        stackable: Set it on the class to have layers of one shape served by one state with more
+            groups, and accumulated passes measured as they end. It promises that groups are
+            independent, that each tensor has them on its first axis, that `solve` reads only
+            the `decomposed` tensors, and that statistics are those of one call of
+            `batch.factors()` or, as `"table"`, `batch.squared_gradients()`. It is not inherited.
     """
 
     decomposed: ClassVar[tuple[str, ...]] = ()
+    stackable: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **arguments: Any) -> None:
+        super().__init_subclass__(**arguments)
+        cls.stackable = vars(cls).get("stackable", False)
 
     def __init__(self) -> None:
         self.life = LifeCycle()
@@ -143,13 +152,6 @@ class BaseState:
         """
         return {}
 
-    @classmethod
-    def decompose_all(
-        cls, states: Sequence[Self], decomposers: Sequence[Decomposer]
-    ) -> Iterable[dict[str, Tensor]]:
-        """`decompose` for several layers. Override it to share work among them."""
-        return (state.decompose(own) for state, own in zip(states, decomposers, strict=True))
-
     def remeasure(self, batch: Batch, refreshed: bool) -> dict[str, Tensor]:
         """Statistics that need the decomposition, and so are taken after any refresh.
 
@@ -168,13 +170,6 @@ class BaseState:
     def solve(self, gradient: Tensor) -> Tensor | None:
         """The preconditioned gradient, or None to leave it. It must not change `gradient`."""
         return None
-
-    @classmethod
-    def solve_all(
-        cls, states: Sequence[Self], gradients: Sequence[Tensor]
-    ) -> Iterable[Tensor | None]:
-        """`solve` for several layers. Override it to share work among them."""
-        return (state.solve(gradient) for state, gradient in zip(states, gradients, strict=True))
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"life": self.life.save() | {"options": vars(self.settings)}}

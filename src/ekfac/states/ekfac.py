@@ -20,6 +20,7 @@ class EKFACState(FisherState):
     """
 
     decomposed = ("input_basis", "output_basis", "table")
+    stackable = True
 
     @property
     def kfe_x(self) -> Tensor | None:
@@ -60,12 +61,12 @@ class EKFACState(FisherState):
         return {"table": batch.squared_gradients()} if self.shape.elementwise else batch.factors()
 
     def fold(self, measured: dict[str, Tensor]) -> None:
-        self.until_step_ends["measured"] = measured
+        self.until_step_ends.update(measured)
 
     def decompose(self, decomposer: Decomposer) -> dict[str, Tensor]:
-        measured = self.until_step_ends["measured"]
+        measured = self.until_step_ends
         if self.shape.elementwise:
-            return measured
+            return {"table": measured["table"]}
         inputs, outputs = measured["input"], measured["output"]
         spectrum = Spectrum.of_product(inputs, outputs, self.mean_positions, decomposer)
         tensors = {
@@ -93,7 +94,7 @@ class EKFACState(FisherState):
         return (
             not (settings.likelihood or settings.scaler or settings.matmul_dtype)
             and batch.rows.device.type == "cpu"
-            and rows == batch.rows.counts()[0]
+            and rows == batch.rows.held_counts()[0]
             and 2 * rows < shape.inputs + shape.outputs
             and rows * shape.inputs * shape.outputs >= _LEAST_WORK
         )

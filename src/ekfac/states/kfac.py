@@ -32,6 +32,7 @@ class KFACState(_RunningState):
     """
 
     decomposed = ("input_inverse", "output_inverse")
+    stackable = True
 
     @property
     def xxt(self) -> Tensor | None:
@@ -98,6 +99,7 @@ class DiagonalState(_RunningState):
     """K-FAC's schedule on a block that is diagonal."""
 
     decomposed = ("inverse",)
+    stackable = True
 
     def layout(self) -> dict[str, tuple[int, ...]]:
         return dict.fromkeys(("table", "inverse"), self.shape.matrix)

@@ -43,6 +43,18 @@ class LifeCycle:
     def configure(self, settings: Settings, latest: Callable[[], Latest | None]) -> None:
         self.settings, self.latest = settings, latest
 
+    def stand_for(
+        self,
+        member: "LifeCycle",
+        shape: Shape,
+        tensors: dict[str, Tensor],
+        derived: dict[str, Any],
+        scratch: dict[str, Any],
+    ) -> None:
+        """Becomes that of a stack of layers that are all like `member`."""
+        vars(self).update(vars(member), shape=shape, tensors=tensors)
+        self.derived, self.scratch = derived, scratch
+
     def fits(self, shape: Shape, device: torch.device, dtype: torch.dtype) -> bool:
         """Whether `follow` would change nothing."""
         return (self.shape is shape or self.shape == shape) and all(

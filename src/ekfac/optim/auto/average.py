@@ -15,11 +15,11 @@ from torch.optim import Optimizer
 from ekfac.distributed import local
 from ekfac.engine.saved import require
 from ekfac.layers.discovery import without_wrappers
-from ekfac.linalg.precision import working_dtype
+from ekfac.linalg.precision import widened, working_dtype
 from ekfac.optim.groups import members
-from ekfac.optim.saving import read_entry
+from ekfac.optim.saving import new_counter, read_entry
 
-Entry = dict[str, Tensor]
+Entry = dict[str, Any]  # tensors, and a parameter's count of steps
 
 _RECENCY = 8  # a step has the weight 8 / t, so the mean lags by a ninth of the run
 
@@ -32,6 +32,8 @@ def fitted(entry: Entry, tensor: Tensor) -> Entry:
 
 def to_save(entry: Entry, tensor: Tensor) -> Entry:
     """The same keys in both modes, since a sharded checkpoint loads into a fresh optimiser's."""
+    if "step" in entry:
+        entry = entry | {"step": new_counter(entry["step"])}
     if "average" not in entry or tensor.dtype == working_dtype(tensor.dtype):
         return entry
     return {"remainder": torch.zeros_like(entry["average"])} | entry
@@ -50,9 +52,9 @@ class Averages:
     buffers: dict[str, Entry] = field(default_factory=dict)
 
     def follow(self, optimizer: Optimizer, net: nn.Module, step: int) -> None:
-        for tensor, entry in self._pairs(optimizer, net):
-            mean = local(entry["average"])
-            mean.lerp_(local(tensor).to(mean.dtype), min(1, _RECENCY / step))
+        pairs = list(self._pairs(optimizer, net))
+        means = [local(entry["average"]) for _, entry in pairs]
+        torch._foreach_lerp_(means, widened([local(t) for t, _ in pairs]), min(1, _RECENCY / step))
 
     @torch.no_grad()
     def swap(self, optimizer: Optimizer, net: nn.Module) -> None:
@@ -75,7 +77,10 @@ class Averages:
             (t, self.buffers.setdefault(name, {})) for name, t in _running_statistics(net).items()
         ]
         for tensor, entry in pairs:
-            entry.update(fitted(entry, tensor))
+            mean = entry.get("average")
+            like = tensor.device, working_dtype(tensor.dtype)
+            if mean is None or (mean.device, mean.dtype) != like:
+                entry.update(fitted(entry, tensor))
             yield tensor, entry
 
     def save(self, net: nn.Module) -> dict[str, Any]:

@@ -21,16 +21,17 @@ VERSION = 2
 
 def check(shared: Any) -> None:
     """Raises unless the pace will load."""
-    require(shared, ("pace", "spreads", "from_gradient"), "the state")
+    require(shared, ("pace", "spreads", "rows"), "the state")
     require(shared["pace"], Pace().save(), "the state's pace")
-    for key in ("spreads", "from_gradient"):
+    for key in ("spreads", "rows"):
         require(shared[key], (), f"the state's {key}")
     try:
         number("the state's excess", shared["pace"]["excess"])
         number("the state's calm", shared["pace"]["calm"], above=0, at_most=1)
         number("the state's agreement", abs(shared["pace"]["agreement"]))
-        for name, spread in shared["spreads"].items():
-            number(f"the spread of layer {name!r}", 0 if spread is None else spread)
+        for key in ("spreads", "rows"):
+            for name, value in shared[key].items():
+                number(f"the {key} of layer {name!r}", 0 if value is None else value)
     except TypeError as error:
         raise ValueError(f"the state is damaged: {error}") from error
 
@@ -67,6 +68,6 @@ def _additions() -> dict[str, Any]:
         "pace": Pace().save(),
         "evaluating": False,
         "spreads": {},
-        "from_gradient": {},
+        "rows": {},
         "buffers": {},
     }

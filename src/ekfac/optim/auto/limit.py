@@ -10,10 +10,14 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from ekfac.capture.calls import Sums
 from ekfac.capture.chunks import Rows
+from ekfac.capture.grams import input_gram
 from ekfac.distributed import Team, whole
 from ekfac.engine.estimator import Step
 from ekfac.layers.block import Block
+from ekfac.linalg.kronecker import sandwich
+from ekfac.linalg.precision import read_together
 from ekfac.linalg.products import matmul
 
 _MOST_MOVEMENT = 0.5  # in units, which for logits are nats
@@ -28,29 +32,33 @@ _MOST_BLIND_EXCESS = 8.0  # since the last matrix need not be the head
 
 def excess(team: Team, step: Step, falls: Mapping[Block, float], steps: int) -> float:
     """How many times too long a full step is, given each block's part of the fall in the loss."""
-    total, mine = max(sum(falls.values()), 0), step.last_rows
-    votes = team.add_numbers([mine is not None and mine.block is block for block in step.ready])
+    total, (mine, sums) = max(sum(falls.values()), 0), step.head or (None, {})
+    votes = team.add_numbers([bool(sums) and mine is block for block in step.ready])
     if any(votes):  # every rank must measure the same layer
         head = step.ready[votes.index(max(votes))]
-        rows = mine if mine is not None and mine.block is head else Rows(head, [])
-        if unit := _fall_for_one_unit(team, rows, step.gradients[head.weight], steps):
+        sums = sums if mine is head else measure_head(Rows(head, []))
+        if unit := _fall_for_one_unit(team, head, sums, step.gradients[head.weight], steps):
             return total / unit / _MOST_MOVEMENT
     last = next((falls[block] for block in reversed(step.ready) if falls.get(block, 0) > 0), 0)
     return min(total / last / _MOST_TIMES_THE_LAST, _MOST_BLIND_EXCESS) if last else 0
 
 
-def _fall_for_one_unit(team: Team, rows: Rows, gradient: Tensor, steps: int) -> float:
+def _fall_for_one_unit(team: Team, head: Block, sums: Sums, gradient: Tensor, steps: int) -> float:
     """In the scale of `gradient`, which may have been unscaled or clipped since the pass."""
+    assert head.shape is not None
+    team.add(sums.values())
+    recorded, inputs = sums["gradient"], sums["input"]
     weight, actual = (
-        rows.shape.read(whole(tensor), None, rows.dtype) for tensor in (rows.block.weight, gradient)
+        head.shape.read(whole(t), None, inputs.dtype) for t in (head.weight, gradient)
     )
-    recorded, sums = _sums(rows, weight)
-    team.add([recorded, sums])
-    products = torch.stack([actual.norm(), recorded.norm(), (actual * recorded).sum()])
-    sizes, energy, drift, squares, count, norm, seen, overlap = torch.cat([sums, products]).tolist()
-    if not (seen and count):
+    if weight.shape[1] > 1:  # logits may share any offset
+        weight = weight - weight.mean(1, keepdim=True)
+    squares = (sandwich(None, weight, inputs) * weight).sum(-1).mean()  # of an output, over rows
+    products = torch.stack([squares, actual.norm(), recorded.norm(), (actual * recorded).sum()])
+    sizes, energy, drift, rows, squared, norm, seen, overlap = read_together([sums["g"], products])
+    if not (seen and rows):
         return 0
-    spread = (squares / count) ** 0.5
+    spread = max(squared / rows, 0) ** 0.5
     # A softmax's gradients sum to zero over the classes. Rows that do not make up the gradient
     # mean a loss of something other than the outputs, such as their derivatives.
     if drift < 0.01 * energy or overlap < 0.99 * norm * seen:
@@ -60,18 +68,16 @@ def _fall_for_one_unit(team: Team, rows: Rows, gradient: Tensor, steps: int) -> 
     return sizes * norm / seen * unit
 
 
-def _sums(rows: Rows, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """The rows' own gradient of the weight; and Σ |g|, Σ g², Σ (a row's Σ g)², Σ output², Σ 1."""
-    gradient, sums = torch.zeros_like(weight, memory_format=torch.contiguous_format), rows.zeros(5)
-    for piece in rows.own:
-        for x, gy in rows.chunks(piece, max(weight.shape[1:])):
-            inputs = piece.layer.input_rows(x, gy).flatten(1, 2)
-            slopes = piece.layer.output_rows(gy).flatten(1, 2)
-            gradient += matmul(slopes.mT, inputs)
-            outputs = matmul(inputs, weight.mT)
-            if outputs.shape[-1] > 1:  # logits may share any offset
-                outputs = outputs - outputs.mean(-1, keepdim=True)
-            terms = slopes.abs(), slopes.square(), slopes.sum(-1).square(), outputs.square()
-            sums[:4] += torch.stack([term.sum() for term in terms])
-            sums[4] += outputs.numel()
-    return gradient, sums
+def measure_head(rows: Rows) -> Sums:
+    """The rows' gradient and input factor, and "g": Σ |g|, Σ g², Σ (a row's Σ g)² and Σ 1."""
+    if rows.block.description.one_hot:
+        return {}
+    gradient, sums = rows.zeros(*rows.shape.matrix), rows.zeros(4)
+    sums[3] = rows.held_counts()[0]
+    for piece in (piece for piece in rows.own if not piece.grams):
+        for x, gy in rows.chunks(piece, max(gradient.shape[1:])):
+            for inputs, slopes in piece.layer.row_pairs(x, gy):
+                gradient += matmul(slopes.flatten(1, 2).mT, inputs.flatten(1, 2))
+                squares = (torch.linalg.vector_norm(t).square() for t in (slopes, slopes.sum(-1)))
+                sums[:3] += torch.stack([slopes.abs().sum(), *squares])
+    return {"gradient": gradient, "input": input_gram(rows, {}), "g": sums}

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import Optimizer, ParamsT
 
+from ekfac.capture.hooks import outside_graphs
 from ekfac.distributed import reshard
 from ekfac.engine import checkpoint, pickling
 from ekfac.engine.estimator import Estimator
@@ -17,15 +18,23 @@ from ekfac.engine.summary import Summary
 from ekfac.layers.block import Block
 from ekfac.layers.discovery import unwrap
 from ekfac.optim import saving
-from ekfac.optim.auto import bare, formats, moments, report, sizes
-from ekfac.optim.auto.average import Averages, to_save
+from ekfac.optim.auto import bare, formats, limit, moments, report, sizes
+from ekfac.optim.auto.average import Averages, Entry, to_save
 from ekfac.optim.auto.rhythm import slowing
 from ekfac.optim.auto.state import AutoState
 from ekfac.optim.auto.stepper import DEFAULT_RATE, Stepper
 from ekfac.optim.groups import evaluate, look_started, members
 from ekfac.options import Likelihood, ModelOptions, Settings, known, number, spelled_out
 
-_METHOD = Method("AutoState", AutoState, slowing, ignores_scale=True, version=formats.VERSION)
+_METHOD = Method(
+    "AutoState",
+    AutoState,
+    slowing,
+    ignores_scale=True,
+    version=formats.VERSION,
+    shows_calls=False,
+    measure_head=limit.measure_head,
+)
 # A vocabulary's side costs far more to measure than it gains in steps. The limit is the patch of
 # a 3 × 3 kernel on 512 channels.
 _FIXED_OPTIONS: dict[str, Any] = {"every_matrix": True, "sua": False, "max_lopsided_dim": 4608}
@@ -43,10 +52,10 @@ class AutoKFAC(Optimizer):
 
         G^-¼ orthogonalise(G^-¼ M A^-¼) A^-¼
 
-    scaled to a set size. The factors are K-FAC's (Martens and Grosse 2015) where hooks see the
-    layer's calls, and otherwise come from the gradient. The orthogonalisation is a short form of
-    Muon's (Jordan et al. 2024). Every other parameter takes an Adam step. A step whose gradients
-    are not finite is skipped.
+    scaled to a set size. A wide layer with few rows takes a cheaper form of it. The factors are
+    K-FAC's (Martens and Grosse 2015) where hooks see the layer's calls, and otherwise come from
+    the gradient. The orthogonalisation is a short form of Muon's (Jordan et al. 2024). Every other
+    parameter takes an Adam step. A step whose gradients are not finite is skipped.
 
     Call `eval()` before you evaluate or export the net, for a running mean of its weights.
 
@@ -66,6 +75,7 @@ class AutoKFAC(Optimizer):
         update_freq: The most steps between two refreshes of the factors. Early ones are closer.
         matmul_dtype: The precision of the largest products with the momentum. By default, large
             float32 layers use bfloat16 if the device has it. `torch.float32` turns that off.
+        stats_examples: Take the factors from at most this many examples of a step, on each rank.
         **options: `batch_first`, `skip`, `max_factor_dim` and `process_group`, as in `BaseKFAC`.
             `include` gives embeddings curvature; norm layers always take Adam's step. A side wider
             than 300 keeps only its leading eigenvectors. One wider than 4,608 and over twice the
@@ -92,6 +102,7 @@ class AutoKFAC(Optimizer):
         likelihood: Likelihood | None = None,
         update_freq: int = 100,
         matmul_dtype: torch.dtype | None = None,
+        stats_examples: int | None = None,
         **options: Unpack[ModelOptions],
     ) -> None:
         for name, cure in _FROM_ADAMW.items():
@@ -101,6 +112,7 @@ class AutoKFAC(Optimizer):
             update_freq=update_freq,
             likelihood=likelihood,
             matmul_dtype=matmul_dtype,
+            stats_examples=stats_examples,
             **known(options, ModelOptions) | _FIXED_OPTIONS,
         )
         if isinstance(net, nn.Module):
@@ -149,6 +161,7 @@ class AutoKFAC(Optimizer):
 
         self._estimator.disable(reason_for)
 
+    @outside_graphs
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates every parameter that has a gradient. `.grad` is left as it is."""
         self.train()
@@ -192,9 +205,9 @@ class AutoKFAC(Optimizer):
         """Removes the hooks from the net. So does dropping the last reference."""
         self._estimator.close()
 
-    def _entries(self) -> dict[Tensor, dict[str, Tensor]]:
+    def _entries(self) -> dict[Tensor, Entry]:
         matrices = {block.weight for block in self._estimator.view() if not block.objection}
-        entries = {parameter: self.state.get(parameter, {}) for _, parameter in members(self)}
+        entries = {parameter: dict(self.state.get(parameter, {})) for _, parameter in members(self)}
         return entries | {
             parameter: moments.fitted(entry, parameter, adam=parameter not in matrices)
             for parameter, entry in entries.items()

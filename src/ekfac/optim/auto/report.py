@@ -38,7 +38,7 @@ def summary(optimizer: Optimizer, stepper: Stepper) -> Summary:
 @torch.no_grad()
 def figures(stepper: Stepper) -> dict[str, float]:
     estimator, pace = stepper.estimator, stepper.pace
-    found = stats.overall(estimator) | {
+    found = stats.overall(estimator, estimator.view()) | {
         "pace": pace.share(max(estimator.schedule.steps, 1)),
         "limit": pace.limit,
         "calm": pace.calm,
@@ -46,7 +46,7 @@ def figures(stepper: Stepper) -> dict[str, float]:
     if not stepper.readings:
         return found
     blocks, readings = stepper.by_block()
-    columns = torch.stack([readings.gradient, readings.size, readings.slope], 1).tolist()
+    columns = readings.T.tolist()
     for block, spread, (norm, size, slope) in zip(
         blocks, sizes.spreads(blocks), columns, strict=True
     ):

@@ -1,8 +1,5 @@
 """AutoKFAC's state: the eigenvalues and eigenvectors of running factors."""
 
-from collections.abc import Sequence
-from typing import Self
-
 import torch
 from torch import Tensor
 
@@ -10,8 +7,7 @@ from ekfac.capture.batch import Batch
 from ekfac.linalg import subspace
 from ekfac.linalg.decomposer import Decomposer
 from ekfac.linalg.kronecker import diagonal_of
-from ekfac.linalg.powers import Power, rebuild, stack
-from ekfac.optim.auto.direction import Readings, direction
+from ekfac.linalg.powers import Power, rebuild
 from ekfac.states.base import BaseState
 
 # On a wider side the leading directions give nearly all that the whole basis would, for a small
@@ -27,6 +23,7 @@ class AutoState(BaseState):
     """Keeps no factors: their eigenvalues and bases are the running average."""
 
     decomposed = ("input_values", "input_basis", "output_values", "output_basis")
+    stackable = True
 
     def layout(self) -> dict[str, tuple[int, ...]]:
         layout: dict[str, tuple[int, ...]] = {}
@@ -42,11 +39,11 @@ class AutoState(BaseState):
         return batch.factors()
 
     def fold(self, measured: dict[str, Tensor]) -> None:
-        self.until_step_ends["factors"] = measured
+        self.until_step_ends.update(measured)
 
     def decompose(self, decomposer: Decomposer) -> dict[str, Tensor]:
         result: dict[str, Tensor] = {}
-        for side, factor in self.until_step_ends["factors"].items():
+        for side, factor in self.until_step_ends.items():
             values, basis = self._eigen(side, _normalise(factor), decomposer)
             result[f"{side}_values"] = values
             if basis is not None:
@@ -62,7 +59,7 @@ class AutoState(BaseState):
         width = factor.shape[-1]
         if factor.ndim == 2 or (kept := _kept_directions(width)) == width:
             return decomposer.eigen(factor)
-        diagonal_of(factor).add_(torch.linspace(0, _TIE_BREAK, width).to(factor))
+        diagonal_of(factor).add_(torch.linspace(0, _TIE_BREAK, width, out=factor.new_empty(width)))
         guess = subspace.first_guess(factor, kept) if old is None else old
         return subspace.refine(factor, guess, decomposer)
 
@@ -74,31 +71,6 @@ class AutoState(BaseState):
             kept = (exponent, damping), Power.of(values, basis, exponent, damping)
             self.until_refresh[side] = kept
         return kept[1]
-
-    @classmethod
-    def directions(
-        cls,
-        states: Sequence[Self],
-        gradients: Sequence[Tensor],
-        momenta: Sequence[Tensor],
-        momentum: float,
-        damping: float,
-    ) -> tuple[Sequence[Tensor], Readings]:
-        """Each layer's update at a unit size, given its momentum from before this gradient.
-
-        The layers are of one shape. They are stacked on the group axis, because for a small
-        layer the calls cost more than the arithmetic.
-        """
-        gradient, earlier, sides = stack(gradients), stack(momenta), ("output", "input")
-        if tall := gradient.shape[1] > gradient.shape[2]:
-            gradient, earlier, sides = gradient.mT, earlier.mT, ("input", "output")
-        short, long = (
-            Power.stacked([state.power(side, exponent, damping) for state in states])
-            for side, exponent in zip(sides, (-0.25, -0.5), strict=True)
-        )
-        dtype = states[0].settings.matmul_dtype
-        update, readings = direction(gradient, earlier, momentum, short, long, dtype)
-        return (update.mT if tall else update).chunk(len(states)), readings
 
 
 def _kept_directions(width: int) -> int:

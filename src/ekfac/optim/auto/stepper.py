@@ -1,20 +1,20 @@
 """One step of AutoKFAC: from the gradients to the moved weights."""
 
 import math
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.profiler import record_function
 
 from ekfac.distributed import is_sharded, local
 from ekfac.engine.estimator import Estimator, Step
-from ekfac.engine.rewrite import by_shape, read, rewrite
+from ekfac.engine.stacks import Stack, Tensors
 from ekfac.layers.block import Block
 from ekfac.optim.auto import limit, moments, sizes
-from ekfac.optim.auto.direction import Readings
+from ekfac.optim.auto.direction import Readings, Recipe, direction, has_few_rows
 from ekfac.optim.auto.pace import Pace
 from ekfac.optim.auto.state import AutoState
 from ekfac.optim.groups import members
@@ -41,89 +41,120 @@ class Stepper:
         self.spreads: dict[str, float] = {}
         self.readings: list[tuple[list[Block], Readings]] = []
         self.rates: dict[Tensor, float] = {}
-        self._from_gradient: dict[str, bool] = {}
+        self._rows: dict[str, float] = {}  # behind each layer's latest factors; 0 for a gradient
 
     def step(self, optimizer: Optimizer, step: Step) -> None:
         group_of = {p: group for group, p in members(optimizer) if p in step.gradients}
-        matrices = {block.weight for block in step.ready}
-        updates = {}
-        for parameter, group in group_of.items():
-            is_matrix = parameter in matrices
-            entry = moments.fitted(optimizer.state[parameter], parameter, adam=not is_matrix)
-            optimizer.state[parameter] = entry
-            entry["step"] += 1
-            gradient = step.gradients[parameter].to(entry["momentum"].dtype)
-            momentum = self._pace_of(group).momentum(group["momentum"])
-            if is_matrix:  # the direction needs the momentum as it was, and then takes its place
-                updates[parameter] = entry["momentum"].clone()
-            entry["momentum"].lerp_(gradient, 1 - momentum)
-            if not is_matrix:
-                updates[parameter] = moments.adam(entry, gradient, momentum)
-
-        self.readings = []
-        self._from_gradient |= {block.name: how for block, how in step.from_gradient.items()}
-        stacks = by_shape(step.ready, partial(self._smoothing, group_of))
-        rewrite(stacks, updates, partial(self._directions, step, group_of))
+        matrices, state = {block.weight for block in step.ready}, optimizer.state
+        for parameter in group_of:
+            state[parameter] = moments.fitted(
+                state[parameter], parameter, parameter not in matrices
+            )
+        self._rows |= {block.name: rows for block, rows in step.rows.items()}
+        with record_function("ekfac.directions"):
+            momenta = {parameter: state[parameter]["momentum"] for parameter in matrices}
+            updates = self._directions(step, group_of, momenta)
         self._measure(step, [block for block in step.ready if group_of[block.weight]["own_pace"]])
-
         rates = self.rates_for(group_of, step.ready, self.estimator.schedule.steps)
-        for parameter, group in group_of.items():
-            weights, update = local(parameter), local(updates.pop(parameter))
-            rate, size = rates[parameter]
-            if group["weight_decay"]:
-                # One rounding: on its own, the decay would vanish in half precision.
-                update.add_(weights, alpha=group["weight_decay"] / size)
-            weights.sub_(update, alpha=rate * size)
         self.rates = {parameter: rate * size for parameter, (rate, size) in rates.items()}
+        with record_function("ekfac.update"):
+            for group in optimizer.param_groups:
+                if moving := [p for p in group["params"] if p in step.gradients]:
+                    self._move(optimizer, group, moving, step.gradients, updates, rates)
+
+    def _move(
+        self,
+        optimizer: Optimizer,
+        group: Group,
+        moving: list[Tensor],
+        gradients: Tensors,
+        updates: dict[Tensor, Tensor],
+        rates: Mapping[Tensor, tuple[float, float]],
+    ) -> None:
+        """Steps one group, whose matrices' updates are given."""
+        state, momentum = optimizer.state, self._pace_of(group).momentum(group["momentum"])
+        moments.advance([state[p] for p in moving], [gradients[p] for p in moving], momentum)
+        factors = {parameter: rates[parameter][1] for parameter in moving}
+        if others := [parameter for parameter in moving if parameter not in updates]:
+            found = moments.adam([state[parameter] for parameter in others], momentum)
+            for parameter, update, factor in zip(others, *found, strict=True):
+                updates[parameter] = update
+                factors[parameter] *= factor
+        weights, changes = [local(p) for p in moving], [updates.pop(p) for p in moving]
+        torch._foreach_mul_(changes, list(factors.values()))
+        if group["weight_decay"]:
+            # One rounding: on its own, the decay would vanish in half precision.
+            torch._foreach_add_(changes, weights, alpha=group["weight_decay"])
+        torch._foreach_sub_(weights, changes, alpha=rates[moving[0]][0])
 
     def _pace_of(self, group: Group) -> Pace:
         return self.pace if group["own_pace"] else _UNMEASURED
 
-    def _smoothing(self, group_of: dict[Tensor, Group], block: Block) -> tuple[float, float]:
-        """The block's momentum and damping."""
-        group = group_of[block.weight]
-        pace = self._pace_of(group)
-        return pace.momentum(group["momentum"]), pace.damping(self.goes_by_gradient(block))
-
     def goes_by_gradient(self, block: Block) -> bool:
         """Whether its latest factors came from its gradient, or else its first ones will."""
-        return self._from_gradient.get(block.name, not block.description.watched)
+        return not self._rows.get(block.name, block.description.watched)
+
+    def _recipe(self, block: Block, group: Group) -> Recipe:
+        pace, rows = self._pace_of(group), self._rows.get(block.name, 0)
+        few_rows = has_few_rows(self.estimator.states[block].shape, rows)
+        return Recipe(pace.momentum(group["momentum"]), pace.damping(not rows), few_rows)
 
     def _directions(
-        self, step: Step, group_of: dict[Tensor, Group], blocks: list[Block], momenta: list[Tensor]
-    ) -> Sequence[Tensor]:
-        states = [cast(AutoState, self.estimator.states[block]) for block in blocks]
-        gradients = read(blocks, step.gradients)
-        smoothing = self._smoothing(group_of, blocks[0])
-        updates, readings = AutoState.directions(states, gradients, momenta, *smoothing)
-        self.readings.append((blocks, readings))
-        return updates
+        self, step: Step, group_of: dict[Tensor, Group], momenta: Tensors
+    ) -> dict[Tensor, Tensor]:
+        """This rank's part of each matrix's update, at a unit size."""
+        recipes = {block: self._recipe(block, group_of[block.weight]) for block in step.ready}
+        updates: dict[Tensor, Tensor] = {}
+        self.readings = []
+        for stack in self.estimator.plan.stacks(step.ready, recipes.__getitem__):
+            update, readings = direction(
+                cast(AutoState, stack.solver()),
+                recipes[stack.blocks[0]],
+                *(stack.read(stack.gather(tensors)) for tensors in (step.gradients, momenta)),
+            )
+            self.readings.append((list(stack.blocks), readings))
+            _hand_out(stack, update, momenta, updates)
+        return {parameter: local(update) for parameter, update in updates.items()}
 
     def _measure(self, step: Step, paced: list[Block]) -> None:
         """Tells the pace of the blocks that follow it."""
         if not paced:
             return
-        (blocks, readings), chosen = self.by_block(), set(paced)
-        self.pace.note(readings.agreement.mean())
+        self.pace.note(self._agreement())
         if step.refreshes or any(block.name not in self.spreads for block in paced):
             self.spreads |= zip((block.name for block in paced), sizes.spreads(paced), strict=True)
+            (blocks, readings), chosen = self.by_block(), set(paced)
             falls = {
                 block: DEFAULT_RATE * sizes.own_size(block, self.spreads[block.name]) * slope
-                for block, slope in zip(blocks, readings.slope.tolist(), strict=True)
+                for block, slope in zip(blocks, readings[2].tolist(), strict=True)
                 if block in chosen
             }
             team, steps = self.estimator.join(), self.estimator.schedule.steps
             self.pace.refresh(limit.excess(team, step, falls, steps))
 
-    def by_block(self) -> tuple[list[Block], Readings]:
-        """The last step's blocks, and the readings with one entry for each."""
+    def _agreement(self) -> Tensor:
+        """The mean over layers of the gradient's cosine with the earlier momentum."""
+        device = self.readings[0][1].gradient.device
+        gradient, earlier, overlap = (
+            torch.cat([readings[field].to(device) for _, readings in self.readings])
+            for field in range(3)
+        )
+        # A norm can underflow where the product with a larger tensor does not.
+        lengths = (gradient * earlier).clamp_(min=torch.finfo(gradient.dtype).tiny)
+        cosines = (overlap / lengths).clamp_(-1, 1).split([len(r.size) for _, r in self.readings])
+        counts = [len(blocks) for blocks, _ in self.readings]
+        shares = [n / len(cosine) / sum(counts) for n, cosine in zip(counts, cosines, strict=True)]
+        return torch.cat(torch._foreach_mul(cosines, shares)).sum()
+
+    def by_block(self) -> tuple[list[Block], Tensor]:
+        """The last step's blocks, and rows of their gradients' norms, sizes and slopes."""
         parts = []
         for blocks, readings in self.readings:
-            gradient, size, slope, agreement = (t.view(len(blocks), -1) for t in readings)
+            gradient, _, _, size, slope = (tensor.view(len(blocks), -1) for tensor in readings)
             size = size.norm(dim=1) / math.sqrt(size.shape[1])
-            parts.append(torch.stack([gradient.norm(dim=1), size, slope.sum(1), agreement.mean(1)]))
+            parts.append(torch.stack([gradient.norm(dim=1), size, slope.sum(1)]))
         joined = torch.cat([part.to(parts[0].device) for part in parts], 1)
-        return [block for blocks, _ in self.readings for block in blocks], Readings(*joined)
+        return [block for blocks, _ in self.readings for block in blocks], joined
 
     def rates_for(
         self, group_of: dict[Tensor, Group], blocks: list[Block], count: int
@@ -153,18 +184,31 @@ class Stepper:
         return {
             "pace": self.pace.save(),
             "spreads": {block.name: self.spreads.get(block.name) for block in blocks},
-            "from_gradient": {block.name: self.goes_by_gradient(block) for block in blocks},
+            "rows": {block.name: self._rows.get(block.name) for block in blocks},
         }
 
     def load(self, saved: Mapping[str, Any]) -> None:
         self.pace = Pace(**{name: saved["pace"][name] for name in Pace().save()})
-        self.spreads = {
-            name: value for name, value in saved["spreads"].items() if value is not None
-        }
-        self._from_gradient, self.readings = dict(saved["from_gradient"]), []
+        self.spreads, self._rows = (
+            {name: value for name, value in saved[key].items() if value is not None}
+            for key in ("spreads", "rows")
+        )
+        self.readings = []
 
     def _own_size(self, block: Block) -> float:
         spread = self.spreads.get(block.name)
         if spread is None and not is_sharded(block.weight):  # a query, which one rank may make
             (spread,) = sizes.spreads([block])
         return sizes.own_size(block, spread)
+
+
+def _hand_out(stack: Stack, update: Tensor, like: Tensors, updates: dict[Tensor, Tensor]) -> None:
+    """Enters each member's part of a stack's update, by parameter."""
+    weights = [block.weight for block in stack.blocks]
+    if not any(map(is_sharded, weights)) and update.numel() == sum(map(torch.numel, weights)):
+        updates.update(zip(weights, stack.unread(update, [weights]), strict=True))
+        return
+    for weight in weights:  # each is shared with other ranks, or with other blocks
+        if weight not in updates:
+            updates[weight] = torch.zeros_like(like[weight])
+    stack.write(update, stack.gather(updates), updates)

@@ -1,0 +1,135 @@
+"""What a training step asks of an accelerator, for GPT-2 and ResNet-50 at full size.
+
+Kernels and waits are those beyond the forward and backward passes, on an ordinary step and on a
+refresh. They and the peak memory are counted on the meta device, so no accelerator is needed.
+Compiled graphs are counted on a CPU, for a narrow model of the same depth. With --device cuda,
+steps are timed too.
+"""
+
+from functools import partial
+
+import timing
+import torch
+from counting import Counter, Graphs
+from large_models import GPT2, ResNet50
+from optimizers import FlatMuon
+
+from ekfac import EKFAC, KFAC
+from ekfac.optim import AutoKFAC
+
+ORDINARY, REFRESH = 3, 4  # steps that are so for every contestant
+MODELS = {
+    "GPT-2": (GPT2, {"width": 8, "vocabulary": 50, "positions": 4}),
+    "ResNet-50": (ResNet50, {"width": 2, "pixels": 33}),
+}
+
+
+def adamw(parameters):
+    parameters = list(parameters)
+    return torch.optim.AdamW(parameters, **{"fused" if parameters[0].is_cuda else "foreach": True})
+
+
+def muon(net):
+    hidden = {p: None for p in net.blocks.parameters() if p.ndim > 1}
+    return [FlatMuon(hidden), adamw(p for p in net.parameters() if p not in hidden)]
+
+
+# A preconditioner is counted without the optimiser that would follow it.
+CONTESTANTS = {
+    "AdamW": lambda net: [adamw(net.parameters())],
+    "Muon": muon,
+    "KFAC": lambda net: [KFAC(net, update_freq=REFRESH)],
+    "EKFAC": lambda net: [EKFAC(net, update_freq=REFRESH)],
+    "EKFAC ra": lambda net: [EKFAC(net, update_freq=REFRESH, ra=True)],
+    "AutoKFAC": lambda net: [AutoKFAC(net)],
+}
+
+
+def step(net, steppers, passes=1, call=None, **batch):
+    net.zero_grad()
+    for _ in range(passes):
+        (net.random_loss(net if call is None else call, **batch) / passes).backward()
+    for stepper in steppers:
+        stepper.step()
+
+
+def kernels_and_waits(make, contestant, device="meta", passes=1):
+    """A pair for an ordinary step, and one for a refresh."""
+    counter = Counter(device)
+    with torch.device(device):
+        net = make()
+
+    def count(steppers):
+        counter.kernels = counter.waits = 0
+        with counter:
+            step(net, steppers, passes)
+        return counter.kernels, counter.waits
+
+    own, _ = count([])
+    steppers = CONTESTANTS[contestant](net)
+    found = [count(steppers) for _ in range(REFRESH + 1)]
+    return [(kernels - own, waits) for kernels, waits in found[ORDINARY:]]
+
+
+def peak_bytes(make, contestant, passes, device="meta", **batch):
+    """Over the first two steps with checkpointing, the model and the state included."""
+    with Counter(device) as counter:
+        with torch.device(device):
+            net = make()
+        net.blocks.checkpointed = True
+        steppers = CONTESTANTS[contestant](net)
+        for _ in range(2):
+            step(net, steppers, passes, **batch)
+    return counter.peak
+
+
+def compiled_graphs(make, contestant):
+    """How many graphs run on an ordinary step, and on a refresh."""
+    torch.compiler.reset()
+    net, backend, found = make(), Graphs(), []
+    steppers, compiled = CONTESTANTS[contestant](net), torch.compile(net, backend=backend)
+    for _ in range(REFRESH + 1):
+        backend.runs = 0
+        step(net, steppers, call=compiled, examples=2)
+        found.append(backend.runs)
+    return found[ORDINARY:]
+
+
+def milliseconds(make, contestant, device, steps=100):
+    """The mean over the second hundred steps, under bfloat16 autocast."""
+    net = make().to(device)
+    steppers, call = CONTESTANTS[contestant](net), torch.autocast(device.type, torch.bfloat16)(net)
+    for _ in range(2):
+        start = timing.clock(device)
+        for _ in range(steps):
+            step(net, steppers, call=call)
+    return 1000 * (timing.clock(device) - start) / steps
+
+
+def row(model, contestant, arguments):
+    make, narrow = MODELS[model]
+    kernels, waits = zip(*kernels_and_waits(make, contestant), strict=True)
+    graphs = compiled_graphs(partial(make, **narrow), contestant)
+    cells = [" / ".join(f"{count:,}" for count in pair) for pair in (kernels, waits, graphs)]
+    cells += [f"{peak_bytes(make, contestant, n) / 1e9:.1f}" for n in arguments.passes]
+    if arguments.device.type != "cpu":
+        cells.append(f"{milliseconds(make, contestant, arguments.device):.1f}")
+    return [contestant, *cells]
+
+
+def main():
+    parser = timing.parser(__doc__)
+    parser.add_argument("--model", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--only", nargs="+", choices=CONTESTANTS, default=list(CONTESTANTS))
+    parser.add_argument("--passes", nargs="*", type=int, default=[1, 40], help="micro-batches")
+    arguments = parser.parse_args()
+    timing.prepare(arguments.threads)
+    header = ["Kernels", "Waits", "Graphs", *(f"Peak GB, {n} ×" for n in arguments.passes)]
+    header += ["ms a step"] * (arguments.device.type != "cpu")
+    for model in arguments.model:
+        rows = [row(model, contestant, arguments) for contestant in arguments.only]
+        print(f"\n{timing.table([model, *header], rows)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
