@@ -9,6 +9,8 @@ from torch import Tensor
 from ekfac.layers.shape import Shape
 from ekfac.options import Settings
 
+_DEFAULTS = Settings()
+
 
 class Latest(NamedTuple):
     """A layer's latest recorded call."""
@@ -28,7 +30,7 @@ class LifeCycle:
 
     def __init__(self) -> None:
         self.shape: Shape | None = None
-        self.settings = Settings()
+        self.settings = _DEFAULTS
         self.latest: Callable[[], Latest | None] = lambda: None
         self.forget()
 
