@@ -29,6 +29,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from torch.nn.parallel import DistributedDataParallel
 
 from ekfac import EKFAC, KFAC, fit
+from ekfac.messages import EkfacWarning
 from ekfac.optim import SGLD, AutoKFAC
 
 EXAMPLES = 24
@@ -134,10 +135,13 @@ def equals_one_process(mode, wrap, parts, folder):
     assert_same_on_all_ranks(result)
 
 
-def discarded_passes_and_late_sharding(folder):
+def discarded_passes_and_late_sharding(root_only, folder):
     net, batches = Net(), data(EXAMPLES, 2, 5)
     twin, stepper = copy.deepcopy(net), KFAC(net, EPS)
-    shard(net)
+    if root_only:  # whose last gradients are reduced only as backward ends
+        fully_shard(net, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+    else:
+        shard(net)
     for index, x in enumerate(batches):
         loss_of(net(-x)).backward()
         run_together(net, stepper, [x], set_to_none=bool(index % 2))
@@ -348,7 +352,7 @@ def named(function, *choices):
 
 SCENARIOS = (
     named(equals_one_process, MODES, WRAPS, (1, 2))
-    | named(discarded_passes_and_late_sharding)
+    | named(discarded_passes_and_late_sharding, (False, True))
     | named(validation_leaves_the_root_gathered, ("kfac", "auto"))
     | named(averaged_weights, WRAPS, (torch.float64, torch.bfloat16))
     | named(summed_loss)
@@ -368,7 +372,7 @@ def main(rank, size, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
     torch.set_default_dtype(torch.float64)
-    warnings.filterwarnings("error", module="ekfac")
+    warnings.filterwarnings("error", category=EkfacWarning)
     store = (folder / f"store-{size}").as_uri()
     dist.init_process_group("gloo", store, timedelta(seconds=30), size, rank)
     outcomes = {}

@@ -176,3 +176,28 @@ def run(net, optimizer, batches, loop=backward):
         loop(net, x)
         optimizer.step()
     return weights(net)
+
+
+class Wired(nn.Module):
+    """Some named modules, and a function of them and the input."""
+
+    def __init__(self, run, **modules):
+        super().__init__()
+        self.run = run
+        for name, module in modules.items():
+            self.add_module(name, module)
+
+    def forward(self, *args, **kwargs):
+        return self.run(self, *args, **kwargs)
+
+
+def exact_trace(net, names, x, loss):
+    """The Fisher matrix's, by one backward pass for each example's `loss(output, index)`."""
+    parameters = [net.get_parameter(name) for name in names]
+    each = (torch.autograd.grad(loss(net(x[[n]]), [n]).sum(), parameters) for n in range(len(x)))
+    return sum(gradient.square().sum() for gradients in each for gradient in gradients) / len(x)
+
+
+def trace_of(preconditioner):
+    preconditioner.step()
+    return preconditioner.curvature().trace()

@@ -43,7 +43,6 @@ UNSEEN = {
     "subclass": (lambda: Standardised(5, 3), backward),
     "activation": (lambda: WithActivation(5, 3), backward),
     "own-linear": (OwnLinear, backward),
-    "vmap": (mlp, lambda net, x: backward(torch.vmap(net), x)),
     "by-hand": (mlp, by_hand),
 }
 

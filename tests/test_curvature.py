@@ -1,5 +1,6 @@
 """Curvature and fit, against dense matrices."""
 
+import collections
 import copy
 import math
 
@@ -213,3 +214,20 @@ def test_bad_vectors_and_states():
         damage(state)
         with pytest.raises(ValueError, match=message):
             Curvature.from_state_dict(state)
+
+
+def test_every_form_of_batch():
+    class Field(nn.Sequential):
+        def forward(self, x, t):
+            return super().forward(torch.cat([x, t], 1))
+
+    net, x, t, y = Field(*mlp()), torch.randn(9, 4), torch.randn(9, 1), torch.randn(9, 3)
+    expected = fit(nn.Sequential(*net), [(torch.cat([x, t], 1), y)], linear_loss, progress=False)
+    named = collections.namedtuple("Named", "t x y")
+    for batch in [(x, t, y), [x, t, y], named(t, x, y), {"x": x, "t": t, "y": y}]:
+        loss = (lambda out, b: linear_loss(out, b["y"])) if isinstance(batch, dict) else linear_loss
+        close(fit(net, [batch], loss, progress=False).trace(), expected.trace())
+    with pytest.raises(TypeError, match=r"forward\(x, t\).*\(\*inputs, target\)"):
+        fit(net, [(x, y)], linear_loss, progress=False)
+    with pytest.raises(ValueError, match="frozen"):
+        fit(net.requires_grad_(False), [(x, t, y)], linear_loss, progress=False)

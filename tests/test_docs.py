@@ -61,7 +61,9 @@ def test_each_row_of_the_support_tables_is_tested_for_preconditioners_and_autokf
     for path in (ROOT / "tests").glob("test_*.py"):
         for function in ast.parse(path.read_text()).body:
             sources[getattr(function, "name", None)] = ast.unparse(function)
-    rows = re.findall(r"^\| .* \| (.*) \|$", (ROOT / "docs/support.md").read_text(), re.MULTILINE)
+    rows = re.findall(
+        r"^\| .* \| .* \| (.*) \|$", (ROOT / "docs/support.md").read_text(), re.MULTILINE
+    )
     assert len(rows) > 40
     for cell in set(rows) - {"Tests"}:
         tests = "".join(sources[name] for name in re.findall("`(.*?)`", cell))

@@ -36,7 +36,7 @@ def test_plain_subclasses(method, subclass):
     assert_twins(method, net, data(16, 3, 5), backward, twin=twin)
 
 
-@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:most of the weights")
 @pytest.mark.parametrize(
     "make",
     [

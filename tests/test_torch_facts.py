@@ -5,7 +5,16 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from ekfac.capture.autograd import after_backward, hookable, in_backward, retains_graph, version
+from ekfac.capture.autograd import (
+    after_backward,
+    hookable,
+    in_backward,
+    made_by,
+    retains_graph,
+    saves_lazily,
+    unmapped,
+    version,
+)
 
 
 def test_the_callback_runs_after_every_gradient_has_accumulated():
@@ -13,7 +22,7 @@ def test_the_callback_runs_after_every_gradient_has_accumulated():
     layer.weight.register_hook(lambda _: events.append("before"))
     layer.weight.register_post_accumulate_grad_hook(lambda _: events.append("accumulated"))
     output = layer(torch.ones(1, 2))
-    output.register_hook(lambda _: after_backward(lambda: events.append("end")))
+    output.register_hook(lambda _: after_backward(lambda: events.append("end")) and None)
     torch.autograd.grad(output.sum(), layer.weight, retain_graph=True)
     output.sum().backward()
     assert events == ["before", "end", "before", "accumulated", "end"]
@@ -65,3 +74,27 @@ def test_a_second_unscale_raises_the_message_that_the_callbacks_expect(device):
     scaler.unscale_(optimizer)
     with pytest.raises(RuntimeError, match="already been called"):
         scaler.unscale_(optimizer)
+
+
+def test_a_backward_pass_that_raises_lets_go_of_its_callbacks():
+    hidden, tests = torch.ones((), requires_grad=True).sin(), []
+    output = hidden.sin()
+    output.register_hook(lambda _: tests.append(after_backward(lambda: None)))
+    hidden.register_hook(lambda _: tests.append(tests[0]()) or 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        output.backward()
+    assert (tests[1], tests[0]()) == (True, False)
+
+
+def test_checkpointing_can_be_told_from_inside():
+    seen, x = [saves_lazily()], torch.ones(1, requires_grad=True)
+    checkpoint(lambda x: seen.append(saves_lazily()) or x.sin(), x, use_reentrant=False)
+    assert seen == [False, True]
+
+
+def test_a_node_knows_its_shape_and_vmap_its_axes():
+    assert made_by((torch.ones(1, 3, requires_grad=True) + torch.ones(2, 3)).grad_fn) == (2, 3)
+    x, seen = torch.ones(2, 3, 4), []
+    torch.vmap(torch.vmap(lambda t: seen.append(unmapped(t)) or t, 1), 1)(x)
+    assert seen[0][0] is x
+    assert seen[0][1] == [1, 2]

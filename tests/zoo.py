@@ -4,6 +4,7 @@ from functools import partial as make
 
 import torch
 import torch.nn.functional as F
+from support import Wired
 from torch import nn
 
 
@@ -93,3 +94,37 @@ def inputs_for(layer, shape, examples=14):
     if isinstance(layer, nn.Embedding):
         return torch.randint(layer.num_embeddings, (examples, *shape))
     return torch.randn(examples, *shape) + 0.5
+
+
+def _folding(run, shape, width=3):
+    return lambda: (Wired(run, body=nn.Linear(4, 3), head=nn.Linear(width, 2)), shape)
+
+
+def _experts(net, x):
+    rows = x.flatten(0, 1)
+    chosen = (rows[:, 0] > 0).nonzero()[:, 0].flip(0)
+    mixed = rows[:, :3].index_add(0, chosen, net.body(rows[chosen]))
+    return net.head(mixed.view(len(x), -1, 3).tanh().sum(1))
+
+
+def _sorted(net, x):
+    order = x[:, 0].argsort()
+    return net.head(net.body(x[order]).tanh()[order.argsort()])
+
+
+def _frames(net, x):
+    return net.head(net.body(x.flatten(0, 1)).tanh().view(len(x), -1))
+
+
+# Nets whose first layer does not see the examples on its first axis, with an example's shape.
+FOLDINGS = {
+    "frames": lambda: (Wired(_frames, body=nn.Conv1d(2, 2, 2), head=nn.Linear(12, 2)), (3, 2, 3)),
+    "windows": _folding(_frames, (2, 2, 4), width=12),
+    "flattened": _folding(_frames, (4, 4), width=12),
+    "state": _folding(lambda net, x: net.head(net.body(x[None]).tanh()[0]), (4,)),
+    "time-first": _folding(
+        lambda net, x: net.head(net.body(x.transpose(0, 1)).tanh().sum(0)), (5, 4)
+    ),
+    "experts": _folding(_experts, (3, 4)),
+    "sorted": _folding(_sorted, (4,)),
+}

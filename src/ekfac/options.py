@@ -22,6 +22,9 @@ class ModelOptions(TypedDict, total=False):
     batch_first: bool
     skip: Patterns
     include: Patterns
+    only: Patterns | None
+    examples: int | Callable[..., int] | None
+    class_axis: int | None
     max_factor_dim: int
     process_group: "torch.distributed.ProcessGroup | Literal[False] | None"
 
@@ -30,6 +33,7 @@ class Options(ModelOptions, total=False):
     """The keyword options of the preconditioners."""
 
     stats_freq: int
+    ignore_padding: bool
     stats_examples: int | None
     max_fisher_norm: float | None
     likelihood: Likelihood | None
@@ -65,6 +69,10 @@ class Settings:
     # cannot take in a bias, so no block has one.
     every_matrix: bool = False
     stats_examples: int | None = None
+    only: Any = None
+    examples: Any = None
+    class_axis: int | None = None
+    ignore_padding: bool = False
 
     def __post_init__(self) -> None:
         if isinstance(self.update_freq, bool):
@@ -80,12 +88,18 @@ class Settings:
         }
         for name in ("update_freq", "stats_freq", "max_factor_dim"):
             cleaned[name] = integer(name, getattr(self, name))
-        for name in ("sua", "constraint_norm", "pi", "ra", "batch_first"):
+        for name in ("sua", "constraint_norm", "pi", "ra", "batch_first", "ignore_padding"):
             if getattr(self, name) not in (True, False):
                 raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}")
             cleaned[name] = bool(getattr(self, name))
         if self.stats_examples is not None:
             cleaned["stats_examples"] = integer("stats_examples", self.stats_examples)
+        if self.only is not None:
+            cleaned["only"] = _patterns("only", self.only)
+        if not (self.examples is None or callable(self.examples)):
+            cleaned["examples"] = integer("examples", self.examples)
+        if self.class_axis is not None:
+            cleaned["class_axis"] = integer("class_axis", self.class_axis, least=-math.inf)
         if self.max_fisher_norm is not None:
             cleaned["max_fisher_norm"] = number("max_fisher_norm", self.max_fisher_norm, above=0)
             if self.constraint_norm:
@@ -147,7 +161,7 @@ def number(
     return float(value)
 
 
-def integer(name: str, value: Any, least: int = 1) -> int:
+def integer(name: str, value: Any, least: float = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     if int(value) < least:

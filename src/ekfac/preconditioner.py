@@ -90,6 +90,12 @@ class BaseKFAC:
             the second, in input of three or more axes.
         skip (Iterable): Modules, module types or name globs to leave alone.
         include (Iterable): The same forms, to opt in embeddings and norm layers.
+        only (Iterable | None): The same forms, or parameter names: cover these and nothing else.
+        examples (int | Callable | None): The number of examples that a pass's loss averages over,
+            where it cannot be seen. A callable with parameters is given the net's arguments.
+        ignore_padding (bool): Leave out a linear layer's positions whose gradient is exactly zero.
+            Default False.
+        class_axis (int | None): Where `"categorical"` finds the classes. By default, last.
         max_factor_dim (int): A wider factor keeps only its diagonal. Default 8192.
         stats_examples (int | None): Take a step's statistics from at most this many examples on
             each rank, to bound their time and memory.
@@ -144,10 +150,8 @@ class BaseKFAC:
         Attention's are under `(module, "query")`, `(module, "key")`, `(module, "value")` and
         `module.out_proj`.
         """
-        states = self._estimator.states.items()
-        return {
-            layer.key: state for block, state in states for layer in block.layers + block.lookups
-        }
+        self._estimator.catch_up()
+        return self._estimator.roster.by_key
 
     @outside_graphs
     def step(
@@ -218,8 +222,8 @@ class BaseKFAC:
         figures = overall(estimator, states)
         with full_precision(estimator.device):
             for block in self._written.intact():
-                state = states[block]
-                if state.life.ready:
+                state = states.get(block)
+                if state is not None and state.life.ready:
                     inverse = (
                         state.inverse_spectrum(Decomposer())
                         if isinstance(state, FisherState)

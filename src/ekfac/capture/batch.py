@@ -1,8 +1,9 @@
 """What a state may ask of the passes that are in `.grad`."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -14,8 +15,11 @@ from ekfac.capture.grams import input_gram, lookup_squares, output_gram
 from ekfac.capture.squared_gradients import SquaredGradients
 from ekfac.distributed import whole
 from ekfac.layers.block import Block
-from ekfac.linalg.precision import fullness
+from ekfac.linalg.precision import fullness, has_room
 from ekfac.linalg.products import gram
+
+# A layer whose every gradient is zero still has factors, which are zero too.
+_LEAST_ROWS = 2.0**-40
 
 
 @dataclass(frozen=True)
@@ -131,9 +135,27 @@ class Recording:
         self._earlier = {block: earlier[block] for block in self.rows if block in earlier}
         self._shared: dict[Any, Any] = {}
 
-    def counts(self) -> dict[Block, tuple[int, int]]:
-        """Each block's output rows and input rows."""
-        return {block: rows.counts() for block, rows in self.rows.items()}
+    @cached_property
+    def _padding(self) -> dict[Block, Tensor]:
+        """How many rows are padding, of the blocks that may have any."""
+        found = {b: n for b, rows in self.rows.items() if (n := rows.padding()) is not None}
+        for block, sums in self._earlier.items():
+            if "padding" in sums:
+                found[block] = sums["padding"] + found.get(block, 0)
+        return found
+
+    def questions(self) -> list[Tensor]:
+        """The numbers that have to be read from the device, for `answered`."""
+        return [*self._padding.values(), *self.fullness()]
+
+    def answered(self, answers: Sequence[float]) -> tuple[dict[Block, tuple[float, ...]], bool]:
+        """Each block's output rows and input rows, and whether every statistic will be finite."""
+        padding = dict(zip(self._padding, answers, strict=False))
+        counts = {
+            block: tuple(n and max(n - padding.get(block, 0), _LEAST_ROWS) for n in rows.counts())
+            for block, rows in self.rows.items()
+        }
+        return counts, has_room(answers[len(padding) :])
 
     def fullness(self) -> list[Tensor]:
         """Numbers that are all below 1 if every statistic will be finite."""

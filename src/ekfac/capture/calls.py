@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -10,6 +11,23 @@ from ekfac.layers.base import LinearMap
 from ekfac.layers.block import Block
 
 Sums = dict[str, Tensor]  # statistics by name, as plain sums over rows or examples
+Sizes = tuple[int, ...]
+
+
+class Outline(NamedTuple):
+    """What a call of the net as a whole says of its examples."""
+
+    inputs: tuple[Sizes, ...]
+    output: Sizes  # empty if it has no axis for examples
+    examples: Any  # what `examples=` made of the arguments
+
+
+@dataclass(eq=False)
+class NetCall:
+    """Shared by the layers' calls in one call of the net. The outline comes when that ends."""
+
+    outline: Outline | None = None
+    mask: Tensor | None = None  # its `attention_mask`
 
 
 @dataclass(eq=False)
@@ -18,8 +36,12 @@ class Call:
 
     block: Block
     layer: LinearMap
-    examples: int | None  # the size of the batch, if the call shows it
-    length: int  # the size of the axis that would hold the examples
+    net_call: NetCall
+    axis: int | None  # that would hold the examples. None for a lone example
+    length: int  # of that axis
+    rank: int  # the number of the input's axes
+    shows_examples: bool  # whether the length says anything of the batch
+    downstream: bool  # whether its input depends on something that is trained
     x: Tensor | None = None  # None if the call is only counted, or was folded
     x_version: int = 0
     gy: Tensor | None = None  # from the training loss, summed over backward passes
@@ -29,6 +51,15 @@ class Call:
     grams: Sums = field(default_factory=dict)  # by side, where `x` or `gy` is now only a shape
     folded: tuple[int, int] | None = None  # its output and input rows, once they are in a sum
     cut: int | None = None  # the axis along which only the first `length` were kept
+    live: Tensor | None = None  # for a call with `grams`, `Piece.live`
+    owners: Tensor | None = None  # the example of each row, where the layout does not show it
+
+    @classmethod
+    def of(cls, block: Block, layer: LinearMap, net_call: NetCall, x: Tensor) -> "Call":
+        axis = layer.example_axis(x)
+        length = 1 if axis is None else x.shape[axis]
+        shows = axis is not None and layer.shows_examples(x)
+        return cls(block, layer, net_call, axis, length, x.ndim, shows, x.grad_fn is not None)
 
     @property
     def gradient(self) -> Tensor | None:
@@ -52,7 +83,7 @@ class Call:
         """Keeps only a share of its examples, before any training gradient has come."""
         if self.x is None or not self.intact:
             return
-        self.cut = self.layer.example_axis(self.x)
+        self.cut = self.axis
         if self.cut is None and not share:  # a lone example is kept whole, or not at all
             self.cut = 0
         if self.cut is not None:
@@ -65,7 +96,7 @@ class Call:
         return tensor if self.cut is None else tensor.narrow(self.cut, 0, self.length).clone()
 
     def let_go(self) -> None:
-        self.x = self.gy = self.sampled = None
+        self.x = self.gy = self.sampled = self.live = None
         self.grams = {}
 
 
@@ -80,18 +111,11 @@ class Pass:
     last: Block | None = None  # of the latest call, which is as a rule the net's head
 
     @classmethod
-    def of(cls, calls: list[Call]) -> "Pass":
-        entry = cls.counted(calls)
+    def of(cls, calls: list[Call], examples: int) -> "Pass":
+        entry = cls(examples, examples)
         for call in calls:
             entry.add(call)
         return entry
-
-    @classmethod
-    def counted(cls, calls: list[Call], room: float = math.inf) -> "Pass":
-        """An empty pass with as many examples as the first call that shows any."""
-        shown = (call.examples for call in calls if call.examples is not None)
-        examples = next(shown, calls[0].length)
-        return cls(examples, int(min(examples, room)))
 
     def add(self, call: Call) -> None:
         call.owner, self.last = self.token, call.block

@@ -14,7 +14,9 @@ def input_gram(rows: Rows, latest: dict[Any, Any]) -> Tensor:
     """`latest` keeps the last result, since query, key and value read the same tensor."""
     shape = rows.shape
     key = (shape.input_factor, shape.bias, *((p.key, version(p.x)) for p in rows.own))
+    padding = rows.padding()
     shareable = all(p.layer.description.rows_are_input and not p.grams for p in rows.own)
+    shareable = shareable and padding is None
     if shareable and key in latest:
         return latest[key][0]
     latest.clear()
@@ -26,7 +28,8 @@ def input_gram(rows: Rows, latest: dict[Any, Any]) -> Tensor:
         if "input" in piece.grams:
             gram += piece.grams["input"]
             continue
-        for x, gy in rows.chunks(piece, 1 if piece.layer.description.one_hot else width // lines):
+        elements = 1 if piece.layer.description.one_hot else width // lines
+        for x, gy in rows.live_chunks(piece, elements):
             part, total = piece.layer.input_moments(x, gy, shape.diagonal_input, shape.bias)
             if shape.diagonal_input:
                 gram[:, :width] += part
@@ -36,7 +39,7 @@ def input_gram(rows: Rows, latest: dict[Any, Any]) -> Tensor:
                 gram[:, -1, :width] += total
                 gram[:, :width, -1] += total
     if shape.bias:
-        diagonal_of(gram)[:, -1] = rows.held_counts()[1]
+        diagonal_of(gram)[:, -1] = rows.held_counts()[1] - (0 if padding is None else padding)
     if shareable:
         latest[key] = gram, [piece.x for piece in rows.own]  # so that no other gets their address
     return gram

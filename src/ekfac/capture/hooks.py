@@ -1,13 +1,14 @@
 """The hooks on the model. They go on once, and a flag on each says whether it acts."""
 
-from collections.abc import Callable, Collection, Sequence
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
 
 from ekfac.layers.base import LinearMap
-from ekfac.layers.block import Block
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -15,10 +16,6 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 def outside_graphs(function: Function) -> Function:
     """Has torch.compile call the function as it is."""
     return cast(Function, torch.compiler.disable(function))
-
-
-def _ignore(*arguments: Any) -> None:
-    """What a hook becomes in a deep copy of the model."""
 
 
 class Hook:
@@ -31,19 +28,15 @@ class Hook:
     def __init__(
         self,
         body: Callable[..., Any],
-        blocks: Sequence[Block],
         layer: LinearMap | None = None,
         traced: Callable[..., Any] | None = None,
     ) -> None:
-        self._on = False
+        self.on = False
         self._body, self._traced = outside_graphs(body), traced
-        self._blocks, self._layer = blocks, layer
-
-    def plan(self, recording: Collection[Block], counting: bool) -> None:
-        self._on = counting or any(block in recording for block in self._blocks)
+        self._layer = layer
 
     def __call__(self, module: nn.Module, *arguments: Any) -> Any:
-        if not self._on:
+        if not self.on:
             return None
         compiling = torch.compiler.is_compiling()
         if compiling and (not torch.is_grad_enabled() or torch.compiler.is_exporting()):
@@ -55,9 +48,46 @@ class Hook:
             return self._traced(module, *arguments)
         return self._body(module, *arguments)
 
-    def __deepcopy__(self, memo: Any) -> Callable[..., None]:
-        return _ignore
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # None.__init__ takes any arguments and does nothing, and loads without this package.
-        return getattr, (None, "__init__")
+class Attachment:
+    """Hooks on one module, which its deep copies and pickles do not get.
+
+    Args:
+        first: Whether `after` comes before the module's other hooks.
+    """
+
+    def __init__(self, module: nn.Module, before: Hook | None, after: Hook, first: bool) -> None:
+        always = before is not None
+        self._handles = [
+            module.register_forward_hook(after, prepend=first, with_kwargs=True, always_call=always)
+        ]
+        if before is not None:
+            self._handles.append(module.register_forward_pre_hook(before, with_kwargs=True))
+        for table, key in self._entries():
+            vars(table).setdefault("__reduce_ex__", _Filter(table)).hidden.add(key)
+
+    def _entries(self) -> list[tuple[Any, int]]:
+        """Each of the module's tables that lists a hook, with the hook's key."""
+        return [
+            (table, handle.id)
+            for handle in self._handles
+            for reference in (handle.hooks_dict_ref, *handle.extra_dict_ref)
+            if (table := reference()) is not None and handle.id in table
+        ]
+
+    def remove(self) -> None:
+        for table, key in self._entries():
+            del table[key]
+            if not table.__reduce_ex__.hidden & table.keys():
+                del table.__reduce_ex__
+
+
+class _Filter:
+    """Tells `copy` and `pickle` to rebuild a table of hooks without the hidden ones."""
+
+    def __init__(self, table: OrderedDict[int, Any]) -> None:
+        self._table, self.hidden = weakref.ref(table), set[int]()
+
+    def __call__(self, protocol: int) -> tuple[Any, ...]:
+        kept = (item for item in (self._table() or {}).items() if item[0] not in self.hidden)
+        return OrderedDict, (), None, None, kept

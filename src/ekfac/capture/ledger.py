@@ -12,9 +12,11 @@ from torch import Tensor, nn
 
 from ekfac.capture.autograd import after_backward, retains_graph, version
 from ekfac.capture.calls import Call, Pass, Sums
+from ekfac.capture.examples import count
 from ekfac.distributed import is_sharded, local, managed_by_fsdp2
 from ekfac.layers.block import Block
 from ekfac.linalg.precision import norms_of, read_together
+from ekfac.options import Settings
 
 
 class GradientMark:
@@ -35,6 +37,7 @@ class Backward:
     final: bool  # whether it frees its graph
     gradients: dict[Call, Tensor | None] = field(default_factory=dict)
     reached: set[Block] = field(default_factory=set)  # those whose .grad it has changed
+    is_running: Callable[[], bool] = bool  # no longer, once it has raised
 
 
 class _Doubt(NamedTuple):
@@ -50,20 +53,21 @@ class Ledger:
 
     Args:
         on_close: Is told each pass as a backward pass through it ends.
-        most_examples: How many examples of all the passes keep their tensors.
 
     Attributes:
+        guessed: Whether the examples of a pass had to be guessed.
         sums: For each block and each purpose, what was measured of the calls that are folded.
     """
 
-    def __init__(self, on_close: Callable[[Pass], None], most_examples: int | None = None) -> None:
+    def __init__(self, on_close: Callable[[Pass], None], settings: Settings) -> None:
+        self.guessed = False
         self.passes: list[Pass] = []
         self.sums: dict[Block, dict[str, Sums]] = {}
         self._backward: Backward | None = None
         self._shards: list[nn.Parameter] = []  # sharded weights that hold the passes' gradient
         self._marks: dict[Block, GradientMark] = {}
         self._doubts: list[_Doubt] = []
-        self._on_close, self._most_examples = on_close, most_examples or math.inf
+        self._on_close, self._settings = on_close, settings
 
     @property
     def examples(self) -> int:
@@ -88,20 +92,15 @@ class Ledger:
 
     def open(self) -> Backward:
         """Notes that a backward pass is running, before it has changed any `.grad`."""
-        if self._backward is None:
+        if self._backward is None or not self._backward.is_running():
             self.forget_cleared()
             self._doubt()
             self._backward = Backward(final=not retains_graph())
-            after_backward(partial(self._close, self._backward))
+            self._backward.is_running = after_backward(partial(self._close, self._backward))
         return self._backward
 
-    def abandon(self) -> None:
-        """Drops a backward pass that raised, and so never closed."""
-        self._backward = None
-
     def receive(self, call: Call, gradient: Tensor) -> None:
-        kept = gradient.detach() if gradient.requires_grad else gradient
-        self.open().gradients[call] = None if call.x is None else kept
+        self.open().gradients[call] = None if call.x is None else gradient
 
     def reach(self, block: Block) -> None:
         if self._backward is not None:
@@ -113,12 +112,14 @@ class Ledger:
         calls = [call for call in reversed(backward.gradients) if call.block in backward.reached]
         if not calls:
             return
-        revisited = {call.owner for call in calls if call.examples is not None}
+        revisited = {call.owner for call in calls if call.shows_examples}
         entry = next((entry for entry in self.passes if entry.token in revisited), None)
         if entry is None:
-            room = self._most_examples - sum(entry.measured for entry in self.passes)
-            entry = Pass.counted(calls, room)
-            self.passes.append(entry)
+            examples, is_guess = count(calls, self._settings)
+            most = self._settings.stats_examples or math.inf
+            room = most - sum(entry.measured for entry in self.passes)
+            self.passes.append(entry := Pass(examples, int(min(examples, room))))
+            self.guessed |= is_guess
         for call in calls:
             call.final = backward.final
             if call.owner is None:
@@ -170,6 +171,9 @@ class Ledger:
             self._drop(self.passes, {block for entry in self.passes for block in entry.calls})
         gone = {b for b in self._plain_blocks() if b.weight.grad is None or b.weight.grad.is_sparse}
         self._drop(self.passes, gone)
+
+    def forget(self, blocks: Collection[Block]) -> None:
+        self._drop(self.passes, blocks)
 
     def _doubt(self) -> None:
         if blocks := self._plain_blocks():

@@ -1,149 +1,113 @@
 """Turning a net's forward calls into entries of the ledger."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
-from ekfac.capture.autograd import hookable, in_backward
+from ekfac.capture.autograd import in_backward, made_by, outside_transforms
 from ekfac.capture.calls import Call
 from ekfac.capture.compiled import CompiledTap
 from ekfac.capture.condenser import Condenser
-from ekfac.capture.hooks import Hook
+from ekfac.capture.hooks import Attachment, Hook
+from ekfac.capture.layouts import plain_call
 from ekfac.capture.ledger import Ledger
-from ekfac.capture.likelihood import Sampler
+from ekfac.capture.net_watch import NetWatch
+from ekfac.capture.sampler import Sampler
+from ekfac.capture.side_pass import Destination, SidePass
 from ekfac.distributed import is_sharded
 from ekfac.layers.base import LinearMap
 from ekfac.layers.block import Block
 from ekfac.layers.discovery import DATA_PARALLEL
-
-REENTRANT = (
-    "likelihood= and fit() need a second backward pass, which reentrant checkpointing forbids: "
-    "pass use_reentrant=False to checkpoint()"
-)
+from ekfac.options import Settings
 
 
 class Recorder:
     """Owns the hooks of one preconditioner, and enters the calls that they report in a ledger.
 
     Args:
-        sample: Makes a loss from the net's output, whose gradients the calls are given too.
+        sampler: Draws targets for the net's output, whose gradients the calls are given too.
+        on_start: Is called before the net is, and may `attach` other blocks.
     """
 
     def __init__(
         self,
         net: nn.Module,
-        blocks: list[Block],
+        settings: Settings,
         ledger: Ledger,
-        sample: Sampler | None,
+        sampler: Sampler | None,
         condenser: Condenser | None,
+        on_start: Callable[[], None],
     ) -> None:
         self.closed = False
         self.recording: Collection[Block] = ()  # the blocks whose calls keep their tensors
-        self._ledger, self._sample, self._condenser = ledger, sample, condenser
-        self._compiled: list[tuple[Block, CompiledTap]] = []
-        self._anchor = None
-        if sample is not None:
-            self._anchor = torch.zeros((), dtype=torch.float32, device="cpu", requires_grad=True)
-        self._sampling = False
+        self.side_pass = SidePass()
+        self._ledger, self._sampler, self._condenser = ledger, sampler, condenser
+        self._on_start = on_start
         self._remade: list[Call] = []  # by a compiled checkpoint, for the sampled loss
-        self._edges: list[tuple[Call, GradientEdge | None, torch.Size]] | None = None
-        self._handles: list[RemovableHandle] = []
+        self._attachments: list[Attachment] = []
+        self._hooks: list[tuple[list[Block], Hook]] = []
+        self._compiled: list[tuple[Block, CompiledTap]] = []
         self._watched: dict[Block, tuple[Tensor, list[RemovableHandle]]] = {}
-        self._hooks: list[Hook] = []
+        on_end = None if sampler is None else self._sample
+        self.net_watch = NetWatch(net, settings, self._start_net, on_end)
+
+    def attach(self, blocks: list[Block]) -> None:
+        """Puts hooks on these blocks' layers, and on no others."""
+        for attachment in self._attachments:
+            attachment.remove()
+        for block in self._watched.keys() - blocks:
+            self._unwatch(block)
+        self._attachments, self._hooks, self._compiled = [], [], []
         taps_by_host: dict[nn.Module, list[_Tap]] = {}
-        for block in blocks:
+        for block in () if self.closed else blocks:
             for layer in block.layers + block.lookups if block.watched else ():
                 taps_by_host.setdefault(layer.host, []).append(_Tap(self, block, layer))
+        anchor = None if self._sampler is None else self.side_pass.anchor
         for host, taps in taps_by_host.items():
             layer, served = taps[0].layer, [tap.block for tap in taps]
-            after, before = layer.hooks(taps)
-            compiled = [CompiledTap(tap.layer, tap, self._anchor) for tap in taps]
-            self._compiled += zip(served, compiled, strict=True)
-            traced = layer.hooks(compiled)
+            compiled = [CompiledTap(tap.layer, tap, anchor) for tap in taps]
+            plain, traced = layer.hooks(taps), layer.hooks(compiled)
+            before = plain.before and Hook(plain.before, traced=traced.before)
+            after = Hook(plain.after, None if before else layer, traced.after)
             # First in line, before FSDP2 reshards the weight or a user's hook edits the output.
-            if before is None:
-                self._attach(host, None, Hook(after, served, layer, traced.after), first=True)
-            else:
-                opening = Hook(before, served, traced=traced.before)
-                self._attach(host, opening, Hook(after, served, traced=traced.after), first=True)
-        if sample is not None:
-            collect = Hook(lambda *_: self.collect(), blocks)
-            self._attach(net, collect, Hook(self._after_net, blocks), first=False)
-
-    def _attach(self, module: nn.Module, before: Hook | None, after: Hook, first: bool) -> None:
-        if before is not None:
-            self._hooks.append(before)
-            self._handles.append(module.register_forward_pre_hook(before))
-        self._hooks.append(after)
-        self._handles.append(
-            module.register_forward_hook(
-                after, prepend=first, with_kwargs=True, always_call=before is not None
-            )
-        )
+            self._attachments.append(Attachment(host, before, after, first=True))
+            self._hooks += [(served, hook) for hook in (before, after) if hook]
+            self._compiled += zip(served, compiled, strict=True)
 
     def plan(self, recording: Collection[Block], counting: bool) -> None:
         """Says which blocks keep their tensors, and whether the others count examples."""
         self.recording, self._remade = recording, []
-        for hook in self._hooks:
-            hook.plan(recording, counting)
+        for blocks, hook in self._hooks:
+            hook.on = counting or any(block in recording for block in blocks)
         for block, tap in self._compiled:
             tap.keeps = block in recording
+        self.net_watch.plan([block for block in recording if not block.objection], counting)
 
     def close(self) -> None:
-        for _, handles in self._watched.values():
-            self._handles += handles
-        for handle in self._handles:
-            handle.remove()
-        self._handles, self._hooks, self._watched, self._sample = [], [], {}, None
-        self._compiled = []
+        self.closed, self._sampler = True, None
+        self.attach([])
+        self.net_watch.close()
         self._ledger.clear()
-        self.closed = True
 
-    def collect(self) -> None:
-        """Starts to gather calls for `differentiate`."""
-        self._edges = None if in_backward() else []
+    def _start_net(self) -> None:
+        self._on_start()
+        if self._sampler is not None:
+            self.side_pass.gather()
 
-    def differentiate(self, loss: Tensor, retain_graph: bool) -> list[Call]:
-        """Gives the gathered calls a loss's gradient as `sampled`, without touching `.grad`."""
-        edges, self._edges = self._edges, None
-        if not edges:
-            return []
-        inputs: list[Any] = [self._anchor if edge is None else edge for _, edge, _ in edges]
-        self._sampling = True
-        try:
-            gradients = torch.autograd.grad(
-                loss, inputs, retain_graph=retain_graph, allow_unused=True
-            )
-        except RuntimeError as error:
-            if "reentrant" in str(error):
-                raise RuntimeError(REENTRANT) from error
-            raise
-        finally:
-            self._sampling = False
-        reached = []
-        for (call, edge, shape), gradient in zip(edges, gradients, strict=True):
-            found = call.sampled if edge is None else gradient  # a compiled call was told
-            if found is not None:
-                call.sampled = found.reshape(shape)
-                reached.append(call)
-            else:
-                call.sampled = loss.new_zeros(()).expand(shape)
-        return reached
-
-    def _after_net(self, module: nn.Module, args: Any, kwargs: Any, output: Any = None) -> None:
-        sample = self._sample
-        if output is None or sample is None or not self._edges:  # None if the forward pass raised
-            self._edges = None
+    def _sample(self, arguments: Mapping[str, Any], output: Any) -> None:
+        destinations = self.side_pass.take()
+        if output is None or self._sampler is None or not destinations:
             return
         self._ledger.forget_cleared()
-        device = self._edges[-1][0].block.weight.device
-        self.differentiate(sample(output, device, len(self._ledger.passes)), retain_graph=True)
+        device, passes = destinations[-1].call.block.weight.device, len(self._ledger.passes)
+        with self._sampler.draw(arguments, output, device, passes) as seed:
+            self.side_pass.differentiate(destinations, [seed], retain_graph=True)
 
     def accepts(self, layer: LinearMap, module: nn.Module) -> bool:
         """Whether this call can end in `.grad`. Also keeps the ledger abreast of backward."""
@@ -155,34 +119,53 @@ class Recorder:
         return torch.is_grad_enabled()
 
     def _follow_backward(self) -> None:
-        if not in_backward():
-            self._ledger.abandon()
-        elif not self._sampling:
+        if in_backward() and not self.side_pass.running:
             # Reentrant checkpointing is about to nest a backward pass inside this one.
             self._ledger.open()
 
     def record(self, block: Block, layer: LinearMap, x: Tensor, output: Tensor) -> Tensor:
-        # What autograd did not compute may be a buffer that the loop refills before step().
-        call = output.requires_grad and self._call(block, layer, x, output, x.grad_fn is None)
-        if not call:
+        if not isinstance(layer.weight, nn.Parameter) or block.objection:
             return output
-        output, receiver = hookable(output)
-        receiver.register_hook(partial(self._receive, call, output.shape))
-        if self._edges is not None and call.x is not None:
-            self._edges.append((call, get_gradient_edge(receiver), output.shape))
-        return output
+        if (plain := plain_call(layer, x, output)) is None:
+            self._note_derivative(block)
+            return output
+        receiver, arrange = plain.receiver, plain.arrange
+        with outside_transforms():
+            if not receiver.requires_grad:
+                return output
+            dense = arrange(receiver.detach())
+            # What autograd did not compute may be a buffer that the loop refills before step().
+            if (call := self._call(block, layer, plain.x, dense, x.grad_fn is None)) is None:
+                return output
+            hook = receiver.register_hook(partial(self._receive, call, arrange))
+            if call.x is not None and (gathered := self.side_pass.gathered) is not None:
+                edge = get_gradient_edge(receiver)
+                gathered.append(Destination(call, edge, arrange, dense.shape))
+            if call.x is not None and self.net_watch.survey is not None:
+                self.net_watch.survey.add(
+                    call, plain.source, receiver, partial(self._redirect, call, hook)
+                )
+        return plain.handed_on
+
+    def _redirect(self, call: Call, hook: RemovableHandle, node: Node) -> None:
+        hook.remove()
+        node.register_prehook(lambda gradients: self._receive(call, _as_it_is, gradients[0]))
+        place = Destination(call, GradientEdge(node, 0), _as_it_is, torch.Size(made_by(node)))
+        if (gathered := self.side_pass.gathered) is not None:
+            gathered[:] = [place if old.call is call else old for old in gathered]
 
     def record_compiled(
         self, block: Block, layer: LinearMap, x: Tensor, output: Tensor
     ) -> Callable[[Tensor], None] | None:
-        if self.closed:
+        if self.closed or not isinstance(layer.weight, nn.Parameter) or block.objection:
             return None
         self._follow_backward()
+        self.net_watch.survey = None  # which cannot see into a graph
         if (call := self._call(block, layer, x, output, copy=True)) is None:
             return None
-        if self._edges is not None and call.x is not None:
-            self._edges.append((call, None, output.shape))
-        elif self._sampling and call.x is not None:
+        if self.side_pass.gathered is not None and call.x is not None:
+            self.side_pass.gathered.append(Destination(call, None, _as_it_is, output.shape))
+        elif self.side_pass.running and call.x is not None:
             self._remade.append(call)
         elif in_backward():
             call = self._made_before(call)
@@ -199,20 +182,17 @@ class Recorder:
     def _call(
         self, block: Block, layer: LinearMap, x: Tensor, output: Tensor, copy: bool
     ) -> Call | None:
-        weight, keeps = layer.weight, block in self.recording
-        if not isinstance(weight, nn.Parameter) or block.objection:
-            return None
+        keeps = block in self.recording
         if keeps and not layer.is_plain(x, output):
             _refuse(block, layer)
             return None
-        if is_sharded(weight):
+        if is_sharded(layer.weight):
             raise RuntimeError(
                 f"layer {block.name!r} is tensor parallel, which is not supported: "
                 "use DDP or FSDP2 (fully_shard), or name the layer in skip="
             )
-        self._watch(block, weight)
-        axis = layer.example_axis(x)
-        call = Call(block, layer, layer.examples(x), 1 if axis is None else x.shape[axis])
+        self._watch(block, layer.weight)
+        call = Call.of(block, layer, self.net_watch.current(), x)
         if keeps:
             call.keep(_kept(layer, x, output, copy))
             # Most calls that checkpointing makes again get no gradient.
@@ -220,12 +200,23 @@ class Recorder:
                 self._condenser.after_call(call, output)
         return call
 
-    def _receive(self, call: Call, shape: torch.Size, gradient: Tensor | None) -> None:
-        if gradient is None or self._sampling or self.closed:
+    def _note_derivative(self, block: Block) -> None:
+        if self.net_watch.findings is not None:
+            self.net_watch.findings.differentiated.add(block)
+
+    def _receive(
+        self, call: Call, arrange: Callable[[Tensor], Tensor], gradient: Tensor | None
+    ) -> None:
+        if gradient is None or self.side_pass.running or self.closed:
             return
+        if torch.is_grad_enabled():  # create_graph
+            self._note_derivative(call.block)
+        if torch.func.debug_unwrap(gradient) is not gradient:  # many at once, for a Jacobian
+            return
+        self.net_watch.current()
         backward = self._ledger.open()
         if call.x is not None:
-            gradient = gradient.reshape(shape)
+            gradient = arrange(gradient.detach())
             # The first gradient to come is the head's, whose rows are needed.
             only = backward.final and call.gy is None and call.sampled is None
             if self._condenser is not None and only and backward.gradients:
@@ -234,18 +225,16 @@ class Recorder:
 
     def _receive_compiled(self, call: Call, gradient: Tensor) -> None:
         gradient = gradient if call.x is None else gradient.clone()
-        if not self._sampling:
-            self._receive(call, gradient.shape, gradient)
+        if not self.side_pass.running:
+            self._receive(call, _as_it_is, gradient)
         elif call.x is not None:
             call.sampled = gradient
 
     def _watch(self, block: Block, weight: nn.Parameter) -> None:
         """Hooks the weight that the forward pass sees, which may be new since the last one."""
-        watched, handles = self._watched.get(block, (None, []))
-        if watched is weight:
+        if block in self._watched and self._watched[block][0] is weight:
             return
-        for handle in handles:
-            handle.remove()
+        self._unwatch(block)
         ledger = self._ledger
 
         def before_accumulating(gradient: Tensor) -> None:
@@ -261,6 +250,10 @@ class Recorder:
                 weight.register_post_accumulate_grad_hook(lambda _: ledger.reach(block)),
             ],
         )
+
+    def _unwatch(self, block: Block) -> None:
+        for handle in self._watched.pop(block, (None, []))[1]:
+            handle.remove()
 
 
 @dataclass(frozen=True)
@@ -292,6 +285,10 @@ class _Tap:
         return self.recorder.record_compiled(self.block, self.layer, x, output)
 
 
+def _as_it_is(gradient: Tensor) -> Tensor:
+    return gradient
+
+
 def _refuse(block: Block, layer: LinearMap) -> None:
     if layer not in block.lookups:  # the head can do without its embedding
         block.refuse(f"{type(layer.host).__name__} is not a plain linear map of its weight")
@@ -299,6 +296,6 @@ def _refuse(block: Block, layer: LinearMap) -> None:
 
 @torch.no_grad()
 def _kept(layer: LinearMap, x: Tensor, output: Tensor, copy: bool) -> Tensor:
-    kept = layer.kept_input(x.detach())
+    kept = layer.kept_input(x.detach().to_dense())
     # Under autocast the layer multiplied a rounded copy, and x is free to be overwritten.
     return kept.to(output.dtype if kept.is_floating_point() else kept.dtype, copy=copy)

@@ -1,32 +1,32 @@
 """The curvature of a whole data set."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
+from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any, Literal, Unpack
 
-from torch import Tensor, nn
+from torch import nn
 
-from ekfac.capture.likelihood import seed_for
+from ekfac.capture.sampler import generator_for, seed_for
+from ekfac.curvature.forward import Loss, Objective
+from ekfac.curvature.means import means
 from ekfac.curvature.snapshot import Curvature, refuse_sua_with_bias, snapshot
-from ekfac.curvature.sweep import Sweep, undisturbed
+from ekfac.curvature.sweep import Sweep, watching
 from ekfac.engine import refresh
 from ekfac.engine.diagnostics import warn_of_failures
-from ekfac.engine.estimator import Estimator
-from ekfac.engine.method import Method
 from ekfac.options import Likelihood, ModelOptions, Settings, known, spelled_out
-from ekfac.states.ekfac import EKFACState
 
 
 @spelled_out(ModelOptions)
 def fit(
     net: nn.Module,
     loader: Iterable[Any],
-    loss_fn: Callable[[Any, Any], Tensor] | None,
+    loss_fn: Loss | None,
     *,
     method: Literal["ekfac", "kfac"] = "ekfac",
     likelihood: Likelihood | None = None,
     progress: bool = True,
     sua: bool = False,
+    ignore_padding: bool = True,
     **options: Unpack[ModelOptions],
 ) -> Curvature:
     """Estimates the per-example Fisher matrix over a data set, in bounded memory.
@@ -36,7 +36,7 @@ def fit(
 
     Args:
         net: The model.
-        loader: Yields pairs, for `loss_fn(net(x), y)`, or mappings, for
+        loader: Yields tuples, for `loss_fn(net(*inputs), target)`, or mappings, for
             `loss_fn(net(**batch), batch)`. Tensors are moved to the net's device.
         loss_fn: A batch's loss: the mean over its examples, of the sum over their positions.
             With `likelihood` it is not called, and may be None.
@@ -64,38 +64,39 @@ def fit(
     if likelihood is None and not callable(loss_fn):
         raise TypeError("loss_fn must be callable, unless likelihood is given")
     Settings(likelihood=likelihood)
-    settings = Settings(sua=sua, **known(options, ModelOptions))
-    estimator = Estimator(net, settings, Method(f"fit(method={method!r})", EKFACState))
-    with closing(estimator), undisturbed(estimator.net):
-        estimator.require_layers()
+    settings = Settings(sua=sua, ignore_padding=ignore_padding, **known(options, ModelOptions))
+    objective = Objective(loss_fn, likelihood, int(likelihood is not None))
+    with watching(net, settings, f"fit(method={method!r})") as estimator:
         refuse_sua_with_bias(estimator.blocks)
-        progress = estimator.join().rank == 0 and progress
-        sweep = Sweep(estimator, loader, loss_fn, likelihood, seed_for(likelihood), progress)
-        _fit_bases(sweep)
-        if method == "ekfac":
-            _fit_eigenvalues(sweep)
+        estimate(Sweep(estimator, objective, progress), loader, method, seed_for(likelihood))
     return snapshot(estimator)
 
 
-def _fit_bases(sweep: Sweep) -> None:
-    team, states = sweep.estimator.join(), sweep.estimator.states
-    factors, counts = sweep.means("factors", lambda block, batch: states[block].measure(batch))
+def estimate(sweep: Sweep, loader: Iterable[Any], method: str, seed: int) -> int:
+    """Fills the estimator's states, and returns the number of examples."""
+    estimator = sweep.estimator
+    team, states = estimator.join(), estimator.states
+    stream = partial(generator_for, seed, estimator.device)  # both sweeps draw the same targets
+    has_tables = any(block.description.elementwise for block in states)
+    forwards = sweep.forwards(loader, "factors", by_example=has_tables)
+    factors, counts = means(
+        estimator, forwards, stream(), lambda b, batch: states[b].measure(batch)
+    )
     if not counts:
         raise ValueError("loader is empty, or has no finite batch that reaches a layer")
     for block in counts:
         states[block].life.take_positions(counts[block].positions)
     refresh.fold(team, states, factors)
     warn_of_failures(refresh.decompose(team, {block: states[block] for block in counts}))
-
-
-def _fit_eigenvalues(sweep: Sweep) -> None:
-    team, states = sweep.estimator.join(), sweep.estimator.states
-    tables, counts = sweep.means(
-        "eigenvalues", lambda block, batch: states[block].remeasure(batch, refreshed=True)
-    )
-    if not counts:
-        raise ValueError(
-            "loader was empty on its second sweep, as a one-shot iterator is: "
-            "pass a list or a DataLoader, or use method='kfac'"
+    if method == "ekfac":
+        forwards = sweep.forwards(loader, "eigenvalues", by_example=True)
+        tables, counts = means(
+            estimator, forwards, stream(), lambda b, batch: states[b].remeasure(batch, True)
         )
-    refresh.replace(team, states, tables)
+        if not counts:
+            raise ValueError(
+                "loader was empty on its second sweep, as a one-shot iterator is: "
+                "pass a list or a DataLoader, or use method='kfac'"
+            )
+        refresh.replace(team, states, tables)
+    return int(next(iter(counts.values())).examples)

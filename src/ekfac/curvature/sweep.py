@@ -1,90 +1,134 @@
-"""Running a net over a loader, to take means of statistics over all of its examples."""
+"""Running a net over a loader. `fit`, the scores and `Laplace` all go through here."""
 
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from ekfac.capture.batch import Batch, Counts, Recording
-from ekfac.capture.likelihood import checked_loss, generator_for, sampled_loss
+from ekfac.capture import suspicions
+from ekfac.curvature.forward import Forward, Objective
+from ekfac.curvature.items import Item
 from ekfac.curvature.progress import with_progress
+from ekfac.curvature.trial import Trial
+from ekfac.distributed import is_sharded
+from ekfac.engine import audit
 from ekfac.engine.estimator import Estimator
-from ekfac.engine.pooling import pool
-from ekfac.engine.refresh import Measured
+from ekfac.engine.guards import naming_the_widest
+from ekfac.engine.method import Method
 from ekfac.layers.block import Block
-from ekfac.linalg.precision import full_precision, has_room, read_together
-from ekfac.options import Likelihood
+from ekfac.messages import listed, warn
+from ekfac.options import Settings
+from ekfac.states.ekfac import EKFACState
+
+_EACH_LOSS = "Return one loss for each example, of shape (N,), that depends on that example alone"
 
 
-@dataclass(frozen=True)
 class Sweep:
-    """A loader and its loss. Every run over it draws the same targets."""
+    """Passes of a net over a loader, for one objective. The first batch is checked for misuse.
 
-    estimator: Estimator
-    loader: Iterable[Any]
-    loss_fn: Any
-    likelihood: Likelihood | None
-    seed: int
-    progress: bool
+    Args:
+        strict: Whether results are by example. What would only blur a mean is an error then.
+    """
 
-    def batches(self, label: str) -> Iterator[tuple[int, dict[Block, Batch]]]:
-        """For each finite item of the loader, its examples and each block's batch of plain sums."""
-        generator = generator_for(self.seed, self.estimator.device)
-        for item in with_progress(self.loader, label) if self.progress else self.loader:
-            recording = self.estimator.record(partial(self._loss, item, generator))
-            if not has_room(read_together(recording.fullness())):
-                warnings.warn("fit() left out a batch that was not finite", RuntimeWarning, 2)
-                continue
-            examples = recording.examples
-            gain = examples if self.likelihood is None else 1
-            batches = {block: recording.batch(block, Counts(), gain) for block in recording.rows}
-            del recording  # so that the caller can let go of each layer's activations in turn
-            yield examples, batches
+    def __init__(
+        self, estimator: Estimator, objective: Objective, progress: bool, strict: bool = False
+    ) -> None:
+        self.estimator, self._objective, self._strict = estimator, objective, strict
+        self._progress = progress and estimator.join().rank == 0
+        self._run = partial(Forward, estimator, objective=objective)
+        # FSDP2's ranks must all make the same passes, so none may depend on the data.
+        sharded = estimator.join().size > 1 and any(map(is_sharded, estimator.net.parameters()))
+        self._may_probe, self._is_checked = not sharded, False
+        self._is_folded = False  # whether some call's first axis has been more than the examples
+        self._shared: set[Block] = set()  # whose rows belong to no single example
 
-    def means(
-        self, label: str, measure: Callable[[Block, Batch], dict[str, Tensor]]
-    ) -> tuple[Measured, dict[Block, Counts]]:
-        """This rank's part of the means of `measure`, and the counts over all ranks."""
-        estimator = self.estimator
-        sums: Measured = {}
-        examples, rows = 0, {block: [0, 0] for block in estimator.blocks}
-        for size, batches in self.batches(label):
-            examples += size
-            with full_precision(estimator.device):
-                for block in list(batches):
-                    batch = batches.pop(block)
-                    for side, count in enumerate(batch.rows.counts()):
-                        rows[block][side] += count
-                    measured = measure(block, batch)
-                    for name, total in sums.get(block, {}).items():
-                        measured[name] += total
-                    sums[block] = measured
-        counts = pool(estimator.join(), estimator.blocks, examples, examples, rows).counts
-        # A rank that never called a layer adds zeros.
-        empty = partial(Recording([], ()).batch, counts=Counts(), gain=1)
-        means = {block: sums.get(block) or measure(block, empty(block)) for block in counts}
-        for block, measured in means.items():
-            for name, total in measured.items():
-                total /= counts[block].divisor(name)
-        return means, counts
+    def forwards(self, loader: Iterable[Any], label: str, by_example: bool) -> Iterator[Forward]:
+        """With `by_example`, the calls know which example each of their rows belongs to."""
+        for batch in with_progress(loader, label) if self._progress else loader:
+            yield self.forward(Item.of(batch, self.estimator.net), by_example)
 
-    @torch.enable_grad()
-    def _loss(self, item: Any, generator: torch.Generator) -> Tensor:
-        net, item = self.estimator.net, _to_device(item, self.estimator.device)
-        if isinstance(item, Mapping):
-            output, target = net(**item), item
-        elif isinstance(item, tuple | list) and len(item) == 2:
-            output, target = net(item[0]), item[1]
-        else:
-            raise TypeError(f"loader must yield pairs or mappings, not {type(item).__name__}")
-        if self.likelihood is None:
-            return checked_loss(self.loss_fn(output, target), "loss_fn")
-        return sampled_loss(self.likelihood, output, generator)
+    def forward(self, item: Item, by_example: bool) -> Forward:
+        forward = self._run(item)
+        if not forward.examples:
+            return forward
+        if not self._is_checked:
+            self._check(forward)
+        calls = (call for call in forward.calls if call.block not in self._shared)
+        self._is_folded |= any(call.length != forward.examples for call in calls)
+        if by_example and self._is_folded and self._may_probe:
+            self._note_shared(forward.find_owners())
+        return forward
+
+    def _complain(self, message: str) -> None:
+        if self._strict:
+            raise ValueError(message)
+        warn(message)
+
+    def _note_shared(self, blocks: set[Block]) -> None:
+        names, self._shared = sorted(b.name for b in blocks - self._shared), self._shared | blocks
+        # Drawn targets are independent, so the examples' shares of a row do not add up.
+        if names and (self._strict or not self._objective.samples):
+            self._complain(
+                f"the rows of {listed('layer', names)} cannot be told apart by example: a call is "
+                "broadcast over the batch, or examples are mixed after it. Give each example its "
+                "own rows, pass examples= or batch_first=, or name the layers in skip="
+            )
+
+    def _check(self, forward: Forward) -> None:
+        self._is_checked, watch = True, self.estimator.recorder.net_watch
+        findings, watch.findings = watch.findings, None
+        if findings is not None:
+            unseen = findings.direct | findings.differentiated
+            for message in audit.describe(unseen, set(), findings):
+                self._complain(message.replace("train with AutoKFAC, or ", ""))
+            self._note_shared(findings.broadcast)
+        if isinstance(self._objective.likelihood, str) and self._objective.samples:
+            prediction, axis = forward.prediction(), self.estimator.settings.class_axis
+            labelled = getattr(prediction.labels, "shape", None) == prediction.targets
+            if suspicion := suspicions.of_output(prediction, axis is not None or labelled):
+                warn(suspicion)
+        if self._may_probe:
+            device = self.estimator.device
+            with torch.random.fork_rng([device] if device.type == "cuda" else []):
+                self._try(Trial(forward, self._run), forward)
+
+    def _try(self, trial: Trial, whole: Forward) -> None:
+        objective, found = self._objective, trial.reduction()
+        if found == "coupled":
+            raise ValueError(
+                f"{objective.name} couples the examples of a batch, or the net does, so they have "
+                f"no gradients of their own. {_EACH_LOSS}"
+            )
+        if found == "weighted":
+            self._complain(
+                f"{objective.name} weighs each example by the rest of its batch, as a mean over "
+                f"tokens or with class weights does. {_EACH_LOSS}"
+            )
+        elif found not in (None, objective.reduction) and not whole.has_each_loss:
+            warn(
+                f"{objective.name} is a {found} over the examples, but is taken for a "
+                f"{objective.reduction}, so results are off in scale: pass loss_reduction={found!r}"
+            )
+        probed = trial.few or whole
+        self._note_shared(probed.find_owners())
+        self._is_folded |= any(call.owners is not None for call in probed.calls)
+
+
+@contextmanager
+def watching(net: nn.Module, settings: Settings, kind: str) -> Iterator[Estimator]:
+    """An estimator with hooks on the net, which is left as it was found."""
+    estimator = Estimator(net, settings, Method(kind, EKFACState))
+    with closing(estimator), undisturbed(estimator.net), naming_the_widest(estimator.blocks):
+        estimator.require_layers()
+        if all(block.objection for block in estimator.blocks):
+            raise ValueError(
+                "every supported layer of the net is frozen: call requires_grad_() on those that "
+                "the curvature is to cover"
+            )
+        yield estimator
 
 
 @contextmanager
@@ -114,13 +158,3 @@ def undisturbed(net: nn.Module) -> Iterator[None]:
             if not torch.equal(buffer, before):
                 buffer.detach().copy_(before)
             setattr(module, name, buffer)
-
-
-def _to_device(item: Any, device: torch.device) -> Any:
-    if isinstance(item, Tensor):
-        return item.to(device)
-    if isinstance(item, Mapping):
-        return {key: _to_device(value, device) for key, value in item.items()}
-    if type(item) in (tuple, list):
-        return type(item)(_to_device(value, device) for value in item)
-    return item

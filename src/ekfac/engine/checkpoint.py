@@ -48,6 +48,7 @@ def _save_layer(block: Block, state: BaseState, overdue: bool) -> dict[str, Any]
 def check(estimator: Estimator, saved: Any) -> None:
     """Raises unless `load` will succeed."""
     method = estimator.method
+    estimator.catch_up()
     require_header(saved, method.kind, ("steps", "seed", "options", "layers"), method.version)
     require(saved["options"], SCHEDULED, "the state's options")
     require(saved["layers"], (), "the state's layers")

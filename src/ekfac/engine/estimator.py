@@ -14,28 +14,32 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.profiler import record_function
 
-from ekfac.capture.batch import GradientBatch, Recording
+from ekfac.capture.batch import GradientBatch
 from ekfac.capture.calls import Pass, Sums
 from ekfac.capture.condenser import Condenser
 from ekfac.capture.ledger import Ledger
-from ekfac.capture.likelihood import Sampler
-from ekfac.capture.recorder import REENTRANT, Recorder
-from ekfac.distributed import Team, local, refuse_fsdp1, reshard
-from ekfac.engine.diagnostics import Diagnostics, warn_of_failures
+from ekfac.capture.recorder import Recorder
+from ekfac.capture.sampler import Sampler
+from ekfac.capture.side_pass import REENTRANT
+from ekfac.distributed import Team, refuse_deepspeed, refuse_fsdp1, reshard
+from ekfac.engine import intake
+from ekfac.engine.audit import Audit
+from ekfac.engine.diagnostics import Diagnostics, Skips, warn_of_failures
 from ekfac.engine.folding import Folder
+from ekfac.engine.guards import naming_the_widest, uninterrupted
 from ekfac.engine.method import Method
 from ekfac.engine.pooling import describe, pool
 from ekfac.engine.refresh import learn
+from ekfac.engine.roster import Roster
 from ekfac.engine.schedule import Schedule
 from ekfac.engine.stacks import Plan
 from ekfac.layers import registry
 from ekfac.layers.block import Block
-from ekfac.layers.discovery import discover, unwrap
+from ekfac.layers.discovery import left_alone, unwrap
 from ekfac.layers.shape import Shape
-from ekfac.linalg.precision import full_precision, fullness, has_room, read_together, working_dtype
+from ekfac.linalg.precision import full_precision, working_dtype
 from ekfac.options import Settings
 from ekfac.states.base import BaseState
-from ekfac.states.life_cycle import Latest
 
 
 @dataclass(frozen=True)
@@ -74,37 +78,58 @@ class Estimator:
         reshard(self.net)
         self.settings, self.method = settings, method
         layer_types = registry.REGISTRY if layer_types is None else layer_types
-        self.blocks, self.reasons = discover(self.net, settings, layer_types)
-        self.states = {block: method.new_state(block) for block in self.blocks}
-        self.sampler = Sampler(settings.likelihood, seed)
+        self.roster = Roster(self.net, settings, method, layer_types)
+        self.blocks, self.states = self.roster.blocks, self.roster.states
+        self.sampler = Sampler(settings, seed)
         self.device = torch.device("cpu")
-        self.refreshes = self.skipped_steps = 0  # since it was made
+        self.refreshes, self.skips = 0, Skips()  # since it was made
         self._team: Team | None = None
         self._diagnostics = Diagnostics()
         self.plan = Plan(self.states)
         # The hooks keep the ledger alive, and must not do so for us.
-        self._ledger = Ledger(partial(_end_pass, weakref.ref(self)), settings.stats_examples)
+        self._ledger = Ledger(_weakly(self._end_pass), settings)
         self._folder = Folder(self._ledger, method)
         whole_calls = method.shows_calls or settings.stats_examples is not None
-        condenser = None if whole_calls else Condenser()
+        self._condenser = None if whole_calls else Condenser()
         # The hooks go on last, so that an earlier error leaves none behind.
-        sample = None if settings.likelihood is None else self.sampler
-        self._recorder = Recorder(self.net, self.blocks, self._ledger, sample, condenser)
-        self.schedule = Schedule(
-            self.states, self._recorder, method.rhythm, not method.ignores_scale
+        sampler = None if settings.likelihood is None else self.sampler
+        self.recorder = Recorder(
+            self.net, settings, self._ledger, sampler, self._condenser, _weakly(self.follow_net)
         )
-        self._follow_model()
+        self.schedule = Schedule(
+            self.states, self.recorder, method.rhythm, not method.ignores_scale
+        )
+        self._take_blocks()
+
+    def _take_blocks(self) -> None:
+        self.recorder.attach(self.blocks)
+        self._audit: Audit | None = Audit()
+        self.recorder.net_watch.findings = self._audit.findings
+        self._fit_states()
         self.change()
+
+    def follow_net(self) -> None:
+        """Finds the blocks again, if modules or parameters have come or gone."""
+        before = list(self.blocks)
+        if self.roster.follow():
+            self._ledger.forget(set(before).difference(self.blocks))
+            self.plan = Plan(self.states)
+            self._take_blocks()
+
+    def catch_up(self) -> None:
+        """The same, outside a forward pass."""
+        reshard(self.net)
+        self.follow_net()
 
     @property
     def closed(self) -> bool:
-        return self._recorder.closed
+        return self.recorder.closed
 
     def close(self) -> None:
-        self._recorder.close()
+        self.recorder.close()
 
     def __del__(self) -> None:
-        if "_recorder" in vars(self):
+        if "recorder" in vars(self):
             self.close()
 
     def require_layers(self) -> None:
@@ -112,20 +137,20 @@ class Estimator:
             self.close()
             raise ValueError(
                 "net has no supported layer. It needs a Linear, convolution or attention layer "
-                "that skip= leaves, or a layer that include= names"
+                "that skip= and only= leave, or a layer that include= names"
             )
 
     def change(self, **options: Any) -> None:
         self.settings = replace(self.settings, **options)
         for block, state in self.states.items():
             state.life.configure(
-                self.settings, partial(_latest, self._ledger, block, self.settings)
+                self.settings, partial(intake.latest, self._ledger, block, self.settings)
             )
         self.schedule.configure(self.settings)
 
     def disable(self, reason_for: Callable[[Block], str | None]) -> None:
         """Leaves alone the blocks for which there is a reason, and takes the others back."""
-        reshard(self.net)
+        self.catch_up()
         with self.schedule.changing():
             for block in self.blocks:
                 block.disabled = reason_for(block)
@@ -138,12 +163,12 @@ class Estimator:
             state.life.forget()
         for block, entry in saved.items():
             self.states[block].life.load(entry)
-        self._follow_model()
+        self._fit_states()
         self.schedule.restart(steps, [block for block in saved if not saved[block]["overdue"]])
 
     def view(self) -> dict[Block, BaseState]:
         """The states as the next step would find them. Any that it would change is a copy."""
-        reshard(self.net)
+        self.catch_up()
         states = dict(self.states)
         for block, state in self.states.items():
             if (form := _new_form(block, state)) is not None:
@@ -151,7 +176,7 @@ class Estimator:
                 states[block].life.follow(*form)
         return states
 
-    def _follow_model(self) -> list[Block]:
+    def _fit_states(self) -> list[Block]:
         """Fits the states to the model as it now is, and returns the blocks in use."""
         in_use = []
         for block, state in self.states.items():
@@ -166,6 +191,7 @@ class Estimator:
         """Finds the other ranks at the first step, since trainers make the group late."""
         if self._team is None:
             refuse_fsdp1(self.net)
+            refuse_deepspeed(self.net)
             team = Team(self.settings.process_group, next(self.net.parameters()).device)
             team.agree(
                 describe(self.settings, self.blocks)
@@ -186,12 +212,13 @@ class Estimator:
 
         The gradients are those of `parameters`, which by default are the net's.
         """
-        reshard(self.net)
+        self.catch_up()
         parameters = self.net.parameters() if parameters is None else parameters
         gradients = {p: p.grad for p in parameters if p.grad is not None}
         if self.settings.every_matrix:
             gradients = {p: g.to_dense() if g.is_sparse else g for p, g in gradients.items()}
-        with full_precision(self.device), self.schedule.changing():
+        guarded = naming_the_widest(self.blocks)
+        with uninterrupted(), guarded, full_precision(self.device), self.schedule.changing():
             try:
                 step = self._learn(gradients, update_stats, force)
                 self._ledger.clear()  # the activations go before the solves take memory
@@ -201,9 +228,13 @@ class Estimator:
                 for state in self.states.values():
                     state.life.end_step()
 
-    def end_pass(self, ended: Pass) -> None:
+    def _end_pass(self, ended: Pass) -> None:
+        if self._condenser is not None:
+            self._condenser.end_pass()
         if not self.method.ignores_scale and ended.last is not None:
             self._diagnostics.note_gradient(ended.last)
+            if self._audit is not None:
+                self._audit.end_pass(ended, is_first=len(self._ledger.passes) == 1)
 
         def state_for(block: Block) -> tuple[BaseState, bool] | None:
             state, due = (
@@ -214,50 +245,43 @@ class Estimator:
                 state.life.follow(*form)
             return None if block.objection else (state, due)
 
-        with record_function("ekfac.statistics"):
+        with naming_the_widest(self.blocks), record_function("ekfac.statistics"):
             self._folder.fold(ended, state_for)
 
-    def _check(
-        self, gradients: dict[Tensor, Tensor], blocks: list[Block]
-    ) -> tuple[Recording, bool]:
-        """The passes in `.grad`, and whether all is finite, for one wait on the device."""
-
-        def recorded() -> Recording:
-            usable = filter(self._is_usable, blocks if self._ledger.passes else ())
-            return Recording(self._ledger.passes, usable, self._folder.earlier())
-
-        self._ledger.forget_removed()
-        recording, calls = recorded(), self._ledger.size
-        own = gradient_fullness(gradients.values())
-        shares = self._ledger.settle(own + recording.fullness())
-        if self._ledger.size != calls:
-            recording = recorded()
-            if not has_room(shares):  # the fault may have been in a pass that is gone
-                shares = shares[: len(own)] + read_together(recording.fullness())
-        return recording, has_room(shares)
-
     def _learn(self, gradients: dict[Tensor, Tensor], learns: bool, force: bool) -> Step | None:
-        in_use, team = self._follow_model(), self.join()
+        in_use, team = self._fit_states(), self.join()
         with record_function("ekfac.check"):
-            recording, finite = self._check(gradients, in_use if learns else [])
+            recording, own_rows, finite = intake.take_in(
+                self._folder, in_use if learns else [], gradients.values(), self._diagnostics
+            )
+        if self._audit is not None and self.settings.every_matrix:
+            findings = self._audit.findings
+            for block in findings.direct - findings.differentiated:
+                block.refuse("the net also uses its weight directly")  # so its gradient serves
         tabled = {block for block in self._ledger.sums if self.states[block].remeasured()}
-        flags = [not finite, self._lacks_samples(recording), force, bool(gradients), bool(tabled)]
+        lacking = bool(self.settings.likelihood) and intake.lacks_samples(self._ledger, recording)
+        flags = [not finite, lacking, force, bool(gradients), bool(tabled)]
         fallbacks = self.blocks if self.settings.every_matrix else []
         flags += [block.weight in gradients and not block.objection for block in fallbacks]
         examples, counts, (bad, unsampled, forced, present, too_late, *moving) = pool(
-            team, self.blocks, recording.examples, recording.measured, recording.counts(), flags
+            team, self.blocks, recording.examples, recording.measured, own_rows, flags
         )
         if unsampled:
             raise RuntimeError(
                 "likelihood= draws its targets when the net itself is called, and a layer ran "
                 f"outside that call: use net(x), not net.forward(x) or a part of it. {REENTRANT}"
             )
+        if bad:
+            self.skips.add(self.net.named_parameters(), self.settings.scaler is not None)
+            self.sampler.suspicion(0, 0)  # the evidence is spoilt
         if bad or not present:
-            self.skipped_steps += bad
             return None
-        self._diagnostics.check_loss_scale(self.settings, self.states.values())
+        self.skips.in_a_row = 0
+        self._report(bool(recording.rows), recording.examples)
 
-        gain = _gain(self.settings, examples / team.size) if counts else 1
+        gain = 1.0
+        if counts and not self.settings.likelihood:
+            gain = intake.gain_of(self.settings, examples / team.size)
         batches = {block: recording.batch(block, counts[block], gain) for block in counts}
         due, refreshes = self.schedule.due(forced), self.schedule.refreshes
         unseen = [b for b in compress(fallbacks, moving) if b in due and b not in batches]
@@ -284,27 +308,29 @@ class Estimator:
         rows = {block: counts[block].rows if block in counts else 0 for block in batches}
         return Step(gradients, in_use, ready, weight, refreshes, rows, head)
 
-    def record(self, make_loss: Callable[[], Tensor]) -> Recording:
-        """One pass of a loss, apart from any training step. `.grad` is not touched."""
-        self._recorder.collect()
-        calls = self._recorder.differentiate(make_loss(), retain_graph=False)
-        self._follow_model()
-        passes = [Pass.of(calls)] if calls else []
-        return Recording(passes, (block for entry in passes for block in entry.calls))
-
-    def _is_usable(self, block: Block) -> bool:
-        """Whether every call of the block that is in `.grad` was recorded and is unharmed."""
-        calls = self._ledger.calls(block)
-        if any(call.x is not None and not call.intact for call in calls):
-            self._diagnostics.overwritten_input(block)
-        return bool(calls) and all(call.intact for call in calls)
-
-    def _lacks_samples(self, recording: Recording) -> bool:
-        return self.settings.likelihood is not None and any(
-            call.sampled is None and not call.folded
-            for block in recording.rows
-            for call in self._ledger.calls(block)
+    def _report(self, has_statistics: bool, examples: int) -> None:
+        """Gives the warnings that are due, before anything is changed."""
+        diagnostics, settings, scaled = (
+            self._diagnostics,
+            self.settings,
+            not self.method.ignores_scale,
         )
+        diagnostics.check_loss_scale(settings, self.states.values())
+        lost, self.roster.lost = self.roster.lost, []
+        if lost and not settings.every_matrix:
+            diagnostics.lost(lost)
+        if self._ledger.guessed and scaled:
+            diagnostics.guessed_examples()
+        if self._audit is None or not has_statistics:
+            return
+        audit, self._audit, self.recorder.net_watch.findings = self._audit, None, None
+        messages = [self.sampler.suspicion(examples, intake.gain_of(settings, examples) * scaled)]
+        if not settings.every_matrix:
+            messages += audit.messages(own_fisher=settings.likelihood is not None)
+            skipped = left_alone(self.net, self.blocks, self.roster.reasons)
+            diagnostics.check_coverage(self.net, self.blocks, skipped)
+        for message in filter(None, messages):
+            diagnostics.warn_once(message)
 
     def ready_among(
         self, states: dict[Block, BaseState], blocks: list[Block], gradients: dict[Tensor, Tensor]
@@ -317,13 +343,14 @@ class Estimator:
         return [block for block in blocks if states[block].life.ready]
 
 
-def gradient_fullness(gradients: Iterable[Tensor]) -> list[Tensor]:
-    return fullness(g.coalesce().values() if g.is_sparse else local(g) for g in gradients)
+def _weakly(method: Callable[..., None]) -> Callable[..., None]:
+    reference = weakref.WeakMethod(method)
 
+    def call(*arguments: Any) -> None:
+        if (alive := reference()) is not None:
+            alive(*arguments)
 
-def _end_pass(reference: "weakref.ref[Estimator]", ended: Pass) -> None:
-    if (estimator := reference()) is not None:
-        estimator.end_pass(ended)
+    return call
 
 
 def _new_form(block: Block, state: BaseState) -> tuple[Shape, torch.device, torch.dtype] | None:
@@ -335,20 +362,3 @@ def _new_form(block: Block, state: BaseState) -> tuple[Shape, torch.device, torc
     # A layer that is left alone keeps its state as it is, since it may come back.
     stays = state.life.fits(*form) or (block.objection and state.life.shape is not None)
     return None if stays else form
-
-
-def _gain(settings: Settings, examples_per_rank: float) -> float:
-    """What turns a recorded output gradient into that of an example's own loss."""
-    if settings.likelihood is not None:
-        return 1.0
-    scale = 1.0 if settings.scaler is None else settings.scaler.get_scale()
-    return (examples_per_rank if settings.loss_reduction == "mean" else 1.0) / scale
-
-
-def _latest(ledger: Ledger, block: Block, settings: Settings) -> Latest | None:
-    call, shape = ledger.latest(block), block.shape
-    if call is None or call.x is None or call.gradient is None or shape is None:
-        return None
-    rows = call.gradient.numel() // (shape.groups * shape.outputs)
-    gain = _gain(settings, ledger.examples)
-    return Latest(call.x, call.gradient, gain, rows / max(call.length, 1))

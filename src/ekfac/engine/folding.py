@@ -64,6 +64,8 @@ class Folder:
             return  # the step will say what is wrong
         batch = replace(recording.batch(block, Counts(), 1), rows=Rows(block, [entry]))
         sums = state.remeasure(batch, True) if state.remeasured() else state.measure(batch)
+        if (padding := batch.rows.padding()) is not None:
+            sums["padding"] = padding
         self.ledger.add_sums(block, entry, _STATISTICS, sums)
         if self.method.measure_head is not None and block is entry.last:
             head = self.method.measure_head(Rows(block, [entry], sampled=False))

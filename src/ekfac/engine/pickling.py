@@ -15,12 +15,13 @@ from ekfac.options import Settings
 
 
 def pack(estimator: Estimator) -> dict[str, Any]:
+    state = checkpoint.save(estimator)
     layers = (layer for block in estimator.blocks for layer in block.layers)
     return {
         "net": estimator.net,
         "options": dict(vars(estimator.settings)),
         "layer_types": registrations_behind(layers),
-        "state": checkpoint.save(estimator),
+        "state": state,
         "tracking": estimator.schedule.tracking,
         "closed": estimator.closed,
         "layers": {

@@ -23,14 +23,14 @@ def pool(
     blocks: list[Block],
     examples: int,
     measured: int,
-    rows: Mapping[Block, Sequence[int]],
+    rows: Mapping[Block, Sequence[float]],
     flags: Sequence[bool] = (),
 ) -> Pooled:
     """Settles all that the ranks must decide alike, in one small collective.
 
     `measured` is how many of the examples the rows are from.
     """
-    mine = [examples, measured, *flags]
+    mine: list[float] = [examples, measured, *flags]
     for block in blocks:
         mine += [*rows.get(block, (0, 0)), block.refusal is not None]
     totals, first = team.add_numbers(mine), 2 + len(flags)
@@ -49,7 +49,7 @@ def describe(settings: Settings, blocks: list[Block]) -> dict[str, Any]:
     description = {
         f"option {field.name}": "a callable" if callable(value) else value
         for field in fields(settings)
-        if field.name not in ("skip", "include", "scaler", "process_group")
+        if field.name not in ("skip", "include", "only", "examples", "scaler", "process_group")
         for value in [getattr(settings, field.name)]
     }
     return description | {f"layer {block.name!r}": block.shape or "lazy" for block in blocks}

@@ -31,9 +31,11 @@ def require_header(saved: Any, kind: str, keys: Any, version: int = 1) -> None:
     require(saved, keys, "the state")
 
 
-def require_tensor(tensor: Any, sizes: Any, where: str) -> None:
-    if not (isinstance(tensor, Tensor) and tensor.is_floating_point()):
+def require_tensor(tensor: Any, sizes: Any, where: str, may_be_complex: bool = False) -> None:
+    if not (isinstance(tensor, Tensor) and (tensor.is_floating_point() or tensor.is_complex())):
         raise ValueError(f"{where} should be a floating-point tensor")
+    if tensor.is_complex() and not may_be_complex:
+        raise ValueError(f"{where} should be real")
     if tuple(tensor.shape) != tuple(sizes):
         raise ValueError(f"{where} has shape {tuple(tensor.shape)}, but {tuple(sizes)} is needed")
     if not torch.isfinite(tensor).all():

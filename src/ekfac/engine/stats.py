@@ -21,7 +21,11 @@ class Written:
         self._marks = {block: GradientMark(gradients[block.weight]) for block in blocks}
 
     def intact(self) -> list[Block]:
-        return [block for block, mark in self._marks.items() if mark.holds_for(block.weight.grad)]
+        return [
+            block
+            for block, mark in self._marks.items()
+            if block.weight is not None and mark.holds_for(block.weight.grad)
+        ]
 
 
 def overall(estimator: Estimator, states: States) -> dict[str, float]:
@@ -37,7 +41,7 @@ def overall(estimator: Estimator, states: States) -> dict[str, float]:
     )
     return {
         "steps": float(estimator.schedule.steps),
-        "skipped_steps": float(estimator.skipped_steps),
+        "skipped_steps": float(estimator.skips.total),
         "refreshes": float(estimator.refreshes),
         "curvature_share": share,
     }

@@ -4,11 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from torch import nn
-
 from ekfac.engine.estimator import Estimator
-from ekfac.layers.block import Block
-from ekfac.layers.discovery import owner_of
+from ekfac.layers.discovery import left_alone
 from ekfac.linalg.precision import working_dtype
 
 
@@ -85,29 +82,7 @@ def summarise(estimator: Estimator) -> Summary:
             size = sum(map(math.prod, state.layout().values()))
             size *= working_dtype(block.weight.dtype).itemsize
             layers[block.name] = LayerSummary(shape.input_factor, shape.output_factor, size)
-    return Summary(layers, left_alone(estimator.net, estimator.blocks, estimator.reasons))
-
-
-def left_alone(
-    net: nn.Module, blocks: list[Block], reasons: dict[nn.Module, str]
-) -> dict[str, str]:
-    """The reason for each trainable parameter that is in no working block."""
-    covered = {id(p) for block in blocks if not block.objection for p in (block.weight, block.bias)}
-    by_parameter = {
-        id(parameter): block.objection or "the bias is not shared just as the weight is"
-        for block in blocks
-        for layer in block.layers
-        for parameter in (layer.weight, layer.bias)
-    }
-    skipped, modules = {}, dict(net.named_modules())
-    for name, parameter in net.named_parameters():
-        if parameter.requires_grad and id(parameter) not in covered:
-            owner = owner_of(name, modules)
-            unsupported = (
-                f"it is not the weight or bias of a supported layer ({type(owner).__name__})"
-            )
-            skipped[name] = by_parameter.get(id(parameter)) or reasons.get(owner, unsupported)
-    return skipped
+    return Summary(layers, left_alone(estimator.net, estimator.blocks, estimator.roster.reasons))
 
 
 def _side(sizes: tuple[int, ...]) -> str:

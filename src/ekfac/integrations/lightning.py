@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from ekfac.distributed import refuse_deepspeed
 from ekfac.integrations.driver import Driver
 
 try:
@@ -33,6 +34,7 @@ class PreconditionerCallback(Driver, Callback):
     _saved: dict[str, Any] | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        refuse_deepspeed(trainer.strategy)
         # By now every strategy has sharded the model and read the checkpoint.
         self.start_preconditioning(pl_module, self._saved)
         self._saved = None

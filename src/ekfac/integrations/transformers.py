@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ekfac.distributed import refuse_deepspeed
 from ekfac.integrations.driver import Driver
 
 try:
@@ -36,6 +37,7 @@ class PreconditionerCallback(Driver, TrainerCallback):
     """
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        refuse_deepspeed(kwargs.get("optimizer"), getattr(args, "deepspeed_plugin", None))
         saved = None
         if state.global_step:
             saved = torch.load(_find(args, state), map_location="cpu", weights_only=True)

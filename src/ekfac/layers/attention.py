@@ -26,8 +26,8 @@ class Projection(Linear):
     def describe(self) -> Description:
         role, module = self._role, self.module
         if role == "out_proj":
-            return Description(role, rows_are_input=True)
-        start = PROJECTIONS.index(role) * module.embed_dim
+            return Description(role, rows_are_input=True, on_last_axis=True)
+        start = PROJECTIONS.index(role) * int(module.embed_dim)
         packed = module.kdim == module.vdim == module.embed_dim
         return Description(
             role,
@@ -35,8 +35,9 @@ class Projection(Linear):
             bias="in_proj_bias",
             weight_start=start if packed else None,
             bias_start=start,
-            packed_outputs=module.embed_dim,
+            packed_outputs=int(module.embed_dim),
             rows_are_input=True,
+            on_last_axis=True,
         )
 
     @property
@@ -51,14 +52,14 @@ class Projection(Linear):
         return 1 if leading_axes == 2 else None
 
 
-def _before(taps: Sequence[Tap], module: nn.Module, args: Any) -> None:
+def _before(taps: Sequence[Tap], module: nn.Module, args: Any, kwargs: Any) -> None:
     by_role = {tap.layer.description.role: tap for tap in taps}
 
     def report(role: str, x: Tensor, output: Tensor) -> Tensor:
         return by_role[role].record(x, output) if role in by_role else output
 
     if any(tap.keeps and tap.accepts(module) for tap in taps):
-        listen(module, report)
+        listen(module, id(taps), report)
 
 
 def _after(taps: Sequence[Tap], module: Any, *arguments: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from ekfac.linalg.products import gram
 
@@ -40,6 +41,7 @@ class Description:
     elementwise: bool = False  # each weight is a group, with one input and one output
     one_hot: bool = False  # input rows are indices
     rows_are_input: bool = False  # so layers with one input have one input factor
+    on_last_axis: bool = False  # so every axis before that holds rows
     watched: bool = True  # whether hooks can see its calls
     opt_in: bool = False  # preconditioned only when `include` names it
 
@@ -120,6 +122,8 @@ class LinearMap:
         """Why this module cannot be preconditioned, if it cannot."""
         if (weight := self.weight) is None:
             return "the layer's weight is computed from other parameters, or absent"
+        if not is_lazy(weight) and not weight.numel():
+            return "the layer has no inputs or no outputs"
         return "complex weights are not supported" if weight.is_complex() else None
 
     # Capture
@@ -164,10 +168,9 @@ class LinearMap:
         """The axis of the input and output that holds examples, or None for a lone example."""
         return 0
 
-    def examples(self, x: Tensor) -> int | None:
-        """How many examples the call shows the batch to have, if it shows that."""
-        axis = self.example_axis(x)
-        return None if axis is None else x.shape[axis]
+    def shows_examples(self, x: Tensor) -> bool:
+        """Whether the length of that axis says anything of the batch's size."""
+        return True
 
     # Rows. These get a few examples at a time, example axis first.
 
@@ -182,6 +185,10 @@ class LinearMap:
     def row_pairs(self, x: Tensor, gy: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """`input_rows` and `output_rows`, for as many positions at a time as is safe."""
         yield self.input_rows(x, gy), self.output_rows(gy)
+
+    def without_padding(self, x: Tensor, live: Tensor) -> Tensor:
+        """The input of a layer `on_last_axis`, with a row of zeros wherever it is not live."""
+        return x * live[..., None]
 
     def input_count(self, x: Tensor, rows: int) -> int:
         """How many rows the input factor averages over, given the number of output rows."""

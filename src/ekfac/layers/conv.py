@@ -16,7 +16,7 @@ class Conv(LinearMap):
     """A convolution, whose rows are the patches under the kernel at each output pixel."""
 
     def describe(self) -> Description:
-        kernel, groups = tuple(self.module.kernel_size), int(self.module.groups)
+        kernel, groups = tuple(map(int, self.module.kernel_size)), int(self.module.groups)
         return Description(kernel=kernel, groups=groups, sua=self.placement.sua)
 
     @property

@@ -53,7 +53,7 @@ class Custom(LinearMap):
         super().__init__(layer.module, placement)
 
     def describe(self) -> Description:
-        return Description(groups=self.layer.groups, transposed=self.layer.transposed)
+        return Description(groups=int(self.layer.groups), transposed=self.layer.transposed)
 
     def example_axis(self, x: Tensor) -> int | None:
         return self.layer.example_axis(x)

@@ -1,17 +1,18 @@
 """Finding a net's blocks, and the reason for each parameter that is left out."""
 
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import nn
 
+from ekfac.distributed import refuse_deepspeed
 from ekfac.layers.base import LinearMap, Placement
 from ekfac.layers.block import Block
+from ekfac.layers.choice import Choice
 from ekfac.layers.linear import Linear
 from ekfac.layers.matrix import Matrix, is_matrix
 from ekfac.layers.registry import Registry, layers_of
-from ekfac.options import Pattern, Settings
+from ekfac.options import Settings
 
 DATA_PARALLEL = (
     "nn.DataParallel on several devices is not supported: "
@@ -23,6 +24,7 @@ def unwrap(net: nn.Module) -> nn.Module:
     """The module inside DDP's or torch.compile's wrapper, so that names do not depend on it."""
     if not isinstance(net, nn.Module):
         raise TypeError(f"net must be the nn.Module itself, not {type(net).__name__}")
+    refuse_deepspeed(net)
     if isinstance(net, nn.DataParallel) and len(net.device_ids) > 1:
         raise ValueError(DATA_PARALLEL)
     if isinstance(net, nn.DataParallel | nn.parallel.DistributedDataParallel):
@@ -32,15 +34,16 @@ def unwrap(net: nn.Module) -> nn.Module:
 
 
 def discover(
-    net: nn.Module, settings: Settings, registry: Registry
+    net: nn.Module, settings: Settings, registry: Registry, strict: bool = True
 ) -> tuple[list[Block], dict[nn.Module, str]]:
-    """The blocks, and why each module that gave none was passed over."""
+    """The blocks, and why each module that gave none was passed over.
+
+    If `strict`, an option that matches nothing is an error.
+    """
     layers_by_name = list(_named_layers(net, settings, registry))
     supported = {module for _, layer in layers_by_name for module in (layer.module, layer.host)}
-    skipped = _matches(net, settings.skip, "skip")
-    included = _matches(net, settings.include, "include", supported)
-    reasons = dict.fromkeys(skipped, "skip= names it")
-    left_alone = {id(p) for module in skipped for p in module.parameters(recurse=False)}
+    choice = Choice.of(net, settings, supported, strict)
+    reasons, left_alone = dict(choice.reasons), choice.left_alone
     users: dict[tuple[int, int | None], dict[str, LinearMap]] = {}
     for name, layer in layers_by_name:
         if id(layer.weight) in left_alone:
@@ -59,13 +62,14 @@ def discover(
             layer for layer in tied.values() if layer.description.one_hot and type(lead) is Linear
         ]
         layers = [layer for layer in tied.values() if layer not in lookups]
-        if lead.description.opt_in and not any(layer.module in included for layer in layers):
+        if lead.description.opt_in and not any(x.module in choice.included for x in layers):
             reason = f"{type(lead.module).__name__} is preconditioned only if include= names it"
         elif len({layer.description.reading for layer in layers}) > 1:
             reason = "its weight is tied between layers that read it in different ways"
         else:
             bias = (id(lead.bias), lead.description.bias_start)
             owns_bias = bias not in taken_biases and all(x.bias is lead.bias for x in layers)
+            owns_bias = owns_bias and id(lead.bias) not in choice.unnamed
             taken_biases.add(bias)
             blocks.append(Block(name, layers, settings, lookups, owns_bias))
             continue
@@ -90,6 +94,29 @@ def _other_matrices(net: nn.Module, settings: Settings, taken: set[int]) -> Iter
             path, _, attribute = name.rpartition(".")
             layer = Matrix(modules[path], attribute, is_kernel=hasattr(owner, "kernel_size"))
         yield Block(without_wrappers(name), [layer], settings)
+
+
+def left_alone(
+    net: nn.Module, blocks: list[Block], reasons: dict[nn.Module, str]
+) -> dict[str, str]:
+    """The reason for each trainable parameter that is in no working block."""
+    covered = {id(p) for block in blocks if not block.objection for p in (block.weight, block.bias)}
+    by_parameter = {
+        id(parameter): block.objection
+        or reasons.get(layer.module, "the bias is not shared just as the weight is")
+        for block in blocks
+        for layer in block.layers
+        for parameter in (layer.weight, layer.bias)
+    }
+    skipped, modules = {}, dict(net.named_modules())
+    for name, parameter in net.named_parameters():
+        if parameter.requires_grad and id(parameter) not in covered:
+            owner = owner_of(name, modules)
+            unsupported = (
+                f"it is not the weight or bias of a supported layer ({type(owner).__name__})"
+            )
+            skipped[name] = by_parameter.get(id(parameter)) or reasons.get(owner, unsupported)
+    return skipped
 
 
 def without_wrappers(name: str) -> str:
@@ -134,31 +161,3 @@ def _transformer_layouts(net: nn.Module) -> dict[nn.Module, bool]:
             if batch_first is not None:
                 layouts.update(dict.fromkeys(module.modules(), batch_first))
     return layouts
-
-
-def _matches(
-    net: nn.Module, patterns: tuple[Pattern, ...], option: str, needed: set[nn.Module] | None = None
-) -> set[nn.Module]:
-    """The modules that the patterns name, and all inside them. Each must name one of `needed`."""
-    found: set[nn.Module] = set()
-    for pattern in patterns:
-        matched = {
-            inner
-            for name, module in net.named_modules(remove_duplicate=False)
-            if module is pattern
-            or (isinstance(pattern, str) and fnmatchcase(name, pattern))
-            or (isinstance(pattern, type) and isinstance(module, pattern))
-            for inner in module.modules()
-        }
-        if not matched:
-            raise ValueError(
-                f"{option}={pattern!r} matches no module of the net. "
-                "Names are those of net.named_modules(), and may hold * and ?"
-            )
-        if needed is not None and not matched & needed:
-            raise ValueError(
-                f"{option}={pattern!r} matches no supported layer. "
-                "ekfac.register_layer adds a type of layer"
-            )
-        found |= matched
-    return found

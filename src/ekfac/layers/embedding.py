@@ -11,15 +11,14 @@ class Embedding(Linear):
     """A lookup, whose input rows are the indices."""
 
     def describe(self) -> Description:
-        return Description(transposed=True, one_hot=True, opt_in=True)
+        return Description(transposed=True, one_hot=True, on_last_axis=True, opt_in=True)
 
     def example_axis(self, x: Tensor) -> int | None:
         return self.axis_among(x.ndim)
 
-    def examples(self, x: Tensor) -> int | None:
+    def shows_examples(self, x: Tensor) -> bool:
         # Position indices come as (T,) or (1, T), and say nothing of the batch.
-        examples = super().examples(x)
-        return None if x.ndim < 2 or examples == 1 else examples
+        return x.ndim > 1 and x.shape[self.example_axis(x) or 0] != 1
 
     def objection(self) -> str | None:
         if self.module.sparse:
@@ -33,6 +32,9 @@ class Embedding(Linear):
         if self.module.padding_idx is not None:
             x = x.masked_fill(x == self.module.padding_idx, self.module.num_embeddings)
         return x.reshape(1, len(x), -1, 1).long()
+
+    def without_padding(self, x: Tensor, live: Tensor) -> Tensor:
+        return x.long().where(live, len(self.weight))
 
     def input_moments(
         self, x: Tensor, gy: Tensor, diagonal: bool, with_sum: bool

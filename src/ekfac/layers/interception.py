@@ -24,17 +24,29 @@ class _Interception(TorchFunctionMode):
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
-        self.module = module
+        self.module: Any = module
         # Preconditioners share one interception: a second would never be reached.
-        self.listeners: list[Listener] = []
+        self.listeners: dict[int, Listener] = {}
+        self.interrupt: KeyboardInterrupt | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.multi_head_attention_forward:
             given = dict(zip(_ARGUMENTS, args, strict=False)) | (kwargs or {})
             # torch has an error for a causal hint that comes without its mask.
-            if given.get("attn_mask") is not None or not given.get("is_causal"):
-                return self._attend(given)
+            valid = given.get("attn_mask") is not None or not given.get("is_causal")
+            if valid and self._is_the_modules(given["out_proj_weight"]):
+                try:
+                    return self._attend(given)
+                except KeyboardInterrupt as interrupt:
+                    # No hook runs after Ctrl-C, so it waits for the one that ends the interception.
+                    self.interrupt = interrupt
+                    return given["query"], None
         return func(*args, **kwargs or {})
+
+    def _is_the_modules(self, weight: Tensor) -> bool:
+        """Ctrl-C just outside `_attend` leaves the interception on until the module's next call."""
+        own = self.module.out_proj._parameters.get("weight")
+        return own is None or own is weight
 
     def _attend(self, given: dict[str, Any]) -> Any:
         if given.get("use_separate_proj_weight"):
@@ -52,7 +64,7 @@ class _Interception(TorchFunctionMode):
 
     def _project(self, role: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         output = F.linear(x, weight, bias)
-        for listener in self.listeners:
+        for listener in self.listeners.values():
             output = listener(role, x, output)
         return output
 
@@ -67,15 +79,18 @@ class _Running(threading.local):
 _running = _Running()
 
 
-def listen(module: nn.Module, listener: Listener) -> None:
+def listen(module: nn.Module, key: int, listener: Listener) -> None:
     """Reports the projections of the module's coming call to the listener."""
     stack = _running.stack
     if not stack or stack[-1].module is not module:
         stack.append(_Interception(module).__enter__())
-    stack[-1].listeners.append(listener)
+    stack[-1].listeners[key] = listener
 
 
 def stop_listening(module: nn.Module) -> None:
     stack = _running.stack
     if stack and stack[-1].module is module:
-        stack.pop().__exit__(None, None, None)
+        ended = stack.pop()
+        ended.__exit__(None, None, None)
+        if ended.interrupt is not None:
+            raise ended.interrupt

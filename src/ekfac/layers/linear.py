@@ -9,7 +9,7 @@ class Linear(LinearMap):
     """nn.Linear. Each index on the axes between examples and features is a position."""
 
     def describe(self) -> Description:
-        return Description(rows_are_input=True)
+        return Description(rows_are_input=True, on_last_axis=True)
 
     def example_axis(self, x: Tensor) -> int | None:
         return self.axis_among(x.ndim - 1)
@@ -31,4 +31,4 @@ class TransposedLinear(Linear):
     """Hugging Face's Conv1D, which is a linear layer with its weight stored inputs first."""
 
     def describe(self) -> Description:
-        return Description(rows_are_input=True, transposed=True)
+        return Description(rows_are_input=True, on_last_axis=True, transposed=True)

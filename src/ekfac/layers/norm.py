@@ -1,5 +1,7 @@
 """The affine step of a norm layer: one group for each feature, with one input and output."""
 
+from dataclasses import replace
+
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -30,6 +32,9 @@ class Norm(LinearMap):
 
 class LastAxesNorm(Norm, Linear):
     """LayerNorm and RMSNorm."""
+
+    def describe(self) -> Description:
+        return replace(super().describe(), on_last_axis=len(self.module.normalized_shape) == 1)
 
     def example_axis(self, x: Tensor) -> int | None:
         return self.axis_among(x.ndim - self.weight.ndim)

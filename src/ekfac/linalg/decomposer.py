@@ -30,7 +30,13 @@ class Decomposer:
         return values.clamp(min=0), vectors.contiguous()
 
     def inverse(self, factor: Tensor, damping: Tensor) -> Tensor:
-        """The inverse of factor + damping * I, with one damping for each group."""
+        """The inverse of factor + damping * I, with one damping for each group.
+
+        A dense factor's damping is at least its rounding error, below which eigenvalues are noise.
+        """
+        if factor.ndim == 3:
+            trace = factor.diagonal(dim1=-2, dim2=-1).sum(-1)
+            damping = damping.maximum(trace * torch.finfo(factor.dtype).eps)
         if factor.ndim == 3 and (inverse := _try_cholesky(factor, damping)) is not None:
             return inverse
         values, vectors = self.eigen(factor)
@@ -44,12 +50,20 @@ def compose(values: Tensor, vectors: Tensor | None) -> Tensor:
     return matmul(vectors * values[:, None], vectors.mT).contiguous()
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """The CPU's and MPS's allocators raise a plain RuntimeError."""
+    signs = ("allocate memory", "out of memory", "not enough memory", "bad_alloc")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
+        sign in str(error) for sign in signs
+    )
+
+
 def _try_eigh(matrix: Tensor) -> tuple[Tensor, Tensor] | None:
     try:
         values, vectors = torch.linalg.eigh(matrix)
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError:  # also where the device lacks the operator
+    except RuntimeError as error:  # also where the device lacks the operator
+        if is_out_of_memory(error):
+            raise
         return None
     # eigh can return NaN without raising.
     return (values, vectors) if (values.sum() + vectors.sum()).isfinite() else None
@@ -63,8 +77,8 @@ def _try_cholesky(factor: Tensor, damping: Tensor) -> Tensor | None:
         triangle, status = torch.linalg.cholesky_ex(damped.mT, upper=True)
         del damped  # or three matrices of this size would be held at once
         inverse = torch.cholesky_inverse(triangle, upper=True).mT.contiguous()
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError:  # also where the device lacks the operator
+    except RuntimeError as error:  # also where the device lacks the operator
+        if is_out_of_memory(error):
+            raise
         return None
     return inverse if inverse.sum().isfinite() & ~status.any() else None

@@ -65,6 +65,16 @@ class Spectrum:
         values = (scale * output_values)[:, :, None] * input_values[:, None]
         return cls(input_basis, output_basis, values)
 
+    def damped(self, eps: float | Tensor) -> Tensor:
+        """The values plus `eps`, or plus the largest one's rounding error if that is more.
+
+        Smaller values are noise, and so is the part of a rotated gradient along them.
+        """
+        if self.input_basis is None and self.output_basis is None:
+            return self.values + eps
+        noise = self.values.amax((-2, -1), keepdim=True) * torch.finfo(self.values.dtype).eps
+        return self.values + noise.clamp(min=eps)
+
     def rotate(self, gradient: Tensor) -> Tensor:
         return sandwich(transpose(self.output_basis), gradient, transpose(self.input_basis))
 

@@ -1,7 +1,8 @@
 """Saving and loading for optimisers whose state is more than tensors in the parameters' dtype."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from numbers import Integral, Real
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from ekfac.distributed import split_like, whole
 from ekfac.engine.saved import require, require_tensor
 from ekfac.linalg.precision import working_dtype
 from ekfac.optim.groups import members
+from ekfac.options import number
 
 # Each parameter's state, complete as a step would make it. A checkpoint may be loaded into the
 # result of `state_dict()`, and then restores only what is there.
@@ -20,24 +22,64 @@ Entries = Mapping[Tensor, dict[str, Tensor]]
 # to the optimiser as a whole travels in the first group, under this key.
 SHARED = "ekfac"
 
+Saved = dict[str, Any]
+Bounds = Mapping[str, float]  # each number in a group, and what it must stay below
 
-def save(optimizer: Optimizer, entries: Entries, shared: dict[str, Any]) -> dict[str, Any]:
-    """A copy with whole tensors. The live state is not touched."""
-    copies = {
-        parameter: {name: whole(tensor).clone() for name, tensor in entry.items()}
-        for parameter, entry in entries.items()
-        if entry
-    }
-    live, optimizer.state = optimizer.state, copies  # type: ignore[assignment]
-    try:
-        saved = Optimizer.state_dict(optimizer)
-    finally:
-        optimizer.state = live
-    # Frozen and lazy parameters have no entry. Naming them tells that from a truncated state.
-    indices = (index for group in saved["param_groups"] for index in group["params"])
-    idle = [position for position, index in enumerate(indices) if index not in saved["state"]]
-    saved["param_groups"][0][SHARED] = shared | {"idle": idle}
-    return saved
+
+class Checked(NamedTuple):
+    """A state that is known to fit."""
+
+    groups: list[dict[str, Any]]
+    state: Entries
+    finish: Callable[[], None]  # loads the shared part
+
+
+def save(optimizer: Optimizer, contents: Callable[[], tuple[Entries, dict[str, Any]]]) -> Saved:
+    """A copy with whole tensors, of the entries and the shared part. Users' hooks run around it."""
+
+    def fill(_: Optimizer, saved: Saved) -> None:
+        entries, shared = contents()
+        groups = [{key: _plain(item) for key, item in g.items()} for g in saved["param_groups"]]
+        indices = (index for group in groups for index in group["params"])
+        found = [(i, entries.get(p)) for i, (_, p) in zip(indices, members(optimizer), strict=True)]
+        # Frozen and lazy parameters have no entry. Naming them tells that from a truncated state.
+        idle = [position for position, (_, entry) in enumerate(found) if not entry]
+        groups[0][SHARED] = shared | {"idle": idle}
+        state = {i: {k: whole(t).clone() for k, t in entry.items()} for i, entry in found if entry}
+        saved.update(state=state, param_groups=groups)
+
+    with optimizer.register_state_dict_post_hook(fill, prepend=True):
+        return Optimizer.state_dict(optimizer)
+
+
+def _plain(item: Any) -> Any:
+    """`weights_only=True` refuses NumPy's numbers, which schedulers may write too."""
+    if type(item) in (list, tuple):
+        return type(item)(map(_plain, item))
+    if isinstance(item, Real) and not isinstance(item, bool):
+        return int(item) if isinstance(item, Integral) else float(item)
+    return item.tolist() if hasattr(item, "tolist") and not isinstance(item, Tensor) else item
+
+
+def load(optimizer: Optimizer, saved: Any, check: Callable[[Saved], Checked]) -> None:
+    """Loads what `check` makes of a state. Users' hooks run around it."""
+    require(saved, (), "the state")
+    checked: list[Checked] = []
+
+    def before(_: Optimizer, given: Saved) -> Saved:
+        checked.append(check(given))
+        # The base class would cast every tensor to its parameter's dtype.
+        return {"state": {}, "param_groups": checked[0].groups}
+
+    def after(_: Optimizer) -> None:
+        optimizer.state.update(checked[0].state)
+        checked[0].finish()
+
+    with (
+        optimizer.register_load_state_dict_pre_hook(before),
+        optimizer.register_load_state_dict_post_hook(after, prepend=True),
+    ):
+        Optimizer.load_state_dict(optimizer, dict(saved))
 
 
 def shared_part(saved: Any) -> Any:
@@ -47,18 +89,26 @@ def shared_part(saved: Any) -> Any:
     return first[SHARED]
 
 
-def load(
+def read(
     optimizer: Optimizer,
     saved: Any,
+    bounds: Bounds,
     required: Mapping[Tensor, Iterable[str]],
     names: Mapping[Any, str],
-) -> None:
-    """Loads all but the shared part, once it is known to fit. `names` are for the messages."""
+) -> tuple[list[dict[str, Any]], Entries]:
+    """Checked copies of the groups and the entries. `names` are for the messages."""
+    require(saved["state"], (), "the state's entries")
+    for group in saved["param_groups"]:
+        require(group, ("params", *optimizer.defaults.keys() - {"differentiable"}), "a saved group")
+        try:
+            check_numbers(group, bounds)
+        except TypeError as error:
+            raise ValueError(f"a saved group is damaged: {error}") from error
+        if not isinstance(group["params"], list | tuple):
+            raise ValueError("a saved group is damaged: params should be a list")
     groups = [dict(group) for group in saved["param_groups"]]
     shared = groups[0].pop(SHARED)
     require(shared, ("idle",), "the state")
-    for group in groups:
-        require(group, ("params", *optimizer.defaults.keys() - {"differentiable"}), "a saved group")
     sizes = [[len(group["params"]) for group in side] for side in (groups, optimizer.param_groups)]
     if sizes[0] != sizes[1]:
         raise ValueError(
@@ -74,9 +124,14 @@ def load(
         needed = required.get(parameter, ()) if entry or position not in shared["idle"] else ()
         require(entry, needed, f"the state of {name}")
         state[parameter] = read_entry(parameter, entry, f"the state of {name}")
-    # The base class would cast every tensor to its parameter's dtype.
-    Optimizer.load_state_dict(optimizer, {"state": {}, "param_groups": groups})
-    optimizer.state.update(state)
+    return groups, state
+
+
+def check_numbers(group: Mapping[str, Any], bounds: Bounds) -> None:
+    for name, bound in bounds.items():
+        number(name, group[name], below=bound)
+    if "initial_lr" in group:
+        number("initial_lr", group["initial_lr"])
 
 
 def read_entry(parameter: Tensor, saved: Any, where: str) -> dict[str, Tensor]:
@@ -89,7 +144,8 @@ def read_entry(parameter: Tensor, saved: Any, where: str) -> dict[str, Tensor]:
             entry[name] = new_counter(int(tensor))
             continue
         lazy = torch.nn.parameter.is_lazy(parameter)
-        require_tensor(tensor, tensor.shape if lazy else parameter.shape, f"{name!r} in {where}")
+        sizes = getattr(tensor, "shape", ()) if lazy else parameter.shape
+        require_tensor(tensor, sizes, f"{name!r} in {where}", parameter.is_complex())
         tensor = tensor.to(parameter.device, working_dtype(parameter.dtype), copy=True)
         entry[name] = split_like(tensor, parameter)
     return entry

@@ -1,6 +1,8 @@
 """Stochastic gradient Langevin dynamics, with drift and noise preconditioned alike."""
 
+import math
 from collections.abc import Callable
+from itertools import count
 from typing import Any
 
 import torch
@@ -8,11 +10,13 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from ekfac.capture.hooks import outside_graphs
-from ekfac.capture.likelihood import new_seed
+from ekfac.capture.sampler import new_seed
 from ekfac.distributed import Team, local, split_like
 from ekfac.engine import checkpoint
-from ekfac.engine.diagnostics import warn_of_failures
-from ekfac.engine.estimator import Estimator, gradient_fullness
+from ekfac.engine.diagnostics import Skips, warn_of_failures
+from ekfac.engine.estimator import Estimator
+from ekfac.engine.guards import uninterrupted
+from ekfac.engine.intake import gradient_fullness
 from ekfac.engine.saved import require_header
 from ekfac.engine.solve import observe, solve
 from ekfac.engine.stacks import Stack, rewrite, singly
@@ -28,6 +32,7 @@ from ekfac.states.fisher import FisherState
 
 # The arguments and counters that a pickle holds. Each is an attribute, after an underscore.
 _PICKLED = ("num_data", "preconditioner", "burn_in", "generator", "process_group", "steps")
+_BOUNDS = dict.fromkeys(("lr", "prior_precision", "temperature"), math.inf)
 
 
 class SGLD(Optimizer):
@@ -91,6 +96,8 @@ class SGLD(Optimizer):
         self._check_preconditioner()
         defaults = {"lr": lr, "prior_precision": prior_precision, "temperature": temperature}
         super().__init__(params, defaults)
+        self._require_shared_weights()
+        self._skips = Skips()
         device = members(self)[0][1].device
         self._generator = generator or torch.Generator(device).manual_seed(new_seed())
         self._owns_generator = generator is None
@@ -98,8 +105,7 @@ class SGLD(Optimizer):
         self._pause_if_frozen()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        for name in ("lr", "prior_precision", "temperature"):
-            number(name, param_group.get(name, self.defaults[name]))
+        saving.check_numbers(self.defaults | param_group, _BOUNDS)
         super().add_param_group(param_group)
 
     def _check_preconditioner(self) -> None:
@@ -122,6 +128,16 @@ class SGLD(Optimizer):
             raise ValueError(
                 "burn_in=0 freezes a preconditioner that has no statistics: "
                 "step it or load its state first, or raise burn_in"
+            )
+
+    def _require_shared_weights(self) -> None:
+        held, estimator = {id(parameter) for _, parameter in members(self)}, self._estimator
+        if estimator is not None and not any(
+            id(block.weight) in held for block in estimator.view()
+        ):
+            raise ValueError(
+                "preconditioner covers none of params, so it must be another net's: "
+                "build it on the net that is sampled"
             )
 
     @property
@@ -148,8 +164,13 @@ class SGLD(Optimizer):
             gradients = [p.grad for p in parameters if p.grad is not None]
             finite = has_room(read_together(gradient_fullness(gradients)))
             bad, present = team.add_numbers([not finite, len(gradients)])
-            if present and not bad:
-                self._move([])
+            if bad:
+                names = [n for group in self.param_groups for n in group.get("param_names", ())]
+                self._skips.add(zip(names or map(str, count()), parameters, strict=False))
+            elif present:
+                self._skips.in_a_row = 0
+                with uninterrupted():
+                    self._move([])
             return loss
         with estimator.step(not self._frozen, parameters=parameters) as step:
             if step is not None:
@@ -186,7 +207,9 @@ class SGLD(Optimizer):
             if parameter.grad is not None:
                 pull += parameter.grad
             drift[parameter] = pull.mul_(group["lr"] ** 0.5)
-            noise[parameter] = split_like(normal(pull.shape, pull, self._generator), pull)
+            white = normal(pull.shape, pull, self._generator)
+            # torch shares a unit variance between the real and the imaginary part.
+            noise[parameter] = split_like(white * 2**0.5 if white.is_complex() else white, pull)
         if self._estimator is not None:
             stacks = singly(self._estimator.states, (b for b in blocks if b.weight in drift))
             rewrite(stacks, drift, solve, symmetric=True)
@@ -214,6 +237,9 @@ class SGLD(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the state, the preconditioner's included, as plain data."""
+        return saving.save(self, self._contents)
+
+    def _contents(self) -> tuple[saving.Entries, dict[str, Any]]:
         estimator = self._estimator
         shared = {
             "version": 1,
@@ -222,13 +248,18 @@ class SGLD(Optimizer):
             "generator": self._generator_here().get_state(),
             "preconditioner": None if estimator is None else checkpoint.save(estimator),
         }
-        return saving.save(self, self._entries(), shared)
+        return self._entries(), shared
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resumes bit for bit. A state that does not fit is refused before anything changes."""
-        shared = saving.shared_part(state_dict)
-        self._check_shared(shared)
-        saving.load(self, state_dict, self._entries(), names={})
+        saving.load(self, state_dict, self._check_state)
+
+    def _check_state(self, saved: saving.Saved) -> saving.Checked:
+        self._check_shared(shared := saving.shared_part(saved))
+        groups, state = saving.read(self, saved, _BOUNDS, self._entries(), names={})
+        return saving.Checked(groups, state, lambda: self._load_shared(shared))
+
+    def _load_shared(self, shared: saving.Saved) -> None:
         self._steps = shared["steps"]
         self._generator = self._generator_here()
         self._generator.set_state(shared["generator"].cpu())
@@ -252,10 +283,12 @@ class SGLD(Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         packed = {name: getattr(self, f"_{name}") for name in _PICKLED}
-        return saving.pickled(self, ("_team", *(f"_{name}" for name in _PICKLED)), packed)
+        return saving.pickled(self, ("_team", "_skips", *(f"_{name}" for name in _PICKLED)), packed)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         saving.unpickle(self, state, self._restore)
 
     def _restore(self, packed: dict[str, Any]) -> None:
-        vars(self).update({f"_{name}": packed[name] for name in _PICKLED}, _team=None)
+        vars(self).update(
+            {f"_{name}": packed[name] for name in _PICKLED}, _team=None, _skips=Skips()
+        )

@@ -113,7 +113,7 @@ class EKFACState(FisherState):
             rotated = self.until_step_ends.pop("rotated rows", None)
             if rotated is None or not spectrum.rotates_to(gradient, rotated):
                 rotated = spectrum.rotate(gradient)
-        return spectrum.rotate_back(rotated / (spectrum.values + self.settings.eps))
+        return spectrum.rotate_back(rotated / spectrum.damped(self.settings.eps))
 
     def _working_spectrum(self) -> Spectrum:
         bases = self.matmul_operand("input_basis"), self.matmul_operand("output_basis")
@@ -125,4 +125,4 @@ class EKFACState(FisherState):
 
     def inverse_spectrum(self, decomposer: Decomposer) -> Spectrum:
         fisher = self.fisher_spectrum(decomposer)
-        return replace(fisher, values=(fisher.values + self.settings.eps).reciprocal())
+        return replace(fisher, values=fisher.damped(self.settings.eps).reciprocal())

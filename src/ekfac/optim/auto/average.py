@@ -79,7 +79,9 @@ class Averages:
         for tensor, entry in pairs:
             mean = entry.get("average")
             like = tensor.device, working_dtype(tensor.dtype)
-            if mean is None or (mean.device, mean.dtype) != like:
+            if mean is not None and mean.shape != tensor.shape:  # its layer was replaced
+                entry.clear()
+            if not entry or mean is None or (mean.device, mean.dtype) != like:
                 entry.update(fitted(entry, tensor))
             yield tensor, entry
 

@@ -73,7 +73,8 @@ def measure_head(rows: Rows) -> Sums:
     if rows.block.description.one_hot:
         return {}
     gradient, sums = rows.zeros(*rows.shape.matrix), rows.zeros(4)
-    sums[3] = rows.held_counts()[0]
+    padding = rows.padding()
+    sums[3] = rows.held_counts()[0] - (0 if padding is None else padding)
     for piece in (piece for piece in rows.own if not piece.grams):
         for x, gy in rows.chunks(piece, max(gradient.shape[1:])):
             for inputs, slopes in piece.layer.row_pairs(x, gy):

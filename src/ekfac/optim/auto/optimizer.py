@@ -10,9 +10,9 @@ from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from ekfac.capture.hooks import outside_graphs
-from ekfac.distributed import reshard
 from ekfac.engine import checkpoint, pickling
 from ekfac.engine.estimator import Estimator
+from ekfac.engine.guards import uninterrupted
 from ekfac.engine.method import Method
 from ekfac.engine.summary import Summary
 from ekfac.layers.block import Block
@@ -20,11 +20,12 @@ from ekfac.layers.discovery import unwrap
 from ekfac.optim import saving
 from ekfac.optim.auto import bare, formats, limit, moments, report, sizes
 from ekfac.optim.auto.average import Averages, Entry, to_save
+from ekfac.optim.auto.membership import Membership
 from ekfac.optim.auto.rhythm import slowing
 from ekfac.optim.auto.state import AutoState
 from ekfac.optim.auto.stepper import DEFAULT_RATE, Stepper
 from ekfac.optim.groups import evaluate, look_started, members
-from ekfac.options import Likelihood, ModelOptions, Settings, known, number, spelled_out
+from ekfac.options import Likelihood, ModelOptions, Settings, known, spelled_out
 
 _METHOD = Method(
     "AutoState",
@@ -38,6 +39,7 @@ _METHOD = Method(
 # A vocabulary's side costs far more to measure than it gains in steps. The limit is the patch of
 # a 3 × 3 kernel on 512 channels.
 _FIXED_OPTIONS: dict[str, Any] = {"every_matrix": True, "sua": False, "max_lopsided_dim": 4608}
+_BOUNDS = {"lr": math.inf, "momentum": 1, "weight_decay": math.inf}
 _FROM_ADAMW = {
     "betas": "pass the first of them as momentum=, or leave it out. There is no second",
     "eps": "leave it out, since the damping sets itself. For smaller steps, pass lr=",
@@ -76,7 +78,9 @@ class AutoKFAC(Optimizer):
         matmul_dtype: The precision of the largest products with the momentum. By default, large
             float32 layers use bfloat16 if the device has it. `torch.float32` turns that off.
         stats_examples: Take the factors from at most this many examples of a step, on each rank.
-        **options: `batch_first`, `skip`, `max_factor_dim` and `process_group`, as in `BaseKFAC`.
+        ignore_padding: Leave out a linear layer's positions whose gradient is exactly zero.
+        **options: `batch_first`, `skip`, `only`, `examples`, `class_axis`, `max_factor_dim` and
+            `process_group`, as in `BaseKFAC`. What `skip` and `only` leave takes Adam's step.
             `include` gives embeddings curvature; norm layers always take Adam's step. A side wider
             than 300 keeps only its leading eigenvectors. One wider than 4,608 and over twice the
             other keeps only its diagonal, whatever `max_factor_dim` is.
@@ -103,6 +107,7 @@ class AutoKFAC(Optimizer):
         update_freq: int = 100,
         matmul_dtype: torch.dtype | None = None,
         stats_examples: int | None = None,
+        ignore_padding: bool = True,
         **options: Unpack[ModelOptions],
     ) -> None:
         for name, cure in _FROM_ADAMW.items():
@@ -113,8 +118,10 @@ class AutoKFAC(Optimizer):
             likelihood=likelihood,
             matmul_dtype=matmul_dtype,
             stats_examples=stats_examples,
+            ignore_padding=ignore_padding,
             **known(options, ModelOptions) | _FIXED_OPTIONS,
         )
+        whole = isinstance(net, nn.Module) and params is None
         if isinstance(net, nn.Module):
             params = unwrap(net).parameters() if params is None else params
         elif params is not None or likelihood or settings.skip or settings.include:
@@ -129,6 +136,7 @@ class AutoKFAC(Optimizer):
             net, share = bare.new_holder(self), 1.0
         self._stepper = Stepper(Estimator(net, settings, _METHOD), share)
         self._averages = Averages()
+        self._membership, self._revision = Membership.of(self._estimator.net, whole), 0
         self._enable_blocks()
         look_started(self)
 
@@ -141,12 +149,22 @@ class AutoKFAC(Optimizer):
         if "lr" in param_group:
             param_group.setdefault("own_pace", param_group["lr"] is None)
             param_group["lr"] = DEFAULT_RATE if param_group["lr"] is None else param_group["lr"]
-        for name, bound in (("lr", math.inf), ("momentum", 1), ("weight_decay", math.inf)):
-            number(name, param_group.get(name, self.defaults[name]), below=bound)
+        saving.check_numbers(self.defaults | param_group, _BOUNDS)
         super().add_param_group(param_group)
         if hasattr(self, "_stepper"):
             if bare.is_bare(self._estimator):
                 self._stepper.estimator = bare.with_new_parameters(self._estimator, self)
+            self._enable_blocks()
+
+    def _follow_net(self) -> None:
+        estimator = self._estimator
+        if is_bare := bare.is_bare(estimator):  # Accelerate swaps in sharded parameters
+            bare.hold(estimator.net, self)
+        estimator.catch_up()
+        if self._revision != estimator.roster.revision:
+            self._revision = estimator.roster.revision
+            if not is_bare:
+                self._membership.follow(self, estimator.net)
             self._enable_blocks()
 
     def _enable_blocks(self) -> None:
@@ -166,13 +184,17 @@ class AutoKFAC(Optimizer):
         """Updates every parameter that has a gradient. `.grad` is left as it is."""
         self.train()
         loss, estimator = evaluate(closure), self._estimator
-        if bare.is_bare(estimator):  # Accelerate swaps the groups' parameters for sharded ones
-            bare.hold(estimator.net, self)
+        self._follow_net()
         with estimator.step(parameters=(p for _, p in members(self))) as step:
             if step is not None:
                 self._stepper.step(self, step)
                 self._averages.follow(self, estimator.net, estimator.schedule.steps)
         return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """As in torch, for the parameters that the net has now."""
+        self._follow_net()
+        super().zero_grad(set_to_none)
 
     def eval(self) -> None:
         """Puts the running means of the weights and of batch norm's statistics in the net."""
@@ -184,11 +206,13 @@ class AutoKFAC(Optimizer):
 
     def _switch(self, evaluating: bool) -> None:
         if evaluating != self._averages.evaluating:
-            reshard(self._estimator.net)
-            self._averages.swap(self, self._estimator.net)
+            self._follow_net()
+            with uninterrupted():
+                self._averages.swap(self, self._estimator.net)
 
     def summary(self) -> Summary:
         """The layers that have curvature, and in `parameters` each one's rule and rate."""
+        self._follow_net()
         return report.summary(self, self._stepper)
 
     def stats(self) -> dict[str, float]:
@@ -216,12 +240,20 @@ class AutoKFAC(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the state, as plain data with whole tensors. Under FSDP2, all ranks call it."""
+        self._follow_net()
+        return saving.save(self, self._contents)
+
+    def _contents(self) -> tuple[saving.Entries, dict[str, Any]]:
         entries = {p: to_save(entry, p) for p, entry in self._entries().items()}
         shared = checkpoint.save(self._estimator) | self._stepper.save()
-        return saving.save(self, entries, shared | self._averages.save(self._estimator.net))
+        return entries, shared | self._averages.save(self._estimator.net)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resumes bit for bit. A state that does not fit is refused before anything changes."""
+        self._follow_net()
+        saving.load(self, state_dict, self._check_state)
+
+    def _check_state(self, state_dict: saving.Saved) -> saving.Checked:
         estimator, entries = self._estimator, self._entries()
         shared, optional = saving.shared_part(state_dict), {"square", "remainder"}
         if formats.is_first_format(shared):
@@ -231,15 +263,20 @@ class AutoKFAC(Optimizer):
         formats.check(shared)
         averages = Averages.read(shared, estimator.net)
         names = {parameter: name for name, parameter in estimator.net.named_parameters()}
-        saving.load(self, state_dict, {p: entries[p].keys() - optional for p in entries}, names)
-        checkpoint.load(estimator, shared)
-        self._stepper.load(shared)
-        self._averages = averages
+        required = {parameter: entry.keys() - optional for parameter, entry in entries.items()}
+
+        def finish() -> None:
+            checkpoint.load(estimator, shared)
+            self._stepper.load(shared)
+            self._averages = averages
+
+        return saving.Checked(*saving.read(self, state_dict, _BOUNDS, required, names), finish)
 
     def __getstate__(self) -> dict[str, Any]:
+        self._follow_net()
         packed = {"estimator": pickling.pack(self._estimator), "share": self._stepper.share}
-        packed |= self._stepper.save() | vars(self._averages)
-        return saving.pickled(self, ("_stepper", "_averages"), packed)
+        packed |= self._stepper.save() | vars(self._averages) | vars(self._membership)
+        return saving.pickled(self, ("_stepper", "_averages", "_membership", "_revision"), packed)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         saving.unpickle(self, state, self._restore)
@@ -253,3 +290,6 @@ class AutoKFAC(Optimizer):
         self._stepper = Stepper(pickling.unpack(estimator, _METHOD), packed["share"])
         self._stepper.load(packed)
         self._averages = Averages(packed["evaluating"], packed["buffers"])
+        # The first release did not say which parameters were the net's.
+        names = packed.get("names", {parameter: "" for _, parameter in members(self)})
+        self._membership, self._revision = Membership(names, packed.get("whole", False)), 0

@@ -43,7 +43,7 @@ def figures(stepper: Stepper) -> dict[str, float]:
         "limit": pace.limit,
         "calm": pace.calm,
     }
-    if not stepper.readings:
+    if not stepper.readings or any(b.weight not in stepper.rates for b in stepper.by_block()[0]):
         return found
     blocks, readings = stepper.by_block()
     columns = readings.T.tolist()

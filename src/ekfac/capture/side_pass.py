@@ -1,0 +1,76 @@
+"""Backward passes of our own, to the layers' outputs. They leave `.grad` alone."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from ekfac.capture.autograd import in_backward
+from ekfac.capture.calls import Call
+
+REENTRANT = (
+    "likelihood= and fit() need a second backward pass, which reentrant checkpointing forbids: "
+    "pass use_reentrant=False to checkpoint()"
+)
+
+# Where a backward pass starts: a tensor, and the gradient that it is given.
+Seed = tuple[Tensor, Tensor]
+
+
+class Destination(NamedTuple):
+    """A call, and the place in the graph where its output gets a gradient."""
+
+    call: Call
+    edge: GradientEdge | None  # None in a compiled graph, which tells the call itself
+    arrange: Callable[[Tensor], Tensor]
+    sizes: torch.Size
+
+
+class SidePass:
+    """Gathers the calls of a forward pass, and gives them the gradients of other losses.
+
+    Attributes:
+        anchor: A leaf whose gradient runs the backward pass of every compiled call.
+    """
+
+    def __init__(self) -> None:
+        self.running = False
+        self.anchor = torch.zeros((), dtype=torch.float32, device="cpu", requires_grad=True)
+        self.gathered: list[Destination] | None = None
+
+    def gather(self) -> None:
+        self.gathered = None if in_backward() else []
+
+    def take(self) -> list[Destination]:
+        gathered, self.gathered = self.gathered, None
+        return gathered or []
+
+    def differentiate(
+        self, destinations: Sequence[Destination], seeds: Sequence[Seed], retain_graph: bool
+    ) -> list[Call]:
+        """Sets each call's `sampled`, and returns the calls that the gradient reached."""
+        if not destinations:
+            return []
+        inputs: list[Any] = [self.anchor if d.edge is None else d.edge for d in destinations]
+        outputs, slopes = zip(*seeds, strict=True)
+        self.running = True
+        try:
+            gradients = torch.autograd.grad(
+                outputs, inputs, slopes, retain_graph=retain_graph, allow_unused=True
+            )
+        except RuntimeError as error:
+            if "reentrant" in str(error):
+                raise RuntimeError(REENTRANT) from error
+            raise
+        finally:
+            self.running = False
+        reached = []
+        for (call, edge, arrange, sizes), gradient in zip(destinations, gradients, strict=True):
+            if (found := call.sampled if edge is None else gradient) is not None:
+                call.sampled = arrange(found)
+                reached.append(call)
+            else:
+                call.sampled = call.block.weight.new_zeros(()).expand(sizes)
+        return reached

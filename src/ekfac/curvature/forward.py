@@ -1,0 +1,195 @@
+"""One batch's forward pass, and the backward passes that are taken through it."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ekfac.capture.batch import Recording
+from ekfac.capture.calls import Pass
+from ekfac.capture.examples import Reader, count, tensors_in
+from ekfac.capture.likelihood import Prediction, checked_loss, is_causal
+from ekfac.capture.side_pass import Seed
+from ekfac.curvature import owners
+from ekfac.curvature.items import Item, moved
+from ekfac.engine.estimator import Estimator
+from ekfac.layers.block import Block
+from ekfac.linalg.noise import fixed_noise
+from ekfac.options import Likelihood
+
+Loss = Callable[[Any, Any], Tensor]
+
+
+@dataclass(frozen=True)
+class Objective:
+    """What is differentiated.
+
+    Attributes:
+        samples: How many targets the likelihood draws, or `"exact"`. With 0 the loss serves:
+            `loss_fn`, or else the likelihood's on the batch's labels.
+        name: What the user calls `loss_fn`.
+    """
+
+    loss_fn: Loss | None
+    likelihood: Likelihood | None
+    samples: int | str = 0
+    reduction: str = "mean"
+    name: str = "loss_fn"
+
+
+class Forward:
+    """The net's output for a batch, with the layers' calls.
+
+    Attributes:
+        loss: As `loss_fn` gave it, or one for each example. None if targets are drawn.
+    """
+
+    @torch.enable_grad()
+    def __init__(self, estimator: Estimator, item: Item, objective: Objective) -> None:
+        self.item, self.objective, self._settings = item, objective, estimator.settings
+        self._side_pass = estimator.recorder.side_pass
+        self.loss: Tensor | None = None
+        self._side_pass.gather()
+        try:
+            self.output = estimator.net(*item.args, **item.kwargs)
+            if objective.loss_fn is not None and not objective.samples:
+                place = next(tensors_in(self.output), estimator.device)
+                target = moved(item.target, getattr(place, "device", estimator.device))
+                self.loss = checked_loss(
+                    objective.loss_fn(self.output, target), objective.name, True
+                )
+        finally:
+            self.destinations = self._side_pass.take()
+        self.calls = [destination.call for destination in self.destinations]
+        self._reader = Reader.of(self.calls, self._settings)
+        self.examples = self._count()
+        if objective.loss_fn is None and not objective.samples:
+            self.loss = self._by_example(self.prediction(needs_labels=True).losses())
+
+    def _count(self) -> int:
+        labels = next(tensors_in(self.item.labels), None)
+        sizes = () if labels is None or labels.is_nested else tuple(labels.shape)
+        examples = count(self.calls, self._settings, sizes).examples if self.calls else 0
+        if self.loss is None or self.loss.numel() == 1:
+            return examples
+        if self._settings.examples is not None and len(self.loss) != examples:
+            raise ValueError(
+                f"{self.objective.name} returned {len(self.loss)} losses for {examples} examples: "
+                "sum each example's own"
+            )
+        return len(self.loss)
+
+    @property
+    def is_sideways(self) -> bool:
+        return any(call.axis == 1 for call in self.calls) and not self._reader.upright
+
+    @property
+    def has_each_loss(self) -> bool:
+        return self.loss is not None and self.loss.shape == (self.examples,)
+
+    @torch.enable_grad()
+    def prediction(self, needs_labels: bool = False) -> Prediction:
+        likelihood, given = self.objective.likelihood, self.item.by_name
+        if needs_labels and given["labels"] is None and is_causal(self.output):
+            given["labels"] = given.get("input_ids")
+        if not isinstance(likelihood, str):
+            labels = given["labels"]
+            has_classes = isinstance(labels, Tensor) and not labels.is_floating_point()
+            if not (has_classes and isinstance(self.item.target, dict)):
+                raise TypeError(
+                    f"{self.objective.name} must be callable, unless a likelihood is named or the "
+                    "batches are mappings whose `labels` are classes"
+                )
+            likelihood = "categorical"
+        return Prediction.of(likelihood, self.output, given, self._settings.class_axis)
+
+    def whose(self, tensor: Tensor) -> Tensor | None:
+        """The example of each entry of an output, ready to be broadcast. None if it is unknown."""
+        axis = self._reader.axis(tensor.shape) if tensor.ndim else None
+        if axis is None or tensor.is_nested or not self.examples:
+            return None
+        length, folds = tensor.shape[axis], self._settings.batch_first and not self._reader.sideways
+        if length != self.examples and (length % self.examples or not folds):
+            return None
+        whose = torch.arange(length, device=tensor.device) * self.examples // length
+        return whose.view(-1, *[1] * (tensor.ndim - axis - 1))
+
+    def _by_example(self, losses: Tensor) -> Tensor:
+        if (whose := self.whose(losses)) is None:
+            if self.examples > 1:
+                raise ValueError(
+                    f"the targets, of shape {tuple(losses.shape)}, cannot be shared out among "
+                    f"{self.examples} examples: pass a loss_fn that gives one loss for each"
+                )
+            return losses.sum()[None]
+        return losses.movedim(-whose.ndim, 0).reshape(self.examples, -1).sum(1)
+
+    def seeds(self, generator: torch.Generator) -> Iterator[Seed]:
+        """Starts for backward passes that give each example the gradient of its own loss."""
+        likelihood, samples = self.objective.likelihood, self.objective.samples
+        if self.loss is not None:
+            is_mean = self.objective.reduction == "mean" and not self.has_each_loss
+            yield self.loss, torch.full_like(self.loss, self.examples if is_mean else 1)
+        elif callable(likelihood):
+            for _ in range(int(samples)):
+                with torch.enable_grad():
+                    loss = checked_loss(likelihood(self.output), "likelihood")
+                yield loss, torch.full_like(loss, int(samples) ** -0.5)
+        elif isinstance(samples, int):
+            prediction = self.prediction()
+            yield from ((prediction.values, g) for g in prediction.sampled(generator, samples))
+        else:
+            prediction = self.prediction()
+            whose = self.whose(prediction.values)
+            yield from ((prediction.values, g) for g in _exact(prediction, whose, self.examples))
+
+    def find_owners(self) -> set[Block]:
+        """Sets the calls' `owners`, and returns the blocks for which that is not possible."""
+        calls = [call for call in self.calls if call.x is not None and call.x.numel()]
+        if self.examples == 1:
+            owners.give_to_one(calls)
+            return set()
+        tensors = [self.loss] if self.has_each_loss else tensors_in(self.output)
+        starts = [
+            (t, fixed_noise(t.numel()).view(t.shape).to(t), whose)
+            for t in tensors
+            if t is not None and t.requires_grad and (whose := self.whose(t)) is not None
+        ]
+        if not starts:
+            return {call.block for call in calls if call.length != self.examples}
+        differentiate = partial(self._side_pass.differentiate, self.destinations, retain_graph=True)
+        return owners.find(calls, starts, self.examples, differentiate)
+
+    def recordings(self, seeds: Iterable[Seed]) -> Iterator[Recording]:
+        """The calls, with the gradients from each seed in turn. The graph goes with the last."""
+        seeds = iter(seeds)
+        seed = next(seeds, None)
+        while seed is not None:
+            following = next(seeds, None)
+            calls = self._side_pass.differentiate(self.destinations, [seed], following is not None)
+            if (seed := following) is None:
+                self.output, self.loss, self.destinations, self.calls = None, None, [], []
+            passes = [Pass.of(calls, self.examples)] if calls else []
+            yield Recording(passes, (block for entry in passes for block in entry.calls))
+
+
+def _exact(prediction: Prediction, whose: Tensor | None, examples: int) -> Iterator[Tensor]:
+    """`Prediction.exact`, wherever the examples are. One pass serves one output of each."""
+    values, live = prediction.values, prediction.live
+    if whose is None and examples > 1:
+        raise ValueError(
+            f"samples='exact' cannot find {examples} examples in an output of shape "
+            f"{tuple(values.shape)}: pass examples=, or a number of samples"
+        )
+    axis = 0 if whose is None else values.ndim - whose.ndim
+
+    def grouped(tensor: Tensor) -> Tensor:
+        return tensor.movedim(axis, 0).unflatten(0, (examples, -1))
+
+    upright = Prediction(
+        prediction.likelihood, grouped(values), live if live is None else grouped(live)
+    )
+    return (slope.flatten(0, 1).movedim(0, axis) for slope in upright.exact())

@@ -1,0 +1,56 @@
+"""Means of statistics over all of a loader's examples."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ekfac.capture.batch import Batch, Counts, Recording
+from ekfac.curvature.forward import Forward
+from ekfac.engine.estimator import Estimator
+from ekfac.engine.pooling import pool
+from ekfac.engine.refresh import Measured
+from ekfac.layers.block import Block
+from ekfac.linalg.precision import full_precision, read_together
+from ekfac.messages import NumericalWarning, warn
+
+Measure = Callable[[Block, Batch], dict[str, Tensor]]
+
+
+def means(
+    estimator: Estimator, forwards: Iterable[Forward], generator: torch.Generator, measure: Measure
+) -> tuple[Measured, dict[Block, Counts]]:
+    """This rank's part of the means of `measure`, and the counts over all ranks.
+
+    More backward passes through a batch add positions, so their statistics add up.
+    """
+    sums: Measured = {}
+    examples, rows = 0, dict.fromkeys(estimator.blocks, (0.0, 0.0))
+    for forward in forwards:
+        for draw, recording in enumerate(forward.recordings(forward.seeds(generator))):
+            counted, finite = recording.answered(read_together(recording.questions()))
+            if not finite:
+                warn("fit() left out a batch that was not finite", NumericalWarning)
+                break
+            examples += 0 if draw else recording.examples
+            with full_precision(estimator.device):
+                for block, (outputs, inputs) in counted.items():
+                    rows[block] = rows[block][0] + outputs, rows[block][1] + inputs
+                    _add(sums, block, measure(block, recording.batch(block, Counts(), 1)))
+        forward = recording = None  # type: ignore[assignment]  # before the next batch is run
+    counts = pool(estimator.join(), estimator.blocks, examples, examples, rows).counts
+    # A rank that never called a layer adds zeros.
+    empty: Any = partial(Recording([], ()).batch, counts=Counts(), gain=1)
+    found = {block: sums.get(block) or measure(block, empty(block)) for block in counts}
+    for block, measured in found.items():
+        for name, total in measured.items():
+            total /= counts[block].divisor(name)
+    return found, counts
+
+
+def _add(sums: Measured, block: Block, measured: dict[str, Tensor]) -> None:
+    for name, total in sums.get(block, {}).items():
+        measured[name] += total
+    sums[block] = measured

@@ -1,0 +1,257 @@
+"""What cannot be put right is said once, at the user's line, with a cure that works."""
+
+import copy
+import math
+import warnings
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import Wired, backward, close, data, gradients, loss_of, mlp, run, train
+from torch import nn
+from zoo import Recurrent
+
+from ekfac import EKFAC, KFAC, fit
+from ekfac.optim import SGLD, AutoKFAC
+
+
+def said(action):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        action()
+    return [str(warning.message) for warning in caught]
+
+
+def also_directly(net, x):
+    return net.head(net.body(x).tanh() @ net.body.weight)
+
+
+def forces(net, x):
+    x = x.clone().requires_grad_()
+    return net.head(torch.autograd.grad(net.body(x).sin().sum(), x, create_graph=True)[0])
+
+
+def shared_row(net, x):
+    return net.head(x + net.body(torch.ones(1, 5)).tanh())
+
+
+@pytest.mark.parametrize("how", ["step", "fit"])
+@pytest.mark.parametrize(
+    ("forward", "message"),
+    [
+        (also_directly, "directly"),
+        (forces, "derivatives"),
+        (shared_row, "all examples share|apart"),
+    ],
+)
+def test_a_gradient_that_the_hooks_miss(forward, message, how):
+    def use(**options):
+        net, batches = Wired(forward, body=nn.Linear(5, 5), head=mlp()), data(16, 5)
+        if how == "step":
+            return train(net, KFAC(net, **options), batches)
+        return fit(net, [(x,) for x in batches], lambda y, _: loss_of(y), progress=False, **options)
+
+    with pytest.warns(UserWarning, match=message) as caught:
+        use()
+    (warning,) = caught
+    assert "layer 'body'" in str(warning.message)
+    assert Path(warning.filename).parent == Path(__file__).parent
+    assert not said(lambda: use(skip="body"))
+
+
+def test_autokfac_goes_by_the_gradient_of_a_weight_that_is_used_directly():
+    net = Wired(also_directly, body=nn.Linear(5, 5), head=mlp())
+    optimizer = AutoKFAC(net)
+    run(net, optimizer, data(16, 5))
+    assert optimizer.summary().parameters["body.weight"].rule == "curvature from gradients"
+
+
+@pytest.mark.parametrize("derivative", [torch.autograd.grad, torch.func.grad])
+@pytest.mark.parametrize("weight", [1e-4, 1e4])
+def test_a_loss_on_derivatives_is_named_unless_it_is_a_small_penalty(derivative, weight):
+    def physical(net, x):
+        if derivative is torch.func.grad:
+            slope = derivative(lambda x: net(x).sum())(x)
+        else:
+            (slope,) = derivative(net(x.requires_grad_()).sum(), x, create_graph=True)
+        (loss_of(net(x)) + weight * slope.square().mean()).backward()
+
+    net = mlp()
+    messages = said(lambda: train(net, KFAC(net), data(16, 5), physical))
+    assert ["derivatives" in message for message in messages] == [True] * (weight > 1)
+
+
+@pytest.mark.parametrize(
+    ("edit", "warns"),
+    [
+        (lambda p: p.grad.copy_(torch.randn_like(p)), True),
+        (lambda p: p.grad.add_(p.detach(), alpha=30), False),
+        (lambda p: nn.utils.clip_grad_norm_(p, 1e-3), False),
+    ],
+)
+def test_gradients_that_are_assigned_by_hand(edit, warns):
+    def edited(net, x):
+        backward(net, x)
+        edit(net[0].weight)
+
+    net = mlp()
+    messages = said(lambda: train(net, KFAC(net), data(16, 5), edited))
+    assert ["`.grad` of layer '0'" in message for message in messages] == [True] * warns
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "last", "shape", "message"),
+    [
+        ("categorical", nn.Softmax(-1), (5,), "probabilities"),
+        ("bernoulli", nn.Sigmoid(), (5,), "probabilities"),
+        ("categorical", nn.Identity(), (2, 2, 5), "class_axis"),
+    ],
+)
+def test_an_output_that_is_not_what_the_likelihood_expects(likelihood, last, shape, message):
+    net, batches = mlp().append(last), data(16, *shape)
+    with pytest.warns(UserWarning, match=message) as caught:
+        train(net, KFAC(net, likelihood=likelihood), batches)
+    assert len(caught) == 1
+    with pytest.warns(UserWarning, match=message):
+        fit(net, [(x,) for x in batches], None, likelihood=likelihood, progress=False)
+
+
+def test_classes_on_the_second_axis():
+    net, x, y = nn.Conv1d(3, 4, 1), torch.randn(4000, 3, 5), torch.randint(4, (4000, 5))
+    p = net(x).softmax(1).detach()
+    expected = ((1 - p.square().sum(1)) * (1 + x.square().sum(1))).sum(1).mean()
+    close(
+        fit(net, [(x, y)], None, likelihood="categorical", progress=False).trace(), expected, 0.03
+    )
+
+    def summed(net, x):
+        (5 * F.cross_entropy(net(x), y)).backward()
+
+    with pytest.warns(UserWarning, match="class_axis=1"):
+        train(net, EKFAC(net, likelihood="categorical"), [x], summed)
+    preconditioner = EKFAC(net, likelihood="categorical", class_axis=1)
+    train(net, preconditioner, [x], summed)
+    close(preconditioner.curvature().trace(), expected, 0.03)
+
+
+def test_two_calls_draw_their_own_targets():
+    net, x = nn.Linear(1, 1, bias=False), torch.ones(20_000, 1)
+    preconditioner = EKFAC(net, likelihood="gaussian")
+    train(net, preconditioner, [x], lambda net, x: loss_of(net(x) + net(x)).backward())
+    close(preconditioner.curvature().trace(), torch.tensor(2.0), 0.03)
+
+
+@pytest.mark.parametrize("likelihood", ["gaussian", "categorical"])
+def test_a_mean_over_outputs_stalls_and_its_cure_trains(likelihood):
+    x = torch.randn(128, 40, 3)
+    y = x.roll(1, -1) if likelihood == "gaussian" else x.argmax(-1)
+
+    def loss(net):
+        return F.mse_loss(net(x), y) / 2 if y.ndim == 3 else F.cross_entropy(net(x).mT, y)
+
+    def remaining(factor):
+        net = nn.Linear(3, 3)
+        first, preconditioner = loss(net).item(), KFAC(net, 1e-3, likelihood=likelihood)
+        for _ in range(5):
+            net.zero_grad()
+            (factor * loss(net)).backward()
+            preconditioner.step()
+            torch.optim.SGD(net.parameters(), 0.5).step()
+        return loss(net).item() / first
+
+    with pytest.warns(UserWarning, match=f"multiply it by {y[0].numel()}"):
+        assert remaining(1) > 0.85
+    assert remaining(y[0].numel()) < 0.3
+
+
+@pytest.mark.parametrize(
+    "make", [KFAC, AutoKFAC, lambda net: SGLD(net.named_parameters(), 0.01, 100)]
+)
+def test_a_run_of_skipped_steps_names_a_parameter(make):
+    def spoilt(net, x):
+        backward(net, x)
+        net[2].bias.grad[0] = math.nan
+
+    net = mlp()
+    stepper = make(net)
+    for loop in (spoilt, backward, spoilt):
+        for x in data(8, 5):
+            net.zero_grad()
+            loop(net, x)
+            stepper.step()
+    (message,) = said(lambda: [stepper.step() for _ in range(9)])
+    assert "'2.bias' is not finite" in message
+
+
+@pytest.mark.parametrize(
+    ("first", "cure"),
+    [
+        (lambda: Recurrent(5, 5, 3), {"skip": "0"}),
+        (lambda: nn.Embedding(9000, 5), {"include": "0"}),
+    ],
+)
+def test_most_of_the_weights_are_left_alone(first, cure):
+    net = nn.Sequential(first(), mlp())
+    batches = data(8, 5) if "skip" in cure else [torch.randint(9000, (8,))]
+    with pytest.warns(UserWarning, match=r"most of the weights.*'0\.weight"):
+        train(net, KFAC(net), batches)
+    train(net, KFAC(net, **cure), batches)
+
+
+def test_sgld_refuses_the_preconditioner_of_another_net():
+    with pytest.raises(ValueError, match="another net"):
+        SGLD(mlp().parameters(), 0.01, 100, preconditioner=KFAC(mlp()))
+
+
+@pytest.mark.parametrize("kind", [KFAC, AutoKFAC])
+def test_deepspeed_is_refused(kind):
+    with pytest.raises(ValueError, match="DeepSpeed"):
+        kind(type("DeepSpeedEngine", (nn.Sequential,), {})(mlp()))
+    net = mlp()
+    stepper = kind(net)
+    net[0].weight.ds_id = 0
+    with pytest.raises(ValueError, match="fully_shard"):
+        train(net, stepper, data(8, 5))
+
+
+def test_the_callbacks_refuse_deepspeed():
+    from ekfac.integrations import lightning, transformers
+
+    theirs = type("DeepSpeedStrategy", (), {})()
+    with pytest.raises(ValueError, match="DeepSpeed"):
+        lightning.PreconditionerCallback().on_train_start(SimpleNamespace(strategy=theirs), mlp())
+    with pytest.raises(ValueError, match="DeepSpeed"):
+        transformers.PreconditionerCallback().on_train_begin(None, None, None, optimizer=theirs)
+
+
+@pytest.mark.parametrize("kind", [KFAC, EKFAC, AutoKFAC])
+def test_a_factor_that_does_not_fit_is_named(kind, monkeypatch):
+    def full(*_, **__):
+        raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
+
+    net = mlp()
+    stepper = kind(net)
+    backward(net, torch.randn(8, 5))
+    raw = gradients(net)
+    for name in ("eigh", "cholesky_ex"):
+        monkeypatch.setattr(torch.linalg, name, full)
+    with pytest.raises(RuntimeError, match=r"layer '0'.*max_factor_dim"):
+        stepper.step()
+    close(gradients(net), raw, 0)
+
+
+@pytest.mark.parametrize(("kind", "eps"), [(EKFAC, 0.1), (EKFAC, 1e-3), (KFAC, 1e-8)])
+def test_rounding_does_not_take_over_the_step(kind, eps):
+    x, y, net = torch.rand(256, 100) * 255, torch.randn(256, 10), nn.Linear(100, 10)
+    x[:, :40], x[:, 40:70] = 0, 255
+    steps = []
+    for dtype in (torch.float64, torch.float32):
+        twin = copy.deepcopy(net).to(dtype)
+        preconditioner = kind(twin, eps)
+        F.mse_loss(twin(x.to(dtype)), y.to(dtype)).backward()
+        raw = gradients(twin)
+        preconditioner.step()
+        steps.append(gradients(twin).norm())
+        assert raw @ gradients(twin) > 0
+    assert steps[1] < 2 * steps[0]
