@@ -9,7 +9,7 @@ nav:
   - The mathematics: mathematics.md
   - Checkpoints: checkpoints.md
   - Scaling out: scaling.md
-  - Curvature and SGLD: curvature.md
+  - Influence, uncertainty and sampling: curvature.md
   - New layers and methods: extending.md
   - Migration: migration.md
   - Questions: questions.md

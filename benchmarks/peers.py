@@ -24,3 +24,10 @@ def load_without_parents(name, *parents):
 
 def trojanzoo():
     return load_without_parents("trojanzoo.utils.fim", "trojanzoo", "trojanzoo.utils")
+
+
+def laplace():
+    require("laplace")
+    from laplace import Laplace
+
+    return Laplace

@@ -25,26 +25,21 @@ chosen = torch.randperm(len(labels))[: arguments.examples]
 images, labels = pixels[chosen].float().view(-1, 1, 28, 28) / 255, labels[chosen].long()
 wrong = len(labels) // 20
 labels[:wrong] = (labels[:wrong] + torch.randint(1, 10, (wrong,))) % 10
-loader = torch.utils.data.DataLoader(list(zip(images, labels, strict=True)), 50, shuffle=True)
+data = torch.utils.data.TensorDataset(images, labels)
 
 net = nn.Sequential(nn.AvgPool2d(2), nn.Flatten(), nn.Linear(196, 64), nn.ReLU(), nn.Linear(64, 10))
-optimizer = ekfac.optim.AutoKFAC(net, 0.02)
+optimizer = ekfac.optim.AutoKFAC(net)
 # Two epochs learn the digits, and leave too little time to memorise the wrong labels.
-schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, 2 * len(loader))
 for _ in range(2):
-    for x, y in loader:
+    for x, y in torch.utils.data.DataLoader(data, 50, shuffle=True):
         optimizer.zero_grad()
         F.cross_entropy(net(x), y).backward()
         optimizer.step()
-        schedule.step()
+optimizer.eval()
 
-curvature = ekfac.fit(net, loader, None, likelihood="categorical")
-scores = torch.zeros(len(labels))
-for index, (x, y) in enumerate(zip(images[:, None], labels[:, None], strict=True)):
-    grads = torch.autograd.grad(F.cross_entropy(net(x), y), net.parameters())
-    gradient = dict(zip(curvature.shapes, grads, strict=True))
-    solved = curvature.solve(gradient, 0.1)
-    scores[index] = sum((gradient[name] * solved[name]).sum() for name in gradient)
+loader = torch.utils.data.DataLoader(data, 500)
+curvature = ekfac.fit(net, loader, likelihood="categorical")
+scores = ekfac.self_influence(net, curvature, loader, eps=0.1)
 
 suspects = scores.argsort(descending=True)
 print(f"{(suspects[:wrong] < wrong).sum()} of the top {wrong} are among the {wrong} changed labels")

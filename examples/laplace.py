@@ -18,33 +18,19 @@ x = torch.cat([torch.rand(60, 1) * 2 - 3, torch.rand(60, 1) * 2 + 1])
 y = (1.5 * x).sin() + NOISE * torch.randn_like(x)
 net = nn.Sequential(nn.Linear(1, 32), nn.Tanh(), nn.Linear(32, 1))
 
-optimizer = ekfac.optim.AutoKFAC(net, 0.09)
-schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, STEPS)
+optimizer = ekfac.optim.AutoKFAC(net)
 for _ in range(STEPS):
     optimizer.zero_grad()
     prior = PRIOR_PRECISION * sum(p.square().sum() for p in net.parameters())
     ((((net(x) - y) / NOISE).square().sum() + prior) / (2 * len(x))).backward()
     optimizer.step()
-    schedule.step()
+optimizer.eval()
 
-# F is for one example and unit noise, so the posterior precision is scale * F + prior.
-# Sweeping the data 20 times averages over the sampled targets.
-curvature = ekfac.fit(net, [(x, y)] * 20, None, likelihood="gaussian")
-scale = len(x) / NOISE**2
-
-
-def deviation(point):
-    """The standard deviation of the linearised net's output."""
-    slope = dict(
-        zip(curvature.shapes, torch.autograd.grad(net(point), net.parameters()), strict=True)
-    )
-    solved = curvature.solve(slope, PRIOR_PRECISION / scale)
-    return (sum((slope[name] * solved[name]).sum() for name in slope) / scale).sqrt()
-
-
+laplace = ekfac.Laplace(net, [(x, y)], "gaussian").tune()
 grid = torch.linspace(-5, 5, 101)
-mean = net(grid[:, None]).detach().flatten()
-spread = torch.stack([deviation(point) for point in grid[:, None]])
+mean, variance = laplace.moments(grid[:, None])
+mean, spread = mean.flatten(), variance.flatten().sqrt()
+print(f"the evidence puts the noise at {laplace.noise:.3f}, and it is {NOISE}")
 print(f"deviation {spread[30]:.3f} among the data, {spread[0]:.3f} far from it")
 
 plt.fill_between(grid, mean - 2 * spread, mean + 2 * spread, alpha=0.3, label="± 2 deviations")

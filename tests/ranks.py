@@ -27,8 +27,9 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-from ekfac import EKFAC, KFAC, fit
+from ekfac import EKFAC, KFAC, Laplace, fit, influence, self_influence
 from ekfac.messages import EkfacWarning
 from ekfac.optim import SGLD, AutoKFAC
 
@@ -343,6 +344,26 @@ def fit_on_shares(wrap, folder):
     assert all(p.grad is None for p in model.parameters())
 
 
+def scores_on_shares(folder):
+    net, (x, y) = mlp(), data(EXAMPLES - 1, 5, steps=2)
+    data_set, alone = TensorDataset(x, y[:, :3]), {"process_group": False, "progress": False}
+    whole, queries = DataLoader(data_set, 8), [data_set[:3]]
+    laplace = Laplace(net, whole, "gaussian", **alone)
+    expected = influence(net, laplace.curvature, queries, whole, **alone)
+    in_turn = [(mine(x), mine(y[:, :3]))]
+    for share in (in_turn, DataLoader(data_set, 4, sampler=DistributedSampler(data_set))):
+        score = partial(influence, net, laplace.curvature, queries, share, progress=False)
+        close(score(query_chunk=2), expected)
+        close(tuple(score(top_k=EXAMPLES)), tuple(expected.topk(EXAMPLES - 1)))
+        own = self_influence(net, laplace.curvature, share, progress=False)
+        close(own[:3], expected.diagonal())
+    close(Laplace(net, in_turn, "gaussian", progress=False).log_evidence(), laplace.log_evidence())
+    with pytest.raises((ValueError, RuntimeError), match=r"targets of shape|another rank"):
+        self_influence(
+            net, laplace.curvature, [(x, y)] if dist.get_rank() else queries, progress=False
+        )
+
+
 def named(function, *choices):
     return {
         "-".join([function.__name__, *map(str, arguments)]): partial(function, *arguments)
@@ -364,6 +385,7 @@ SCENARIOS = (
     | named(checkpoints, ("kfac-running", "ekfac-ra", "auto"))
     | named(sgld, WRAPS)
     | named(fit_on_shares, WRAPS)
+    | named(scores_on_shares)
     | named(other_parallelism_is_refused)
 )
 

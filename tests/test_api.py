@@ -32,7 +32,16 @@ from ekfac import EKFAC, KFAC, BaseKFAC
 def test_the_public_names():
     assert set(ekfac.__all__) == {
         *("BaseKFAC", "KFAC", "EKFAC", "BaseState", "KFACState", "EKFACState"),
-        *("Curvature", "fit", "Layer", "register_layer", "optim"),
+        *(
+            "Curvature",
+            "fit",
+            "influence",
+            "self_influence",
+            "Laplace",
+            "Layer",
+            "register_layer",
+            "optim",
+        ),
     }
     assert set(ekfac.optim.__all__) == {"AutoKFAC", "SGLD"}
 

@@ -73,6 +73,7 @@ def test_awkward_loops(loop):
     [*CLASSES.values(), partial(KFAC, update_freq=3, likelihood="categorical")],
     ids=[*CLASSES, "likelihood"],
 )
+@pytest.mark.filterwarnings("ignore:the loss seems to be a mean")
 def test_one_graph_on_every_step_though_a_layer_is_never_called(method):
     net, backend = GPT2(8, 3, 11, 4), Graphs()
     net.spare = nn.Linear(2, 2)

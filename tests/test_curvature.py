@@ -231,3 +231,117 @@ def test_every_form_of_batch():
         fit(net, [(x, y)], linear_loss, progress=False)
     with pytest.raises(ValueError, match="frozen"):
         fit(net.requires_grad_(False), [(x, t, y)], linear_loss, progress=False)
+
+
+@pytest.fixture
+def attended():
+    """A curvature with packed parameters, and its dense matrix."""
+    net, (x, g) = (
+        nn.TransformerEncoderLayer(4, 2, 3, 0.0, batch_first=True),
+        torch.randn(2, 9, 3, 4),
+    )
+    fitted = fit(net, [(x, g)], linear_loss, progress=False)
+    units = torch.eye(fitted.shape[0])
+    sizes = [math.prod(shape) for shape in fitted.shapes.values()]
+
+    def named(unit):
+        return {
+            n: p.view(s) for (n, s), p in zip(fitted.shapes.items(), unit.split(sizes), strict=True)
+        }
+
+    return fitted, torch.stack([concatenated(fitted.matvec(named(unit))) for unit in units])
+
+
+def test_flat_batched_and_moved(attended):
+    fitted, dense = attended
+    v, damped = torch.randn(2, 3, len(dense)), dense + 0.1 * torch.eye(len(dense))
+    close(fitted.matvec(v), v @ dense)
+    close(fitted.solve(v, 0.1), v @ damped.inverse())
+    close(torch.vmap(lambda one: fitted.solve(one, 0.1))(v[0]), v[0] @ damped.inverse())
+    close(fitted.quadratic(v), (v @ dense * v).sum(-1))
+    close(fitted.eigenvalues(), torch.linalg.eigvalsh(dense))
+    named = {name: torch.randn(5, *shape) for name, shape in fitted.shapes.items()}
+    close(
+        fitted.quadratic(named),
+        fitted.quadratic(torch.cat([t.flatten(1) for t in named.values()], 1)),
+    )
+    narrow = fitted.to(torch.float32)
+    assert (narrow.trace().dtype, fitted.trace().dtype) == (torch.float32, torch.float64)
+    assert (narrow.examples, narrow.likelihood) == (9, None)
+    with pytest.raises(ValueError, match=f"axis of {len(dense)}"):
+        fitted.matvec(v[..., 1:])
+
+
+def test_derivatives_in_the_vector_and_in_each_layers_eps(attended):
+    fitted, dense = attended
+    v = torch.randn(len(dense), requires_grad=True)
+    close(torch.autograd.grad(fitted.quadratic(v) / 2, v)[0], dense @ v.detach())
+
+    def results(v, eps):
+        by_layer = dict(zip(fitted.layers, eps, strict=True))
+        return fitted.solve(v, by_layer), fitted.logdet(by_layer), fitted.matvec(v)
+
+    eps = torch.linspace(0.1, 1, len(fitted.layers), requires_grad=True)
+    assert torch.autograd.gradcheck(results, (v, eps), fast_mode=True)
+    with pytest.raises(ValueError, match=r"no value for .*linear2"):
+        fitted.solve(v, dict.fromkeys(fitted.layers[:-1], 1))
+
+
+@pytest.mark.cpu
+def test_scipy(attended):
+    from scipy.sparse.linalg import cg, eigsh
+
+    fitted, dense = attended
+    close(torch.tensor(eigsh(fitted.as_scipy(), 3)[0]), torch.linalg.eigvalsh(dense)[-3:])
+    v = torch.randn(len(dense))
+    close(torch.tensor(cg(fitted.as_scipy(0.1), v.numpy(), rtol=1e-12)[0]), fitted.solve(v, 0.1))
+
+
+HESSIANS = {
+    "categorical": lambda z: torch.block_diag(*(p.diag() - p.outer(p) for p in z.softmax(-1))),
+    "bernoulli": lambda z: (z.sigmoid() * (1 - z.sigmoid())).flatten().diag(),
+    "gaussian": lambda z: torch.eye(z.numel()),
+}
+
+
+@pytest.mark.parametrize("likelihood", HESSIANS)
+def test_exact_and_many_samples_give_the_gauss_newton_trace(likelihood):
+    net, x = mlp(), torch.randn(12, 2, 5)
+    parameters = dict(net.named_parameters())
+    slopes = torch.func.jacrev(lambda p: torch.func.functional_call(net, p, x).flatten(1))(
+        parameters
+    )
+    jacobians = torch.cat([slope.flatten(2) for slope in slopes.values()], 2)
+    expected = (
+        sum(
+            (j.T @ HESSIANS[likelihood](z) @ j).trace()
+            for j, z in zip(jacobians, net(x), strict=True)
+        )
+        / 12
+    )
+
+    def trace(sizes, samples):
+        loader = [(part,) for part in x.split(sizes)]
+        options = {"samples": samples, "generator": seeded(1), "progress": False}
+        return fit(net, loader, likelihood=likelihood, **options).trace()
+
+    close(trace([5, 7], "exact"), expected)
+    close(trace(12, 100), expected, 0.07)
+    close(trace([5, 7], 3), trace(12, 3))
+    with pytest.raises(ValueError, match="needs likelihood"):
+        fit(net, [(x, x)], linear_loss, samples=2)
+
+
+def test_each_form_of_loss_and_a_warning_for_the_wrong_one():
+    net, loader = mlp(), in_batches(torch.randn(20, 5), torch.randint(3, (20,)), 10)
+
+    def trace(reduction, **options):
+        loss_fn = nn.CrossEntropyLoss(reduction=reduction)
+        return fit(net, loader, loss_fn, progress=False, **options).trace()
+
+    close(trace("none"), trace("mean"))
+    close(trace("sum", loss_reduction="sum"), trace("mean"))
+    with pytest.warns(UserWarning, match="loss_reduction='sum'"):
+        trace("sum")
+    with pytest.warns(UserWarning, match="loss_reduction='mean'"):
+        trace("mean", loss_reduction="sum")

@@ -126,20 +126,35 @@ def test_sgld_example(monkeypatch, capsys):
     assert Path("sgld_digits.png").exists()
 
 
-def test_fine_tuning_example_on_a_tiny_model(monkeypatch, capsys):
+@pytest.fixture
+def tiny_model(elsewhere):
     import tokenizers
     import transformers
 
     words = ["to", "be", "or", "not"]
     tokenizer = tokenizers.Tokenizer(
-        tokenizers.models.WordLevel(dict(zip(words, range(4), strict=True)))
+        tokenizers.models.WordLevel(dict(zip(words, range(4), strict=True)), "to")
     )
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained("tiny")
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="to"
+    ).save_pretrained("tiny")
     config = transformers.GPT2Config(
         vocab_size=4, n_embd=8, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0
     )
     transformers.GPT2LMHeadModel(config).save_pretrained("tiny")
+
+
+@pytest.mark.usefixtures("tiny_model")
+def test_passages_example_on_a_tiny_model(monkeypatch, capsys):
+    run_script(monkeypatch, "examples/passages.py", "--model", "tiny", "--passages", 12)
+    scores = numbers(capsys, r"score (\S+):")
+    assert len(scores) == 3
+    assert scores == sorted(scores, reverse=True)
+
+
+@pytest.mark.usefixtures("tiny_model")
+def test_fine_tuning_example_on_a_tiny_model(monkeypatch, capsys):
     # As Notepad saves it, with a byte order mark and carriage returns.
     Path("text.txt").write_text("to be or not to be\r\n" * 400, "utf-8-sig")
     arguments = "examples/finetune_gpt2.py", "--model", "tiny", "--text", "text.txt", "--steps", 10

@@ -172,6 +172,8 @@ def test_the_signatures_still_accept_every_call(version):
         then, now = map(without_modules, (then, parameters_of(member)))
         if path == "ekfac.optim:AutoKFAC" and version == 1:
             then[1][2] = "None"  # a better default recipe; the old default is still a valid rate
+        if path.endswith(":fit") and version == 1:
+            then[2][2] = "None"  # `loss_fn` may be left out
         positional = [parameter for parameter in then if parameter[1] == "POSITIONAL_OR_KEYWORD"]
         assert now[: len(positional)] == positional, path
         assert all(parameter in now for parameter in then), path

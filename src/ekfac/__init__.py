@@ -5,7 +5,9 @@ The names in `__all__`, here and in `ekfac.optim` and `ekfac.integrations.*`, ar
 
 from ekfac import legacy, optim
 from ekfac.curvature.fit import fit
-from ekfac.curvature.snapshot import Curvature
+from ekfac.curvature.laplace import Laplace
+from ekfac.curvature.matrix import Curvature
+from ekfac.curvature.scores import influence, self_influence
 from ekfac.layers.custom import Layer
 from ekfac.layers.registry import register_layer
 from ekfac.preconditioner import EKFAC, KFAC, BaseKFAC
@@ -21,16 +23,19 @@ __all__ = [
     "Curvature",
     "EKFACState",
     "KFACState",
+    "Laplace",
     "Layer",
     "fit",
+    "influence",
     "optim",
     "register_layer",
+    "self_influence",
 ]
 
 __version__ = "1.0.0"
 
 # A pickle names a class by its module, and so these files would otherwise never be free to move.
-for _public in (BaseKFAC, KFAC, EKFAC, BaseState, KFACState, EKFACState, Curvature, Layer, fit):
-    _public.__module__ = __name__
+for _name in set(__all__) - {"optim"}:
+    globals()[_name].__module__ = __name__
 
 legacy.install()

@@ -1,7 +1,8 @@
 """The ranks that share a batch, and tensors that FSDP2 has split among them."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -41,6 +42,17 @@ class Team:
                         f"has {other.get(key)}. Give all the same model, options and checkpoint, "
                         "or pass process_group=False if they train apart"
                     )
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """For work without collectives. If it raises on one rank, it does on all."""
+        try:
+            yield
+        except Exception:
+            self.add_numbers([1])
+            raise
+        if self.add_numbers([0])[0]:
+            raise RuntimeError("another rank has raised an error, whose message gives the cause")
 
     def add_numbers(self, numbers: Sequence[float]) -> Sequence[float]:
         if self.size == 1:

@@ -11,7 +11,7 @@ from typing import Any
 
 from ekfac.capture.batch import Batch
 from ekfac.curvature.fit import fit
-from ekfac.curvature.snapshot import Curvature
+from ekfac.curvature.matrix import Curvature
 from ekfac.engine.checkpoint import SCHEDULED
 from ekfac.engine.summary import LayerSummary, ParameterSummary, Summary
 from ekfac.layers.custom import Layer

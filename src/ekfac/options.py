@@ -169,6 +169,11 @@ def integer(name: str, value: Any, least: float = 1) -> int:
     return int(value)
 
 
+def require_generator(generator: Any) -> None:
+    if not (generator is None or isinstance(generator, torch.Generator)):
+        raise TypeError(f"generator must be a torch.Generator, not {generator!r}")
+
+
 def _patterns(name: str, given: Any) -> tuple[Pattern, ...]:
     single = isinstance(given, nn.Module | type | str) or not isinstance(given, Iterable)
     patterns = (given,) if single else tuple(given)

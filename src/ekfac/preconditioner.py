@@ -9,7 +9,8 @@ from typing import Any, Generic, Self, TypeVar, Unpack
 from torch import Tensor, nn
 
 from ekfac.capture.hooks import outside_graphs
-from ekfac.curvature.snapshot import Curvature, snapshot
+from ekfac.curvature.matrix import Curvature
+from ekfac.curvature.snapshot import snapshot
 from ekfac.engine import checkpoint, pickling
 from ekfac.engine.estimator import Estimator
 from ekfac.engine.method import Method
@@ -234,7 +235,7 @@ class BaseKFAC:
 
     def curvature(self) -> Curvature:
         """A snapshot of the present estimate of the Fisher matrix, without damping."""
-        return snapshot(self._estimator)
+        return snapshot(self._estimator, self._estimator.settings.likelihood)
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the state, as plain data. It is the same on every rank."""

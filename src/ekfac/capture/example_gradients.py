@@ -60,7 +60,7 @@ class ExampleGradients:
             if not rows_first:
                 gradients = rotate(gradients, self.input_basis)
                 if self.output_basis is not None:
-                    gradients = rotate(gradients.mT, self.output_basis).mT
+                    gradients = self.output_basis.mT[:, None] @ gradients
             yield examples, gradients
 
     def _of_piece(self, piece: Piece, examples: slice, rows_first: bool) -> Tensor:

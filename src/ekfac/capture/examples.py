@@ -79,15 +79,19 @@ class Reader:
 
     @classmethod
     def of(cls, calls: Sequence[Call], settings: Settings) -> "Reader":
-        upright, sideways = ({c.length for c in calls if c.axis == axis} for axis in (0, 1))
+        axes = [(call.length, call.layer.outer_axis(call.axis)) for call in calls]
+        upright, sideways = ({size for size, axis in axes if axis == side} for side in (0, 1))
         return cls(upright, sideways, settings.batch_first)
 
     def axis(self, sizes: Sizes) -> int:
-        if len(sizes) < 2 or (sizes[0] in self.upright and sizes[0] not in self.sideways):
+        if len(sizes) < 2:
             return 0
-        if sizes[1] in self.sideways:
-            return int(len(sizes) > 2 or sizes[0] not in self.sideways)
-        return int(not self.batch_first and len(sizes) > 2 and sizes[0] not in self.sideways)
+        first, second = sizes[0] in self.upright, sizes[1] in self.sideways
+        if first != second:
+            return int(second and (len(sizes) > 2 or sizes[0] not in self.sideways))
+        return int(
+            not self.batch_first and len(sizes) > 2 and (second or sizes[0] not in self.sideways)
+        )
 
     def size(self, sizes: Sizes) -> int:
         return sizes[self.axis(sizes)]

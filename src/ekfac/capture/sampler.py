@@ -15,14 +15,15 @@ from ekfac.capture.side_pass import Seed
 from ekfac.options import Likelihood, Settings
 
 
-def new_seed() -> int:
-    """A seed that follows torch.manual_seed."""
-    return int(torch.randint(2**31, (), device="cpu"))
+def new_seed(generator: torch.Generator | None = None) -> int:
+    """A seed that follows the generator, or else torch.manual_seed."""
+    device = "cpu" if generator is None else generator.device
+    return int(torch.randint(2**31, (), generator=generator, device=device))
 
 
-def seed_for(likelihood: Likelihood | None) -> int:
+def seed_for(likelihood: Likelihood | None, generator: torch.Generator | None = None) -> int:
     """A new seed if targets will be drawn. Otherwise the global stream is left alone."""
-    return new_seed() if isinstance(likelihood, str) else 0
+    return new_seed(generator) if isinstance(likelihood, str) else 0
 
 
 def generator_for(seed: int, device: torch.device, passes: int = 0) -> torch.Generator:

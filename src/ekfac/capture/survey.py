@@ -85,7 +85,7 @@ class Survey:
             return False
         tokens, width, user = call.x.flatten(), made_by(node)[-1], node
         while user is node or user.name().startswith(_RESHAPING):
-            if len(users := self._users.get(user, ())) != 1:
+            if len(users := self._users.get(user, set())) != 1:
                 return False
             (user,) = users
         adds = getattr(user, "_saved_alpha", None) == 1 and user.name().startswith("AddBackward")

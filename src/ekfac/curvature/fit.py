@@ -1,29 +1,45 @@
 """The curvature of a whole data set."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, Literal, Unpack
 
+import torch
 from torch import nn
 
 from ekfac.capture.sampler import generator_for, seed_for
-from ekfac.curvature.forward import Loss, Objective
+from ekfac.curvature.forward import Forward, Loss, Objective
+from ekfac.curvature.matrix import Curvature
 from ekfac.curvature.means import means
-from ekfac.curvature.snapshot import Curvature, refuse_sua_with_bias, snapshot
+from ekfac.curvature.snapshot import refuse_sua_with_bias, snapshot
 from ekfac.curvature.sweep import Sweep, watching
 from ekfac.engine import refresh
 from ekfac.engine.diagnostics import warn_of_failures
-from ekfac.options import Likelihood, ModelOptions, Settings, known, spelled_out
+from ekfac.options import (
+    LIKELIHOODS,
+    Likelihood,
+    ModelOptions,
+    Settings,
+    integer,
+    known,
+    require_generator,
+    spelled_out,
+)
+
+Samples = int | Literal["exact"]
 
 
 @spelled_out(ModelOptions)
 def fit(
     net: nn.Module,
     loader: Iterable[Any],
-    loss_fn: Loss | None,
+    loss_fn: Loss | None = None,
     *,
     method: Literal["ekfac", "kfac"] = "ekfac",
     likelihood: Likelihood | None = None,
+    samples: Samples = 1,
+    loss_reduction: Literal["mean", "sum"] = "mean",
+    generator: torch.Generator | None = None,
     progress: bool = True,
     sua: bool = False,
     ignore_padding: bool = True,
@@ -38,14 +54,20 @@ def fit(
         net: The model.
         loader: Yields tuples, for `loss_fn(net(*inputs), target)`, or mappings, for
             `loss_fn(net(**batch), batch)`. Tensors are moved to the net's device.
-        loss_fn: A batch's loss: the mean over its examples, of the sum over their positions.
-            With `likelihood` it is not called, and may be None.
+        loss_fn: A batch's loss: a mean over its examples, or one for each, of shape (N,). With
+            `likelihood` it is not called. For a Hugging Face batch, None is the loss on `labels`,
+            summed over each example's tokens.
         method: `"kfac"` sweeps the data once. `"ekfac"` sweeps it again, for exact eigenvalues.
         likelihood: Use the model's own Fisher, as in `BaseKFAC`.
+        samples: How many targets the likelihood draws for each example, at one backward pass each.
+            `"exact"` gives the Gauss-Newton matrix, at one pass for each of an example's outputs.
+        loss_reduction: How a `loss_fn` of shape () joins the examples.
+        generator: The source of the targets. By default they follow `torch.manual_seed`.
         progress: Draw a progress bar on standard error.
         sua: As in `BaseKFAC`, but only for convolutions without a bias.
-        **options: `batch_first`, `skip`, `include`, `max_factor_dim` and `process_group`, as in
-            `BaseKFAC`.
+        ignore_padding: Leave out a linear layer's positions whose gradient is exactly zero.
+        **options: `batch_first`, `skip`, `include`, `only`, `examples`, `class_axis`,
+            `max_factor_dim` and `process_group`, as in `BaseKFAC`.
 
     Examples:
         >>> import torch
@@ -54,6 +76,33 @@ def fit(
         >>> fit(net, batches, torch.nn.functional.cross_entropy, progress=False).shapes
         {'weight': (3, 4), 'bias': (3,)}
     """
+    Settings(likelihood=likelihood, loss_reduction=loss_reduction)
+    if not (loss_fn is None or callable(loss_fn) or likelihood):
+        raise TypeError(f"loss_fn must be callable or None, not {loss_fn!r}")
+    check_samples(samples, likelihood)
+    settings = Settings(sua=sua, ignore_padding=ignore_padding, **known(options, ModelOptions))
+    objective = Objective(loss_fn, likelihood, samples if likelihood else 0, loss_reduction)
+    return estimate(net, loader, settings, objective, method, generator, progress)
+
+
+def check_samples(samples: Samples, likelihood: Likelihood | None) -> None:
+    if samples != "exact":
+        integer("samples, unless it is 'exact',", samples)
+    if samples != 1 and (likelihood is None or (samples == "exact" and callable(likelihood))):
+        raise ValueError(f"samples={samples!r} needs likelihood= to be one of {LIKELIHOODS}")
+
+
+def estimate(
+    net: nn.Module,
+    loader: Iterable[Any],
+    settings: Settings,
+    objective: Objective,
+    method: str,
+    generator: torch.Generator | None,
+    progress: bool,
+    observe: Callable[[Forward], Forward] = lambda forward: forward,
+) -> Curvature:
+    """`observe` is shown each batch of the first sweep."""
     if method not in ("ekfac", "kfac"):
         raise ValueError(f"method must be 'ekfac' or 'kfac', not {method!r}")
     if method == "ekfac" and isinstance(loader, Iterator):
@@ -61,24 +110,29 @@ def fit(
             "loader is a one-shot iterator, and method='ekfac' sweeps the data twice: "
             "pass a list or a DataLoader, or use method='kfac'"
         )
-    if likelihood is None and not callable(loss_fn):
-        raise TypeError("loss_fn must be callable, unless likelihood is given")
-    Settings(likelihood=likelihood)
-    settings = Settings(sua=sua, ignore_padding=ignore_padding, **known(options, ModelOptions))
-    objective = Objective(loss_fn, likelihood, int(likelihood is not None))
+    require_generator(generator)
+    seed = seed_for(objective.likelihood if objective.samples != "exact" else None, generator)
     with watching(net, settings, f"fit(method={method!r})") as estimator:
         refuse_sua_with_bias(estimator.blocks)
-        estimate(Sweep(estimator, objective, progress), loader, method, seed_for(likelihood))
-    return snapshot(estimator)
+        examples = _sweep(Sweep(estimator, objective, progress), loader, method, seed, observe)
+    return snapshot(estimator, objective.likelihood, examples)
 
 
-def estimate(sweep: Sweep, loader: Iterable[Any], method: str, seed: int) -> int:
+def _sweep(
+    sweep: Sweep,
+    loader: Iterable[Any],
+    method: str,
+    seed: int,
+    observe: Callable[[Forward], Forward],
+) -> int:
     """Fills the estimator's states, and returns the number of examples."""
     estimator = sweep.estimator
     team, states = estimator.join(), estimator.states
     stream = partial(generator_for, seed, estimator.device)  # both sweeps draw the same targets
     has_tables = any(block.description.elementwise for block in states)
-    forwards = sweep.forwards(loader, "factors", by_example=has_tables)
+    forwards: Iterable[Forward] = map(
+        observe, sweep.forwards(loader, "factors", by_example=has_tables)
+    )
     factors, counts = means(
         estimator, forwards, stream(), lambda b, batch: states[b].measure(batch)
     )

@@ -22,14 +22,16 @@ from ekfac.options import Likelihood
 
 Loss = Callable[[Any, Any], Tensor]
 
+_FEW_OUTPUTS = 64
+
 
 @dataclass(frozen=True)
 class Objective:
     """What is differentiated.
 
     Attributes:
-        samples: How many targets the likelihood draws, or `"exact"`. With 0 the loss serves:
-            `loss_fn`, or else the likelihood's on the batch's labels.
+        samples: How many targets the likelihood draws, `"exact"`, or `"exact if few"`. With 0 the
+            loss serves: `loss_fn`, or else the likelihood's on the batch's labels.
         name: What the user calls `loss_fn`.
     """
 
@@ -66,7 +68,7 @@ class Forward:
         self.calls = [destination.call for destination in self.destinations]
         self._reader = Reader.of(self.calls, self._settings)
         self.examples = self._count()
-        if objective.loss_fn is None and not objective.samples:
+        if objective.loss_fn is None and not objective.samples and self.examples:
             self.loss = self._by_example(self.prediction(needs_labels=True).losses())
 
     def _count(self) -> int:
@@ -84,7 +86,9 @@ class Forward:
 
     @property
     def is_sideways(self) -> bool:
-        return any(call.axis == 1 for call in self.calls) and not self._reader.upright
+        return not self._settings.batch_first or bool(
+            self._reader.sideways and not self._reader.upright
+        )
 
     @property
     def has_each_loss(self) -> bool:
@@ -111,25 +115,21 @@ class Forward:
         axis = self._reader.axis(tensor.shape) if tensor.ndim else None
         if axis is None or tensor.is_nested or not self.examples:
             return None
-        length, folds = tensor.shape[axis], self._settings.batch_first and not self._reader.sideways
+        length, folds = tensor.shape[axis], not self.is_sideways
         if length != self.examples and (length % self.examples or not folds):
             return None
         whose = torch.arange(length, device=tensor.device) * self.examples // length
         return whose.view(-1, *[1] * (tensor.ndim - axis - 1))
 
+    @torch.enable_grad()
     def _by_example(self, losses: Tensor) -> Tensor:
-        if (whose := self.whose(losses)) is None:
-            if self.examples > 1:
-                raise ValueError(
-                    f"the targets, of shape {tuple(losses.shape)}, cannot be shared out among "
-                    f"{self.examples} examples: pass a loss_fn that gives one loss for each"
-                )
-            return losses.sum()[None]
-        return losses.movedim(-whose.ndim, 0).reshape(self.examples, -1).sum(1)
+        return losses.movedim(self.example_axis(losses), 0).reshape(self.examples, -1).sum(1)
 
     def seeds(self, generator: torch.Generator) -> Iterator[Seed]:
         """Starts for backward passes that give each example the gradient of its own loss."""
         likelihood, samples = self.objective.likelihood, self.objective.samples
+        if not self.calls:
+            return
         if self.loss is not None:
             is_mean = self.objective.reduction == "mean" and not self.has_each_loss
             yield self.loss, torch.full_like(self.loss, self.examples if is_mean else 1)
@@ -138,13 +138,38 @@ class Forward:
                 with torch.enable_grad():
                     loss = checked_loss(likelihood(self.output), "likelihood")
                 yield loss, torch.full_like(loss, int(samples) ** -0.5)
-        elif isinstance(samples, int):
-            prediction = self.prediction()
-            yield from ((prediction.values, g) for g in prediction.sampled(generator, samples))
         else:
             prediction = self.prediction()
-            whose = self.whose(prediction.values)
-            yield from ((prediction.values, g) for g in _exact(prediction, whose, self.examples))
+            if samples == "exact if few":
+                samples = (
+                    "exact" if prediction.values.numel() <= _FEW_OUTPUTS * self.examples else 1
+                )
+            is_drawn = isinstance(samples, int)
+            slopes = (
+                prediction.sampled(generator, int(samples)) if is_drawn else self.exact(prediction)
+            )
+            yield from ((prediction.values, slope) for slope in slopes)
+
+    def exact(self, prediction: Prediction) -> Iterator[Tensor]:
+        """`Prediction.exact`, wherever the examples are. A pass serves one output of each."""
+        values, live = prediction.values, prediction.live
+        axis = self.example_axis(values)
+
+        def grouped(tensor: Tensor) -> Tensor:
+            return tensor.movedim(axis, 0).unflatten(0, (self.examples, -1))
+
+        upright = Prediction(
+            prediction.likelihood, grouped(values), live if live is None else grouped(live)
+        )
+        return (slope.flatten(0, 1).movedim(0, axis) for slope in upright.exact())
+
+    def example_axis(self, output: Tensor) -> int:
+        if (whose := self.whose(output)) is None and self.examples > 1:
+            raise ValueError(
+                f"an output of shape {tuple(output.shape)} cannot be shared out among "
+                f"{self.examples} examples: pass examples= or batch_first="
+            )
+        return 0 if whose is None else output.ndim - whose.ndim
 
     def find_owners(self) -> set[Block]:
         """Sets the calls' `owners`, and returns the blocks for which that is not possible."""
@@ -174,22 +199,3 @@ class Forward:
                 self.output, self.loss, self.destinations, self.calls = None, None, [], []
             passes = [Pass.of(calls, self.examples)] if calls else []
             yield Recording(passes, (block for entry in passes for block in entry.calls))
-
-
-def _exact(prediction: Prediction, whose: Tensor | None, examples: int) -> Iterator[Tensor]:
-    """`Prediction.exact`, wherever the examples are. One pass serves one output of each."""
-    values, live = prediction.values, prediction.live
-    if whose is None and examples > 1:
-        raise ValueError(
-            f"samples='exact' cannot find {examples} examples in an output of shape "
-            f"{tuple(values.shape)}: pass examples=, or a number of samples"
-        )
-    axis = 0 if whose is None else values.ndim - whose.ndim
-
-    def grouped(tensor: Tensor) -> Tensor:
-        return tensor.movedim(axis, 0).unflatten(0, (examples, -1))
-
-    upright = Prediction(
-        prediction.likelihood, grouped(values), live if live is None else grouped(live)
-    )
-    return (slope.flatten(0, 1).movedim(0, axis) for slope in upright.exact())

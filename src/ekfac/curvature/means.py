@@ -27,19 +27,22 @@ def means(
     More backward passes through a batch add positions, so their statistics add up.
     """
     sums: Measured = {}
-    examples, rows = 0, dict.fromkeys(estimator.blocks, (0.0, 0.0))
-    for forward in forwards:
+    rows = dict.fromkeys(estimator.blocks, (0.0, 0.0))
+
+    def take_in(forward: Forward) -> int:
         for draw, recording in enumerate(forward.recordings(forward.seeds(generator))):
             counted, finite = recording.answered(read_together(recording.questions()))
             if not finite:
                 warn("fit() left out a batch that was not finite", NumericalWarning)
-                break
-            examples += 0 if draw else recording.examples
+                return forward.examples if draw else 0
             with full_precision(estimator.device):
                 for block, (outputs, inputs) in counted.items():
                     rows[block] = rows[block][0] + outputs, rows[block][1] + inputs
                     _add(sums, block, measure(block, recording.batch(block, Counts(), 1)))
-        forward = recording = None  # type: ignore[assignment]  # before the next batch is run
+        return forward.examples
+
+    with estimator.join().together():
+        examples = sum(map(take_in, forwards))
     counts = pool(estimator.join(), estimator.blocks, examples, examples, rows).counts
     # A rank that never called a layer adds zeros.
     empty: Any = partial(Recording([], ()).batch, counts=Counts(), gain=1)

@@ -47,6 +47,9 @@ class Projection(Linear):
     def hooks(self, taps: Sequence[Tap]) -> Hooks:
         return Hooks(partial(_after, taps), partial(_before, taps))
 
+    def outer_axis(self, axis: int | None) -> int | None:
+        return 0 if axis == 1 and self.host.batch_first else axis
+
     def axis_among(self, leading_axes: int) -> int | None:
         # The module has put the sequence first by the time that the projections are made.
         return 1 if leading_axes == 2 else None

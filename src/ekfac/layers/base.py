@@ -168,6 +168,10 @@ class LinearMap:
         """The axis of the input and output that holds examples, or None for a lone example."""
         return 0
 
+    def outer_axis(self, axis: int | None) -> int | None:
+        """That axis in the module's own arguments."""
+        return axis
+
     def shows_examples(self, x: Tensor) -> bool:
         """Whether the length of that axis says anything of the batch's size."""
         return True

@@ -65,6 +65,12 @@ class Spectrum:
         values = (scale * output_values)[:, :, None] * input_values[:, None]
         return cls(input_basis, output_basis, values)
 
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Spectrum":
+        first, second = (
+            b if b is None else function(b) for b in (self.input_basis, self.output_basis)
+        )
+        return Spectrum(first, second, function(self.values))
+
     def damped(self, eps: float | Tensor) -> Tensor:
         """The values plus `eps`, or plus the largest one's rounding error if that is more.
 

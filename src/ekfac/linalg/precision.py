@@ -22,8 +22,14 @@ _BACKENDS: list[Any] = [
 
 def full_precision(device: torch.device) -> ExitStack:
     """Turns off autograd, autocast and TF32, which the caller may have on."""
-    stack = ExitStack()
+    stack = true_products(device)
     stack.enter_context(torch.no_grad())
+    return stack
+
+
+def true_products(device: torch.device) -> ExitStack:
+    """Turns off autocast and TF32 alone."""
+    stack = ExitStack()
     stack.enter_context(_true_float32())
     for device_type in {"cpu", device.type}:
         if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):

@@ -77,7 +77,7 @@ def _gains_from_alignment(left: Tensor, right: Tensor) -> bool:
         _is_plain_cpu_product(left, right)
         and right.shape[1] % _VECTOR != 0
         and min(right.shape) >= _LEAST_ALIGNED
-        and not (left.requires_grad or right.requires_grad)
+        and not any(t.requires_grad or torch.func.debug_unwrap(t) is not t for t in (left, right))
     )
 
 

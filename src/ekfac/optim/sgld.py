@@ -26,7 +26,7 @@ from ekfac.linalg.noise import normal
 from ekfac.linalg.precision import has_room, read_together, working_dtype
 from ekfac.optim import saving
 from ekfac.optim.groups import evaluate, look_started, members
-from ekfac.options import Settings, integer, number
+from ekfac.options import Settings, integer, number, require_generator
 from ekfac.preconditioner import BaseKFAC, estimator_of
 from ekfac.states.fisher import FisherState
 
@@ -85,8 +85,7 @@ class SGLD(Optimizer):
     ) -> None:
         if not (preconditioner is None or isinstance(preconditioner, BaseKFAC)):
             raise TypeError(f"preconditioner must be a KFAC or an EKFAC, not {preconditioner!r}")
-        if not (generator is None or isinstance(generator, torch.Generator)):
-            raise TypeError(f"generator must be a torch.Generator, not {generator!r}")
+        require_generator(generator)
         self._num_data = number("num_data", num_data, above=0)
         self._burn_in = None if burn_in is None else integer("burn_in", burn_in, least=0)
         self._process_group = Settings(process_group=process_group).process_group

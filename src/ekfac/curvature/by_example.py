@@ -1,0 +1,92 @@
+"""Products of each example's gradient, made from a layer's rows without holding the gradients."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ekfac.capture.chunks import Piece, Rows
+from ekfac.capture.example_gradients import ExampleGradients, regrouped, rotate
+from ekfac.linalg.kronecker import Spectrum
+from ekfac.linalg.products import matmul
+
+# A product with many queries needs larger chunks than usual, to run at full speed.
+_LARGER = 8
+
+
+class ByExample:
+    """One block's examples, in a spectrum's basis or with None in the weights' own."""
+
+    def __init__(self, rows: Rows, spectrum: Spectrum | None) -> None:
+        bases = (None, None) if spectrum is None else (spectrum.input_basis, spectrum.output_basis)
+        self._rows, self._gradients = rows, ExampleGradients(rows, *bases)
+        self._pieces = [regrouped(piece, rows.examples) for piece in rows.own + rows.lookups]
+        if not all(piece.aligned for piece in self._pieces):
+            raise ValueError(
+                f"the rows of layer {rows.block.name!r} cannot be told apart by example: "
+                "pass examples=, or fit the curvature with the layer in skip="
+            )
+        self.positions = sum(piece.positions * piece.fold for piece in self._pieces)
+        layer = rows.block.description
+        # Then an example's gradient is g aᵀ, and is never built.
+        self._is_one_row = (
+            self.positions == 1 and bool(rows.own) and not (layer.one_hot or layer.sua)
+        )
+
+    def _row(self) -> tuple[Tensor, Tensor]:
+        """(group, example, input) and (group, example, output)."""
+        (piece,) = self._pieces
+        x, gy = self._rows.cut(piece, slice(0, len(piece.x)))
+        ((inputs, outputs),) = self._gradients.row_pairs(piece.layer, x, gy)
+        return inputs[:, :, 0], outputs[:, :, 0]
+
+    def _chunks(self, pieces: list[Piece], copies: int = 1) -> Iterator[tuple[slice, Tensor]]:
+        """(example, *matrix)."""
+        for examples, gradients in self._gradients.chunks(pieces, copies) if pieces else ():
+            yield examples, gradients.movedim(-3, 0)
+
+    def squares(self, weights: Tensor, memo: dict[str, Tensor] | None = None) -> Tensor:
+        """Σ weights · gradient², for each example.
+
+        `memo` keeps what other gradients for the same input will need.
+        """
+        if not self._is_one_row:
+            found = self._rows.zeros(self._rows.examples)
+            for examples, gradients in self._chunks(self._pieces):
+                found[examples] = gradients.square_().mul_(weights).flatten(1).sum(1)
+            return found
+        memo = {} if memo is None else memo
+        if "inputs" in memo:
+            (piece,) = self._pieces
+            outputs = piece.layer.output_rows(piece.gy.to(weights.dtype))
+            outputs = rotate(outputs, self._gradients.output_basis)[:, :, 0]
+        else:
+            inputs, outputs = self._row()
+            memo["inputs"] = matmul(inputs.square(), weights.mT)
+        return (outputs.square() * memo["inputs"]).sum((0, 2))
+
+    def write_gradients(self, examples: slice, into: Tensor) -> None:
+        """Fills (example, *matrix) with some examples' gradients."""
+
+        def part(piece: Piece) -> Piece:
+            entries = slice(examples.start * piece.fold, examples.stop * piece.fold)
+            return replace(piece, x=piece.x[entries], gy=piece.gy[entries])
+
+        for chunk, gradients in self._chunks(list(map(part, self._pieces))):
+            into[chunk] = gradients
+
+    def inner(self, others: Tensor) -> Tensor:
+        """The inner products of (other, *matrix) with the gradients, as (other, example)."""
+        count, found = len(others), self._rows.zeros(len(others), self._rows.examples)
+        if not (self._is_one_row and self._rows.shape.groups == 1):
+            for examples, gradients in self._chunks(self._pieces, _LARGER):
+                found[:, examples] = matmul(gradients.flatten(1), others.flatten(1).T).T
+            return found
+        inputs, outputs = (rows[0] for rows in self._row())
+        for chunk in self._rows.ranges(count, -(-outputs.numel() // _LARGER)):
+            applied = matmul(inputs, others[chunk].flatten(0, -2).T)
+            found[chunk] = torch.einsum(
+                "nqo,no->qn", applied.unflatten(1, (-1, outputs.shape[1])), outputs
+            )
+        return found

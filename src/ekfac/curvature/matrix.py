@@ -1,0 +1,222 @@
+"""The Fisher matrix, to compute with."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from operator import attrgetter
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from ekfac.curvature.parts import Part, owners
+from ekfac.curvature.vectors import PerLayer, Vectors, per_layer
+from ekfac.engine.saved import require, require_header
+from ekfac.linalg.noise import normal
+from ekfac.linalg.precision import true_products
+from ekfac.options import Settings, integer
+
+Vector = TypeVar("Vector")
+
+# How the rest of the package reaches inside, without adding to the public names.
+parts_of: Callable[["Curvature"], dict[str, Part]] = attrgetter("_parts")
+notes_of: Callable[["Curvature"], dict[str, Any]] = attrgetter("_notes")
+
+_NOTES = ("examples", "likelihood", "batch_first", "class_axis")  # each is saved only if it is set
+
+
+class Curvature:
+    """The per-example Fisher matrix F, block-diagonal over layers. It holds no hooks.
+
+    Get one from `ekfac.fit` or `preconditioner.curvature()`.
+
+    A vector is a dict from parameter names to tensors, or a flat tensor or NumPy array in the
+    order of `shapes`. A dict must hold every name in `shapes`; others are ignored, so
+    `dict(net.named_parameters())` will do. Either form may have leading batch axes, and results
+    come back in the same form. `eps` is a number, a tensor, or a dict by the names in `layers`.
+    Results are differentiable in both.
+
+    Attributes:
+        shapes: The name and shape of each parameter that F covers.
+        skipped: For each trainable parameter that it does not cover, the reason.
+    """
+
+    def __init__(
+        self,
+        parts: dict[str, Part],
+        shapes: dict[str, tuple[int, ...]],
+        skipped: dict[str, str],
+        notes: Mapping[str, Any] = {},
+    ) -> None:
+        self._parts, self._notes = parts, dict(notes)
+        self.shapes = shapes
+        self.skipped = skipped
+
+    @property
+    def examples(self) -> int | None:
+        """How many it was fitted on. None for a preconditioner's."""
+        return self._notes.get("examples")
+
+    @property
+    def likelihood(self) -> str | None:
+        """The one that it was fitted with, if that has a name."""
+        return self._notes.get("likelihood")
+
+    @property
+    def layers(self) -> list[str]:
+        """The names of its blocks."""
+        return list(self._parts)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """(P, P), for P covered parameters."""
+        size = sum(map(math.prod, self.shapes.values()))
+        return size, size
+
+    def matvec(self, v: Vector) -> Vector:
+        """F v."""
+        return self._apply({name: part.spectrum.values for name, part in self._parts.items()}, v)
+
+    def solve(self, v: Vector, eps: PerLayer) -> Vector:
+        """(F + eps I)⁻¹ v."""
+        return self._apply(
+            {name: t.reciprocal() for name, t in damped(self._parts, eps).items()}, v
+        )
+
+    def quadratic(self, v: Any) -> Tensor:
+        """vᵀ F v, with the shape of the batch axes."""
+        return _over_batch(self._quadratic, self._vectors(v))
+
+    def sample(self, eps: PerLayer, generator: torch.Generator | None = None) -> dict[str, Tensor]:
+        """One draw from Normal(0, (F + eps I)⁻¹)."""
+        scales = {name: values.rsqrt() for name, values in damped(self._parts, eps).items()}
+        noise = {
+            name: normal(self.shapes[name], part.spectrum.values, generator)
+            for name, part in owners(self._parts).items()
+        }
+        return self._apply(scales, noise)
+
+    def logdet(self, eps: PerLayer) -> Tensor:
+        """log det(F + eps I), over the covered parameters."""
+        pairs = zip(self._values(), per_layer("eps", eps, self._parts).values(), strict=True)
+        return _total(
+            [(values + _beside(damping, values)).log().sum() for values, damping in pairs]
+        )
+
+    def trace(self) -> Tensor:
+        """The trace of F."""
+        return _total([values.sum() for values in self._values()])
+
+    def eigenvalues(self) -> Tensor:
+        """All P of them, in ascending order."""
+        values = self._values()
+        return torch.cat([part.flatten().to(values[0].device) for part in values]).sort().values
+
+    def to(self, *args: Any, **kwargs: Any) -> "Curvature":
+        """The same matrix on another device or in another precision, as for `Tensor.to`."""
+        parts = {
+            name: replace(part, spectrum=part.spectrum.map(lambda t: t.to(*args, **kwargs)))
+            for name, part in self._parts.items()
+        }
+        return type(self)(parts, dict(self.shapes), dict(self.skipped), self._notes)
+
+    def as_scipy(self, eps: float = 0.0) -> Any:
+        """F + eps I as a `scipy.sparse.linalg.LinearOperator`, for `eigsh`, `cg` and their like."""
+        from scipy.sparse.linalg import LinearOperator
+
+        def product(v: Any) -> Any:
+            return self.matvec(v) + eps * v
+
+        dtype = self._values()[0].new_zeros(()).numpy(force=True).dtype
+        return LinearOperator(self.shape, product, product, dtype=dtype)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain, versioned data, which `torch.load` reads with `weights_only=True`."""
+        layers = {name: part.save() for name, part in self._parts.items()}
+        header = {"version": 1, "kind": "Curvature"} | self._notes
+        return header | {"layers": layers, "shapes": {**self.shapes}, "skipped": {**self.skipped}}
+
+    @classmethod
+    def from_state_dict(cls, state: Mapping[str, Any]) -> "Curvature":
+        """Rebuilds a snapshot from `state_dict()`, on the device of its tensors. No net needed."""
+        require_header(state, "Curvature", ("layers", "shapes", "skipped"))
+        parts = {name: Part.load(name, entry) for name, entry in state["layers"].items()}
+        shapes = {name: tuple(sizes) for name, sizes in state["shapes"].items()}
+        require(shapes, owners(parts), "the state's shapes")
+        covered = sum(part.spectrum.values.numel() for part in parts.values())
+        if not parts or covered != sum(map(math.prod, shapes.values())):
+            missing = sorted(set(shapes) - set(owners(parts))) or sorted(shapes)
+            raise ValueError(f"the state is truncated: its layers do not cover {missing}")
+        notes = {name: state[name] for name in _NOTES if name in state}
+        try:
+            integer("examples", notes.get("examples", 1))
+            Settings(**{name: note for name, note in notes.items() if name != "examples"})
+        except TypeError as error:
+            raise ValueError(f"the state is damaged: {error}") from error
+        return cls(parts, shapes, dict(state["skipped"]), notes)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        ours = ("_parts", "_notes", "shapes", "skipped")
+        added = {name: item for name, item in vars(self).items() if name not in ours}
+        return type(self).from_state_dict, (self.state_dict(),), added
+
+    def __repr__(self) -> str:
+        return f"Curvature(covers {', '.join(self.shapes)})"
+
+    def _values(self) -> list[Tensor]:
+        return [part.spectrum.values for part in self._parts.values()]
+
+    def _vectors(self, v: Any) -> Vectors:
+        return Vectors(v, self.shapes, self._values()[0])
+
+    def _apply(self, scales: Mapping[str, Tensor], v: Any) -> Any:
+        """Multiplies by the matrix that has F's eigenvectors, and `scales` for eigenvalues."""
+        vectors = self._vectors(v)
+        return vectors.like_given(_over_batch(partial(self._apply_to_one, scales), vectors))
+
+    def _apply_to_one(
+        self, scales: Mapping[str, Tensor], v: dict[str, Tensor]
+    ) -> dict[str, Tensor]:
+        found: dict[str, dict[int, Tensor]] = {name: {} for name in v}  # by their first row
+        for layer, part in self._parts.items():
+            with true_products(part.spectrum.values.device):
+                matrix = part.spectrum.rotate_back(_rotated(part, v) * scales[layer])
+            places = (part.weight, part.shape.weight_start), (part.bias, part.shape.bias_start)
+            for rows, (name, start) in zip(part.shape.unread(matrix), places, strict=True):
+                if rows is not None and name is not None:
+                    found[name][start or 0] = rows.reshape(-1, *self.shapes[name][1:]).to(v[name])
+        return {name: torch.cat([rows[k] for k in sorted(rows)]) for name, rows in found.items()}
+
+    def _quadratic(self, v: dict[str, Tensor]) -> Tensor:
+        with true_products(self._values()[0].device):
+            parts = self._parts.values()
+            return _total([(_rotated(p, v).square() * p.spectrum.values).sum() for p in parts])
+
+
+def damped(parts: Mapping[str, Part], eps: PerLayer) -> dict[str, Tensor]:
+    """Each layer's eigenvalues of F + eps I."""
+    return {
+        name: parts[name].spectrum.damped(_beside(damping, parts[name].spectrum.values))
+        for name, damping in per_layer("eps", eps, parts).items()
+    }
+
+
+def _beside(number: float | Tensor, values: Tensor) -> float | Tensor:
+    return number.to(values) if isinstance(number, Tensor) else number
+
+
+def _rotated(part: Part, v: Mapping[str, Tensor]) -> Tensor:
+    values = part.spectrum.values
+    matrix = part.shape.read(v[part.weight], v.get(part.bias or ""), values.dtype)
+    return part.spectrum.rotate(matrix.to(values.device))
+
+
+def _over_batch(function: Callable[[dict[str, Tensor]], Any], vectors: Vectors) -> Any:
+    for _ in vectors.batch:
+        function = torch.vmap(function)
+    return function(vectors.tensors)
+
+
+def _total(sums: list[Tensor]) -> Tensor:
+    return torch.stack([total.to(sums[0].device) for total in sums]).sum()

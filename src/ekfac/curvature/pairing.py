@@ -1,0 +1,77 @@
+"""A curvature together with the net that it is of."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from glob import escape
+from typing import Any, TypedDict
+
+import torch
+from torch import nn
+
+from ekfac.curvature.matrix import Curvature, notes_of, parts_of
+from ekfac.curvature.parts import Part
+from ekfac.curvature.sweep import watching
+from ekfac.distributed import is_sharded
+from ekfac.engine.estimator import Estimator
+from ekfac.layers.block import Block
+from ekfac.layers.discovery import unwrap
+from ekfac.linalg.precision import working_dtype
+from ekfac.messages import listed
+from ekfac.options import Settings
+
+
+class PassOptions(TypedDict, total=False):
+    """What a curvature leaves open. Its layers were chosen when it was fitted."""
+
+    batch_first: bool
+    examples: int | Callable[..., int] | None
+    class_axis: int | None
+    process_group: Any
+
+
+@contextmanager
+def paired(
+    net: nn.Module, curvature: Curvature, options: Mapping[str, Any]
+) -> Iterator[tuple[Estimator, dict[Block, Part]]]:
+    """Hooks on just the layers that are covered, and each one's part, on the layer's device."""
+    if not isinstance(curvature, Curvature):
+        raise TypeError(f"curvature must be what ekfac.fit returns, not {type(curvature).__name__}")
+    parameters, parts = dict(unwrap(net).named_parameters()), parts_of(curvature)
+    shapes = {name: tuple(parameter.shape) for name, parameter in parameters.items()}
+    _require_fit([name for name, sizes in curvature.shapes.items() if shapes.get(name) != sizes])
+    if frozen := [name for name in curvature.shapes if not parameters[name].requires_grad]:
+        raise ValueError(
+            f"the curvature covers {listed('parameter', frozen)}: call requires_grad_()"
+        )
+    if any(map(is_sharded, parameters.values())):
+        raise ValueError("net is sharded by FSDP2: load its weights into a plain copy on each rank")
+    notes = {
+        k: note for k, note in notes_of(curvature).items() if k in ("batch_first", "class_axis")
+    }
+    only, sua = list(map(escape, curvature.shapes)), any(p.shape.sua for p in parts.values())
+    settings = Settings(only=only, sua=sua, **{**notes, **options})
+    with watching(net, settings, "scores") as estimator:
+        names = {parameter: name for name, parameter in parameters.items()}
+        by_place = {(part.weight, part.shape.weight_start): part for part in parts.values()}
+        found = {}
+        for block in estimator.blocks:
+            part = by_place.pop((names[block.weight], block.description.weight_start), None)
+            if part is None or block.shape is None or part.shape.matrix != block.shape.matrix:
+                _require_fit([names[block.weight]])
+            else:
+                found[block] = _beside(part, block.weight)
+        _require_fit([part.weight for part in by_place.values()])
+        yield estimator, found
+
+
+def _beside(part: Part, weight: torch.Tensor) -> Part:
+    spectrum = part.spectrum.map(lambda t: t.to(weight.device, working_dtype(weight.dtype)))
+    return Part(part.weight, part.bias, part.shape, spectrum)
+
+
+def _require_fit(misfits: list[str]) -> None:
+    if misfits:
+        raise ValueError(
+            f"the curvature is of another model: the net has no {listed('parameter', misfits)} of "
+            "the same shape and kind of layer. Fit it on this net"
+        )

@@ -1,0 +1,168 @@
+"""The arithmetic of influence scores, a batch and a layer at a time."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ekfac.capture.chunks import Rows
+from ekfac.curvature import order
+from ekfac.curvature.by_example import ByExample
+from ekfac.curvature.forward import Forward
+from ekfac.curvature.matrix import damped
+from ekfac.curvature.parts import Part
+from ekfac.curvature.sweep import Sweep
+from ekfac.curvature.vectors import PerLayer
+from ekfac.layers.block import Block
+from ekfac.linalg.precision import full_precision
+
+_DAMPING = 0.1  # of a layer's mean eigenvalue
+_ASSUMED_EXAMPLES = 10_000  # in a loader that does not say
+
+
+class Queries(NamedTuple):
+    """Some queries' gradients times the damped inverse, as (query, *matrix) for each block."""
+
+    solved: dict[Block, Tensor]
+    rotated: set[Block]  # those that are left in the eigenbasis
+
+
+class Scorer:
+    """Scores the examples of one loader, of which each rank has a share."""
+
+    def __init__(
+        self, sweep: Sweep, data: Iterable[Any], parts: dict[Block, Part], eps: PerLayer | None
+    ) -> None:
+        self._sweep, self._data, self._parts = sweep, data, parts
+        self._team, self._device = sweep.estimator.join(), sweep.estimator.device
+        named = {block.name: part for block, part in parts.items()}
+        if eps is None:
+            means = {name: part.spectrum.values.mean() * _DAMPING for name, part in named.items()}
+            eps = {n: m.clamp(min=torch.finfo(m.dtype).tiny ** 0.5) for n, m in means.items()}
+        values = damped(named, eps)
+        self._inverses = {block: values.pop(block.name).detach().reciprocal_() for block in parts}
+        self._like = next(reversed(self._inverses.values()))
+        self._count: int | None = None  # of this rank's examples, once they have been swept
+
+    def own(self) -> Tensor:
+        """Each example's influence on itself."""
+
+        def of_batch(forward: Forward) -> Tensor:
+            scores = self._like.new_zeros(forward.examples)
+            for block, rows in _rows_of(forward).items():
+                with full_precision(self._device):
+                    examples = ByExample(rows, self._parts[block].spectrum)
+                    scores += examples.squares(self._inverses[block]).to(scores)
+            return scores
+
+        with self._team.together():
+            scores = torch.cat([self._like.new_zeros(0), *map(of_batch, self._forwards())])
+        return order.joined(self._team, scores, *self._places("data", len(scores)))
+
+    def solved(self, sweep: Sweep, queries: Iterable[Any], size: int) -> Iterator[Queries]:
+        """Chunks of up to `size` queries. Each is overwritten by the next."""
+        size = min(size, order.length(queries) or size)
+        room = {
+            b: t.new_empty(size, *self._parts[b].shape.matrix) for b, t in self._inverses.items()
+        }
+        filled, positions = 0, dict.fromkeys(room, 1)
+        for forward in sweep.forwards(queries, "queries", by_example=True):
+            blocks = {
+                b: ByExample(r, self._parts[b].spectrum) for b, r in _rows_of(forward).items()
+            }
+            positions |= {block: examples.positions for block, examples in blocks.items()}
+            start = 0
+            while count := min(size - filled, forward.examples - start):
+                with full_precision(self._device):
+                    for block, gradients in room.items():
+                        target = gradients[filled : filled + count].zero_()
+                        if block in blocks:
+                            blocks[block].write_gradients(slice(start, start + count), target)
+                start, filled = start + count, filled + count
+                if start == forward.examples:
+                    blocks.clear()
+                if filled == size:
+                    yield self._solve(room, filled, positions)
+                    filled = 0
+        if filled:
+            yield self._solve(room, filled, positions)
+
+    def _solve(self, room: dict[Block, Tensor], count: int, positions: dict[Block, int]) -> Queries:
+        """Either the queries are rotated back, or all the examples are rotated as they come."""
+        examples = self._count or order.length(self._data) or _ASSUMED_EXAMPLES
+        queries = Queries({block: gradients[:count] for block, gradients in room.items()}, set())
+        with full_precision(self._device):
+            for block, gradients in queries.solved.items():
+                part = self._parts[block]
+                gradients *= self._inverses[block]
+                sides = part.shape.inputs, part.shape.outputs
+                for_rows = examples * positions[block] * sum(side**2 for side in sides)
+                if for_rows < count * math.prod(sides) * sum(sides):
+                    queries.rotated.add(block)
+                    continue
+                for gradient in gradients:
+                    gradient.copy_(part.spectrum.rotate_back(gradient))
+        return queries
+
+    def against(self, queries: Queries, top_k: int | None) -> tuple[Tensor, ...]:
+        """All the scores, or the values and indices of the highest."""
+        count = len(next(iter(queries.solved.values())))
+
+        def of_batch(forward: Forward) -> Tensor:
+            scores = self._like.new_zeros(count, forward.examples)
+            for block, rows in _rows_of(forward).items():
+                spectrum = self._parts[block].spectrum if block in queries.rotated else None
+                with full_precision(self._device):
+                    scores += ByExample(rows, spectrum).inner(queries.solved[block]).to(scores)
+            return scores
+
+        batches, none = map(of_batch, self._forwards()), self._like.new_zeros(count, 0)
+        if top_k is not None:
+            return self._highest(batches, none, top_k)
+        with self._team.together():
+            scores = torch.cat([none, *batches], 1)
+        return (order.joined(self._team, scores, *self._places("train", scores.shape[1])),)
+
+    def _highest(
+        self, batches: Iterable[Tensor], values: Tensor, top_k: int
+    ) -> tuple[Tensor, Tensor]:
+        indices, seen, team = values.long(), 0, self._team
+        with team.together():
+            for scores in batches:
+                new = torch.arange(seen, (seen := seen + scores.shape[1]), device=scores.device)
+                # One more is kept, in case that a sampler has repeated an example.
+                values, indices = _top(
+                    [values, scores], [indices, new.expand_as(scores)], top_k + 1
+                )
+        where, total = self._places("train", seen)
+        indices = where.to(indices.device)[indices]
+        shares = team.gather((values.masked_fill(indices < 0, -math.inf).cpu(), indices.cpu()))
+        found = _top([v for v, _ in shares], [i for _, i in shares], min(top_k, total))
+        return found[0].to(values.device), found[1].to(values.device)
+
+    def _forwards(self) -> Iterator[Forward]:
+        return self._sweep.forwards(self._data, "scores", by_example=True)
+
+    def _places(self, name: str, count: int) -> tuple[Tensor, int]:
+        with self._team.together():
+            if self._count not in (None, count):
+                raise ValueError(
+                    f"{name} gave {self._count} examples and then {count}. It is swept once for "
+                    "each chunk of queries: pass a list or a DataLoader, or a larger query_chunk"
+                )
+        self._count = count
+        return order.places(self._team, name, self._data, count)
+
+
+def _rows_of(forward: Forward) -> dict[Block, Rows]:
+    """With the gradient of each example's own loss."""
+    recordings = forward.recordings(forward.seeds(torch.default_generator))
+    return {block: rows for recording in recordings for block, rows in recording.rows.items()}
+
+
+def _top(values: list[Tensor], indices: list[Tensor], count: int) -> tuple[Tensor, Tensor]:
+    joined = torch.cat(values, 1)
+    highest, chosen = joined.topk(min(count, joined.shape[1]))
+    return highest, torch.cat(indices, 1).gather(1, chosen)
