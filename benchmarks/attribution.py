@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import ekfac
 
-QUERIES, HELD_OUT, CHANGED = 64, 256, 0.05
+QUERIES, CHANGED = 64, 0.05
 QUIET = {"progress": False}
 
 
@@ -68,10 +68,11 @@ def convnet():
     return nn.Sequential(*steps, nn.Flatten(), nn.Linear(1024, 10, False))
 
 
+# Each has its data, the numbers of training and of held-out examples, and its batch size.
 MODELS = {
-    "mlp": (perceptron, readers.clothes, 2048, 64),
-    "convnet": (convnet, readers.clothes, 2048, 64),
-    "language": (LanguageModel, readers.characters, 512, 32),
+    "mlp": (perceptron, readers.clothes, 2048, 256, 64),
+    "convnet": (convnet, readers.clothes, 2048, 1024, 64),
+    "language": (LanguageModel, readers.characters, 256, 64, 32),
 }
 
 
@@ -90,11 +91,11 @@ class Problem:
 
     @classmethod
     def of(cls, name, folder, device, classifier=False):
-        make, read, size, batch = MODELS[name]
+        make, read, size, unseen, batch = MODELS[name]
         torch.manual_seed(0)
         (x, y), held_out = (
             [t[:n].to(device) for t in part]
-            for part, n in zip(read(folder), (size, HELD_OUT), strict=True)
+            for part, n in zip(read(folder), (size, unseen), strict=True)
         )
         net, changed, y = make().to(device), int(CHANGED * size), y.clone()
         classes = int(y.max()) + 1

@@ -1,8 +1,8 @@
-"""A refresh on one and on two one-thread ranks over gloo, and projections to many ranks.
+"""The whole step on 1, 2 and 4 one-thread ranks over gloo, and projections to many ranks.
 
-The autoencoder's batch of 500 is divided among the ranks. A refresh is the whole of a `step()`
-that takes statistics and decomposes them, less a `step()` that only solves. Bytes are those
-that a rank hands to collectives in that step, without DDP's own.
+The model has 16 equal dense layers, and its batch is divided among the ranks. Times are means over
+a cycle of ten steps with one refresh, on the slowest rank, and the median of some cycles counts.
+Bytes are those that a rank hands to collectives in `step()`, without DDP's and FSDP2's own.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import tempfile
 import time
 from contextlib import ExitStack
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -21,140 +22,159 @@ import timing
 import torch
 import torch.distributed as dist
 from memory import peak_megabytes
-from workloads import MAIN
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
-import ekfac
-from ekfac.distributed import divide
-from ekfac.linalg import Decomposer
+from ekfac import EKFAC, KFAC
+from ekfac.distributed import divide, local
+from ekfac.optim import AutoKFAC
+from ekfac.preconditioner import estimator_of
 
-ROUNDS = 7
+LAYERS, WIDTH, ROWS, CYCLE = 16, 256, 1024, 10
 LINK_BYTES_PER_SECOND = 12.5e9  # an assumed 100 Gbit/s for each rank
+METHODS = {"AutoKFAC": AutoKFAC, "KFAC": KFAC, "EKFAC ra": partial(EKFAC, ra=True)}
+# Each collective, and the place of the argument that holds what is sent.
+COLLECTIVES = {"all_reduce": 0, "broadcast": 0, "all_to_all_single": 1}
 
 
-def resnet50():
-    """(inputs, outputs) of each layer."""
-    layers, channels = [(3 * 7 * 7, 64), (2048 + 1, 1000)], 64
-    for width, blocks in [(64, 3), (128, 4), (256, 6), (512, 3)]:
-        layers.append((channels, 4 * width))
-        for _ in range(blocks):
-            layers += [(channels, width), (9 * width, width), (width, 4 * width)]
-            channels = 4 * width
-    return layers
-
-
-def gpt2():
-    """The head's vocabulary side is diagonal, and so costs next to nothing."""
-    return [(769, 2304), (769, 768), (769, 3072), (3073, 768)] * 12 + [(768, 1)]
+def wrapped(net, how, size):
+    if size == 1:
+        return net
+    if how == "DDP":
+        return nn.parallel.DistributedDataParallel(net)
+    return fully_shard(net, mesh=init_device_mesh("cpu", (size,)))
 
 
 def bytes_sent(work):
     with ExitStack() as stack:
         spies = [
-            stack.enter_context(mock.patch.object(dist, name, wraps=getattr(dist, name)))
-            for name in ("all_reduce", "broadcast")
+            (stack.enter_context(mock.patch.object(dist, name, wraps=getattr(dist, name))), place)
+            for name, place in COLLECTIVES.items()
         ]
         work()
-    return sum(call.args[0].nbytes for spy in spies for call in spy.call_args_list)
+    return sum(call.args[place].nbytes for spy, place in spies for call in spy.call_args_list)
 
 
-def measure(kind, rank, size):
-    workload, device = MAIN["autoencoder"], torch.device("cpu")
+def bytes_held(stepper):
+    tensors = [t for state in estimator_of(stepper).states.values() for t in state.tensors.values()]
+    tensors += [t for entry in getattr(stepper, "state", {}).values() for t in entry.values()]
+    return sum(local(tensor).nbytes for tensor in tensors if torch.is_tensor(tensor))
+
+
+def measure(make, how, size, rounds):
     torch.manual_seed(0)
-    net = workload.model()
-    model = torch.nn.parallel.DistributedDataParallel(net)
-    x = workload.random_batch(device)[0].chunk(size)[rank]
+    net = nn.Sequential(
+        *(m for _ in range(LAYERS) for m in (nn.Linear(WIDTH, WIDTH), nn.LayerNorm(WIDTH)))
+    )
+    model, x = wrapped(net, how, size), torch.randn(ROWS, WIDTH).chunk(size)[dist.get_rank()]
+    stepper = make(net, update_freq=CYCLE)
 
-    def step(preconditioner):
-        net.zero_grad()
-        workload.loss(model(x), x).backward()
-        dist.barrier()
-        start = time.perf_counter()
-        preconditioner.step()
-        dist.barrier()
-        return time.perf_counter() - start
+    def cycle():
+        """Seconds in `step()`, and in all."""
+        own, first = 0, time.perf_counter()
+        for _ in range(CYCLE):
+            net.zero_grad()
+            model(x).sin().mean().backward()
+            dist.barrier()
+            start = time.perf_counter()
+            stepper.step()
+            dist.barrier()
+            own += time.perf_counter() - start
+        return own / CYCLE, (time.perf_counter() - first) / CYCLE
 
-    def cycle(preconditioner):
-        return step(preconditioner) - step(preconditioner)
-
-    with kind(net, update_freq=2, stats_freq=2) as preconditioner:
-        seconds = statistics.median([cycle(preconditioner) for _ in range(ROUNDS + 1)][1:])
-        sent = bytes_sent(lambda: step(preconditioner))
-    return seconds, sent / 1e6, peak_megabytes(lambda: cycle(kind(net)), device)
+    cycle(), cycle()  # AutoKFAC's first refreshes are closer together
+    own, whole = map(statistics.median, zip(*(cycle() for _ in range(rounds)), strict=True))
+    held, sent = bytes_held(stepper), bytes_sent(cycle) / CYCLE
+    return own, whole, sent / 1e6, held / 1e6, peak_megabytes(cycle, torch.device("cpu"))
 
 
-def worker(rank, size, folder):
+def worker(rank, size, folder, rounds):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     timing.prepare(1)
     dist.init_process_group(
         "gloo", (folder / f"store{size}").as_uri(), timedelta(minutes=2), size, rank
     )
-    results = {kind.__name__: measure(kind, rank, size) for kind in (ekfac.KFAC, ekfac.EKFAC)}
+    ways = ("DDP", "FSDP2") if size > 1 else ("",)
+    results = {
+        (name, how): measure(make, how, size, rounds)
+        for name, make in METHODS.items()
+        for how in ways
+    }
     torch.save(results, folder / f"{size}-{rank}")
     dist.destroy_process_group()
 
 
-def seconds_per_cube():
-    """The cost of decomposing an n x n factor over n cubed, at a size near the models' own."""
-    rows = torch.randn(1, 4000, 2000)
-    factor, costs = rows.mT @ rows, {}
-    for name, work in [
-        ("KFAC", lambda: Decomposer().inverse(factor, torch.ones(1))),
-        ("EKFAC", lambda: Decomposer().eigen(factor)),
-    ]:
-        work()
-        start = time.perf_counter()
-        work()
-        costs[name] = (time.perf_counter() - start) / 2000**3
-    return costs
+# (inputs, outputs) of each matrix. The vocabulary's side is diagonal, and costs next to nothing.
+LARGE_MODELS = {
+    "GPT-2": [(768, 2304), (768, 768), (768, 3072), (3072, 768)] * 12,
+    "7B": ([(4096, 4096)] * 4 + [(4096, 11008)] * 2 + [(11008, 4096)]) * 32,
+}
 
 
 def projections():
-    rows, unit_costs = [], seconds_per_cube()
-    for model, layers in (("ResNet-50", resnet50()), ("GPT-2", gpt2())):
-        cubes = [inputs**3 + outputs**3 for inputs, outputs in layers]
-        factors = 4 * sum(inputs**2 + outputs**2 for inputs, outputs in layers)
-        tables = 4 * sum(map(math.prod, layers))
-        for name, reduced, shared, state in [
-            ("KFAC", factors, factors, 2 * factors),
-            ("EKFAC", factors + tables, factors + tables, factors + tables),
-        ]:
-            cells = []
-            for ranks in (1, 8, 64, 512):
-                owners = divide(cubes, ranks)
-                busiest = max(
-                    sum(cube for cube, owner in zip(cubes, owners, strict=True) if owner == rank)
-                    for rank in set(owners)
-                )
-                # A ring all-reduce moves its bytes twice, and a broadcast once.
-                link = (2 * reduced + shared) * (ranks - 1) / ranks / LINK_BYTES_PER_SECOND
-                cells.append(f"{busiest * unit_costs[name] + link:.1f}")
+    """For AutoKFAC under FSDP2, from the layers' shapes and the way that the library deals them."""
+    rows = []
+    for model, layers in LARGE_MODELS.items():
+        weights = sum(map(math.prod, layers))
+        work = [inputs * outputs * min(inputs, outputs) for inputs, outputs in layers]
+        for ranks in (8, 64, 512):
+            owners = divide(work, ranks)
+            shares = [
+                [i for i, owner in enumerate(owners) if owner == rank] for rank in set(owners)
+            ]
+            busiest = max(sum(work[i] for i in share) for share in shares)
+            largest = max(sum(math.prod(layers[i]) for i in share) for share in shares)
+            # An owner takes in the gradient and the momentum, and sends out the update.
+            seconds = 3 * 4 * largest / LINK_BYTES_PER_SECOND
+            sides = [[side for i in share for side in layers[i]] for share in shares]
+            curvature = max(sum(n * (n // 16) if n <= 4608 else n for n in each) for each in sides)
+            state = 4 * (2 * weights / ranks + curvature)
             rows.append(
-                [model, name, f"{state / 1e6:.0f}", f"{(reduced + shared) / 1e6:.0f}", *cells]
+                [
+                    model,
+                    ranks,
+                    f"{busiest / sum(work):.4f}",
+                    f"{1000 * seconds:.0f}",
+                    f"{state / 1e6:.0f}",
+                ]
             )
-    header = ["Model", "Method", "State MB", "Sent MB", "1 rank, s", "8, s", "64, s", "512, s"]
-    return timing.table(header, rows)
+    return timing.table(
+        ["Model", "Ranks", "Share of the solving", "Transfer, ms", "State, MB"], rows
+    )
 
 
 def main():
-    argparse.ArgumentParser(description=__doc__).parse_args()
-    timing.prepare(1)
-    rows = []
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4], help="beside one")
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments, results = parser.parse_args(), {}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        for size in (1, 2):
-            torch.multiprocessing.spawn(worker, (size, folder), size)
-        for method, (alone, *_) in torch.load(folder / "1-0").items():
-            for size in (1, 2):
-                ranks = [torch.load(folder / f"{size}-{rank}")[method] for rank in range(size)]
-                seconds, sent, peak = map(max, zip(*ranks, strict=True))
-                figures = (
-                    f"{1000 * seconds:.0f}",
-                    f"{seconds / alone:.2f}",
-                    f"{sent:.0f}",
-                    f"{peak:.0f}",
+        for size in (1, *arguments.ranks):
+            torch.multiprocessing.spawn(worker, (size, folder, arguments.rounds), size)
+            ranks = [torch.load(folder / f"{size}-{rank}") for rank in range(size)]
+            for key in ranks[0]:
+                results[*key, size] = list(
+                    map(max, zip(*(rank[key] for rank in ranks), strict=True))
                 )
-                rows.append([method, size, *figures])
-    header = ["Method", "Ranks", "Refresh, ms", "÷ one rank", "Sent MB", "Peak MB a rank"]
+    rows = []
+    for (method, how, size), (own, whole, sent, held, peak) in sorted(results.items()):
+        alone = results[method, "", 1]
+        times = f"{1000 * whole:.0f}", f"{1000 * own:.0f}", f"{own / alone[0]:.2f}"
+        rows.append(
+            [
+                method,
+                f"{size} {how}".strip(),
+                *times,
+                f"{sent:.1f}",
+                f"{held:.1f}",
+                f"{held / alone[3]:.2f}",
+                f"{peak:.0f}",
+            ]
+        )
+    header = ["Method", "Ranks", "Whole step, ms", "`step()`, ms", "÷ one rank", "Sent, MB"]
+    header += ["State, MB", "÷ one rank", "Peak, MB"]
     print(f"Measured\n\n{timing.table(header, rows)}\n\nProjected\n\n{projections()}")
 
 

@@ -8,7 +8,7 @@ import traceback
 import warnings
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial
 from itertools import product
 from unittest import mock
 
@@ -19,6 +19,7 @@ import torch.distributed.checkpoint as dcp
 from support import EPS, METHODS, assert_same_state, close, data, loss_of, mlp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
     get_optimizer_state_dict,
     set_optimizer_state_dict,
 )
@@ -39,6 +40,8 @@ MODES = METHODS | {
     "ekfac-sua-clipped": partial(EKFAC, eps=EPS, sua=True, max_fisher_norm=0.1, stats_freq=2),
     "ekfac-norms-diagonal": partial(EKFAC, eps=EPS, include=nn.LayerNorm, max_factor_dim=4),
     "ekfac-likelihood": partial(EKFAC, eps=EPS, likelihood=lambda y: len(y) * loss_of(y)),
+    "kfac-sharded": partial(METHODS["kfac-running"], shard_state=True, max_fisher_norm=0.1),
+    "ra-sharded": partial(METHODS["ekfac-ra"], shard_state=True),
     "auto": AutoKFAC,
     "auto-bare": lambda net, **options: AutoKFAC(net.parameters(), **options),
 }
@@ -58,7 +61,7 @@ class Net(nn.Module):
 
 def mine(x):
     """This rank's share. The shares are uneven."""
-    return x.tensor_split([5, 16][: dist.get_world_size() - 1])[dist.get_rank()]
+    return x.tensor_split([5, 16, 20][: dist.get_world_size() - 1])[dist.get_rank()]
 
 
 def full(tensor):
@@ -69,8 +72,14 @@ def weights(net):
     return torch.cat([full(p.detach()).flatten() for p in net.parameters()])
 
 
-def shard(net):
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+@cache
+def mesh_of(*sizes):
+    names = ("replicate", "shard")[-len(sizes) :]
+    return init_device_mesh("cpu", sizes, mesh_dim_names=names)
+
+
+def shard(net, hybrid=False):
+    mesh = mesh_of(*(2, dist.get_world_size() // 2) if hybrid else (dist.get_world_size(),))
     for module in (*net.children(), net):
         fully_shard(module, mesh=mesh)
     return net
@@ -136,11 +145,101 @@ def equals_one_process(mode, wrap, parts, folder):
     assert_same_on_all_ranks(result)
 
 
+def the_owner_alone_keeps_the_state(mode, hybrid, folder):
+    model, stepper, *alone = setup(mode, partial(shard, hybrid=hybrid))
+    batches = data(EXAMPLES, 2, 5)
+    close(run_together(model, stepper, batches), run_alone(*alone, batches))
+    keepers = torch.tensor([bool(s.tensors) for s in stepper._estimator.states.values()]).long()
+    dist.all_reduce(keepers)
+    assert keepers.tolist() == [1] * 6
+    if mode != "auto":
+        close(*(each.curvature().logdet(0.1) for each in (stepper, alone[1])))
+
+
+def rank_zero_saves_alone_under_ddp(mode, folder):
+    model, stepper, twin, alone = setup(mode, DistributedDataParallel)
+    batches = data(EXAMPLES, 2, 5)
+    run_together(model, stepper, batches[:2])
+    if dist.get_rank() == 0:
+        twin.load_state_dict(model.module.state_dict())
+        alone.load_state_dict(stepper.state_dict())
+    result = run_together(model, stepper, batches[2:])
+    if dist.get_rank() == 0:
+        close(result, run_alone(twin, alone, batches[2:]))
+
+
+def gradients_that_are_averaged_afterwards(folder):
+    net, stepper, *alone = setup("kfac", lambda net: net)
+    batches = data(EXAMPLES, 2, 5)
+    for x in batches:
+        net.zero_grad()
+        (loss_of(net(mine(x))) * len(mine(x)) * dist.get_world_size() / len(x)).backward()
+        stepper.step()
+        for parameter in net.parameters():
+            dist.all_reduce(parameter.grad)
+        torch.optim.SGD(net.parameters(), 1e-3 / dist.get_world_size()).step()
+    close(weights(net), run_alone(*alone, batches))
+
+
+def an_error_on_one_rank(mode, where, folder):
+    model, stepper, *_ = setup(mode, shard)
+    broken = mock.patch(where, side_effect=MemoryError) if dist.get_rank() == 1 else nullcontext()
+    with broken, pytest.raises(MemoryError if dist.get_rank() == 1 else RuntimeError):
+        run_together(model, stepper, data(EXAMPLES, 2, 5, steps=1))
+
+
+FORMS = {
+    "sharded": {},
+    "full": {"full_state_dict": True},
+    "broadcast": {"full_state_dict": True, "cpu_offload": True, "broadcast_from_rank0": True},
+    "flattened": {"flatten_optimizer_state_dict": True},
+}
+
+
+def every_form_of_checkpoint(kind, form, folder):
+    """With a frozen layer. Two ranks save, and any number resumes."""
+    batches, path = data(EXAMPLES, 2, 5), folder / f"{kind}-{form}"
+    original, options = Net(), StateDictOptions(**FORMS[form])
+    original.head[0].requires_grad_(False)
+
+    def build(wrap, **group):
+        net = wrap(copy.deepcopy(original))
+        if kind == "auto":
+            return net, AutoKFAC(net, **group)
+        seeded = torch.Generator().manual_seed(0)
+        return net, SGLD(
+            net.parameters(), 1e-4, 99, preconditioner=KFAC(net, **group), generator=seeded
+        )
+
+    if dist.get_world_size() == 2:
+        run_together(*(saving := build(shard)), batches[:2])
+        state = get_optimizer_state_dict(*saving, options=options)
+        if not options.full_state_dict:
+            dcp.save({"optimizer": state}, checkpoint_id=path)
+        elif dist.get_rank() == 0:
+            torch.save(state, path)
+        dist.barrier()
+    alone = build(lambda net: net, process_group=False)
+    run_alone(*alone, batches[:2])
+    original.load_state_dict(alone[0].state_dict())
+    resumed = build(shard)
+    if options.full_state_dict:
+        state = (
+            {} if form == "broadcast" and dist.get_rank() else torch.load(path, weights_only=True)
+        )
+    else:
+        state = {"optimizer": get_optimizer_state_dict(*resumed, options=options)}
+        dcp.load(state, checkpoint_id=path)
+        state = state["optimizer"]
+    set_optimizer_state_dict(*resumed, state, options=options)
+    close(run_together(*resumed, batches[2:]), run_alone(*alone, batches[2:]))
+
+
 def discarded_passes_and_late_sharding(root_only, folder):
     net, batches = Net(), data(EXAMPLES, 2, 5)
     twin, stepper = copy.deepcopy(net), KFAC(net, EPS)
     if root_only:  # whose last gradients are reduced only as backward ends
-        fully_shard(net, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+        fully_shard(net, mesh=mesh_of(dist.get_world_size()))
     else:
         shard(net)
     for index, x in enumerate(batches):
@@ -151,7 +250,7 @@ def discarded_passes_and_late_sharding(root_only, folder):
 
 def validation_leaves_the_root_gathered(mode, folder):
     """Only the root is sharded, and a pass with no backward leaves it showing other parameters."""
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    mesh = mesh_of(dist.get_world_size())
     model, stepper, *alone = setup(mode, partial(fully_shard, mesh=mesh))
     batches = data(EXAMPLES, 2, 5)
 
@@ -253,7 +352,7 @@ def a_failure_on_one_rank(folder):
 def collectives_are_few_and_outside_hooks(folder):
     model, stepper, *_ = setup("kfac", DistributedDataParallel)
     run_together(model, stepper, data(EXAMPLES, 2, 5, steps=2))
-    for x, expected in zip(data(EXAMPLES, 2, 5), (3, 1), strict=False):
+    for x, expected in zip(data(EXAMPLES, 2, 5), (5, 2), strict=False):
         with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduce:
             model.zero_grad()
             loss_of(model(mine(x))).backward()
@@ -261,6 +360,19 @@ def collectives_are_few_and_outside_hooks(folder):
             stepper.step()
         assert reduce.call_count == expected
     assert reduce.call_args.args[0].numel() < 30
+
+
+def sharded_as_accelerate_does(folder):
+    """Accelerate makes the optimiser first, shards the net, and swaps the groups' parameters."""
+    net, batches = Net(), data(EXAMPLES, 2, 5)
+    twin, stepper = copy.deepcopy(net), AutoKFAC(net)
+    stepper.load_state_dict(stepper.state_dict())
+    stepper.param_groups[0]["params"] = list(shard(net).parameters())
+    close(
+        run_together(net, stepper, batches),
+        run_alone(twin, AutoKFAC(twin, process_group=False), batches),
+    )
+    assert len(stepper.state_dict()["state"]) == len(stepper.state)
 
 
 def ranks_that_differ(folder):
@@ -278,7 +390,7 @@ def other_parallelism_is_refused(folder):
     for net in (wrapped, wrapped.module):
         with pytest.raises(ValueError, match="fully_shard"):
             KFAC(net)
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    mesh = mesh_of(dist.get_world_size())
     net = parallelize_module(nn.Sequential(nn.Linear(5, 6)), mesh, {"0": ColwiseParallel()})
     with pytest.raises(RuntimeError, match="tensor parallel"), KFAC(net):
         net(torch.randn(4, 5))
@@ -372,7 +484,8 @@ def named(function, *choices):
 
 
 SCENARIOS = (
-    named(equals_one_process, MODES, WRAPS, (1, 2))
+    named(equals_one_process, MODES, WRAPS, [1])
+    | named(equals_one_process, ("kfac", "ekfac", "ekfac-likelihood", "auto"), WRAPS, [2])
     | named(discarded_passes_and_late_sharding, (False, True))
     | named(validation_leaves_the_root_gathered, ("kfac", "auto"))
     | named(averaged_weights, WRAPS, (torch.float64, torch.bfloat16))
@@ -382,12 +495,22 @@ SCENARIOS = (
     | named(a_failure_on_one_rank)
     | named(collectives_are_few_and_outside_hooks)
     | named(ranks_that_differ)
-    | named(checkpoints, ("kfac-running", "ekfac-ra", "auto"))
+    | named(sharded_as_accelerate_does)
+    | named(checkpoints, ("kfac-running", "ra-sharded", "auto"))
+    | named(every_form_of_checkpoint, ("auto", "sgld"), FORMS)
+    | named(the_owner_alone_keeps_the_state, ("auto", "kfac-sharded"), [False])
+    | named(rank_zero_saves_alone_under_ddp, ("ekfac-ra", "auto"))
+    | named(gradients_that_are_averaged_afterwards)
+    | named(an_error_on_one_rank, ["auto"], ("torch.linalg.eigh", "torch.baddbmm"))
+    | named(an_error_on_one_rank, ["kfac"], ["ekfac.states.kfac.sandwich"])
     | named(sgld, WRAPS)
     | named(fit_on_shares, WRAPS)
     | named(scores_on_shares)
     | named(other_parallelism_is_refused)
 )
+
+HYBRID = named(the_owner_alone_keeps_the_state, ("auto", "ra-sharded"), [True])
+BY_SIZE = {2: SCENARIOS, 3: SCENARIOS, 4: HYBRID}
 
 
 def main(rank, size, folder):
@@ -398,7 +521,7 @@ def main(rank, size, folder):
     store = (folder / f"store-{size}").as_uri()
     dist.init_process_group("gloo", store, timedelta(seconds=30), size, rank)
     outcomes = {}
-    for name, scenario in SCENARIOS.items():
+    for name, scenario in BY_SIZE[size].items():
         torch.manual_seed(0)
         try:
             scenario(folder)

@@ -8,15 +8,15 @@ import torch
 
 from ekfac.distributed import divide
 
-pytestmark = pytest.mark.cpu
+pytestmark = [pytest.mark.cpu, pytest.mark.timeout(600)]
 
-SECONDS_ALLOWED = 140
+SECONDS_ALLOWED = 200
 
 
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    for size in (2, 3):
+    for size in ranks.BY_SIZE:
         context = torch.multiprocessing.spawn(ranks.main, (size, folder), size, join=False)
         deadline = time.monotonic() + SECONDS_ALLOWED
         while not context.join(timeout=1):
@@ -27,8 +27,9 @@ def outcomes(tmp_path_factory):
     return lambda size, rank: torch.load(folder / f"outcomes-{size}-{rank}")
 
 
-@pytest.mark.parametrize("name", ranks.SCENARIOS)
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize(
+    ("size", "name"), [(n, name) for n, named in ranks.BY_SIZE.items() for name in named]
+)
 def test_scenario(outcomes, size, name):
     for rank in range(size):
         if (outcome := outcomes(size, rank)[name]) != "passed":

@@ -3,22 +3,27 @@
 import copy
 import shutil
 from functools import partial
+from pathlib import Path
 
 import accelerate
 import lightning
 import pytest
+import safetensors.torch
 import torch
 import torch.nn.functional as F
 import transformers
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
 from support import close, hooks_on, mlp, weights
 from torch import nn
 from torch.utils.data import DataLoader
 
-from ekfac import EKFAC
+from ekfac import EKFAC, KFAC
+from ekfac.integrations.lightning import AutoKFACCallback
 from ekfac.integrations.lightning import PreconditionerCallback as LightningCallback
 from ekfac.integrations.transformers import PreconditionerCallback as TrainerCallback
+from ekfac.integrations.transformers import use_autokfac
 from ekfac.optim import AutoKFAC
 
 pytestmark = [pytest.mark.cpu, pytest.mark.usefixtures("float32")]
@@ -192,3 +197,117 @@ def test_accelerate(tmp_path):
 def test_the_callback_wants_a_maker_not_a_preconditioner():
     with pytest.raises(TypeError, match="make must be"):
         LightningCallback(EKFAC(mlp()))
+
+
+def hugging_face_arguments(folder, **given):
+    accelerate.state.AcceleratorState._reset_state(True)
+    fixed = {"use_cpu": True, "per_device_train_batch_size": BATCH, "disable_tqdm": True}
+    return transformers.TrainingArguments(folder, max_steps=12, max_grad_norm=0, **fixed, **given)
+
+
+@pytest.mark.parametrize("rate", [None, 0.003])
+@pytest.mark.parametrize("how", ["use_autokfac", "optimizer_cls_and_kwargs"])
+def test_hugging_face_builds_an_autokfac_that_obeys_its_arguments(how, rate, tmp_path):
+    original = Model("auto")
+
+    def run(folder, resume=None):
+        given = {"weight_decay": 0.5, "warmup_steps": 2, "save_steps": 10, "logging_steps": 4}
+        given |= {"learning_rate": rate} if rate else {}
+        parts = copy.deepcopy(original), hugging_face_arguments(tmp_path / folder, **given)
+        if how == "use_autokfac":
+            trainer = use_autokfac(InOrder(*parts, train_dataset=examples()))
+        else:
+            chosen = AutoKFAC, {"lr": rate}
+            trainer = InOrder(*parts, train_dataset=examples(), optimizer_cls_and_kwargs=chosen)
+        trainer.train(resume and str(resume))
+        return trainer
+
+    model, averaged = copy.deepcopy(original), []
+    groups = [
+        {"params": [p for p in model.parameters() if p.ndim == ndim], "weight_decay": decay}
+        for ndim, decay in ((2, 0.5), (1, 0))
+    ]
+    optimizer = (
+        AutoKFAC(model, rate, params=groups) if how == "use_autokfac" else AutoKFAC(groups, rate)
+    )
+    schedule = transformers.get_linear_schedule_with_warmup(optimizer, 2, 12)
+    for batch in DataLoader(examples(), BATCH):
+        optimizer.train()
+        optimizer.zero_grad()
+        model(**batch)["loss"].backward()
+        optimizer.step()
+        schedule.step()
+        if how == "use_autokfac":
+            optimizer.eval()
+        averaged.append(weights(model))
+
+    first, saved = run("first"), tmp_path / "first" / "checkpoint-10"
+    for trainer in (first, run("second", saved)):
+        close(weights(trainer.model), averaged[-1], 1e-6)
+    safetensors.torch.load_model(model, saved / "model.safetensors")
+    close(weights(model), averaged[9], 1e-6)
+    if how == "use_autokfac":
+        assert [entry.get("ekfac/steps") for entry in first.state.log_history] == [4, 8, 12, None]
+        with pytest.raises(ValueError, match="has an optimiser"):
+            use_autokfac(first)
+
+
+def lightning_trainer(folder, *callbacks, **given):
+    saving = ModelCheckpoint(folder, "{step}", save_top_k=-1, every_n_train_steps=12)
+    quiet = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False}
+    return lightning.Trainer(accelerator="cpu", callbacks=[saving, *callbacks], **quiet | given)
+
+
+def test_lightning_saves_and_ends_with_the_averaged_weights(tmp_path):
+    model, loader = Model("auto"), DataLoader(examples(), BATCH)
+    twin, averaged = copy.deepcopy(model), []
+    optimizer = AutoKFAC(twin)
+    for batch in [*loader, *loader]:
+        optimizer.train()
+        optimizer.zero_grad()
+        twin(**batch)["loss"].backward()
+        optimizer.step()
+        optimizer.eval()
+        averaged.append(weights(twin))
+    for net, resume in (model, None), (Model("auto"), tmp_path / "step=12.ckpt"):
+        logger = CSVLogger(tmp_path)
+        trainer = lightning_trainer(
+            tmp_path, AutoKFACCallback(), max_steps=24, logger=logger, log_every_n_steps=6
+        )
+        trainer.fit(net, loader, ckpt_path=resume, weights_only=True)
+        close(weights(net), averaged[-1], 1e-6)
+        assert "ekfac/pace" in Path(logger.log_dir, "metrics.csv").read_text()
+    twin.load_state_dict(torch.load(tmp_path / "step=12.ckpt")["state_dict"])
+    close(weights(twin), averaged[11], 1e-6)
+
+
+class Adversaries(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.generator, self.critic, self.automatic_optimization = nn.Linear(5, 5), mlp(), False
+
+    def play(self, x, optimizers, before_step=lambda index: None):
+        for index, optimizer in enumerate(optimizers):
+            optimizer.zero_grad()
+            (self.critic(self.generator(x)).sin().mean() * (-1) ** index).backward()
+            before_step(index)
+            optimizer.step()
+
+    def training_step(self, batch):
+        self.play(batch["x"], self.optimizers())
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD(part.parameters(), 0.01) for part in self.children()]
+
+
+def test_two_callbacks_in_one_lightning_trainer(tmp_path):
+    makers = [lambda m: KFAC(m.generator, alpha=0.5), lambda m: EKFAC(m.critic, **OPTIONS)]
+    model, loader = Adversaries(), DataLoader(examples()[: BATCH * STEPS], BATCH)
+    twin = copy.deepcopy(model)
+    preconditioners, optimizers = [make(twin) for make in makers], twin.configure_optimizers()
+    for batch in [*loader, *loader]:
+        twin.play(batch["x"], optimizers, lambda index: preconditioners[index].step())
+    for net, resume in (model, None), (Adversaries(), tmp_path / "step=12.ckpt"):
+        trainer = lightning_trainer(tmp_path, *map(LightningCallback, makers), max_steps=24)
+        trainer.fit(net, loader, ckpt_path=resume, weights_only=True)
+        close(weights(net), weights(twin), 1e-6)

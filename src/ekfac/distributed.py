@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -23,13 +23,23 @@ class Team:
         self._group, self._device = group, device
         if group is not False and dist.is_available() and dist.is_initialized():
             self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
+            if dist.get_backend(group) == "nccl" and (device is None or device.type != "cuda"):
+                self._device = torch.device("cuda", torch.cuda.current_device())
 
     def gather(self, item: Item) -> list[Item]:
         """Every rank's item."""
         items = [item] * self.size
         if self.size > 1:
-            dist.all_gather_object(items, item, group=self._group)
+            # NCCL would use the current device, which is 0 on every rank unless it was set.
+            on_cuda = self._device is not None and self._device.type == "cuda"
+            with torch.cuda.device(self._device) if on_cuda else nullcontext():
+                dist.all_gather_object(items, item, group=self._group)
         return items
+
+    @property
+    def members(self) -> list[int]:
+        """Each rank's number in the default group."""
+        return dist.get_process_group_ranks(self._group or dist.group.WORLD)
 
     def agree(self, description: dict[str, Any]) -> None:
         """Raises on every rank unless all give the same description."""
@@ -44,14 +54,22 @@ class Team:
                     )
 
     @contextmanager
-    def together(self) -> Iterator[None]:
-        """For work without collectives. If it raises on one rank, it does on all."""
+    def together(self, sums: Sequence[Tensor] = ()) -> Iterator[None]:
+        """For work without collectives. If it raises on one rank, it does on all.
+
+        The same collective then adds up `sums`, which the work may have filled.
+        """
+        if self.size == 1:
+            yield
+            return
+        failed = torch.zeros(1, dtype=sums[0].dtype if sums else torch.float32, device=self._device)
         try:
             yield
         except Exception:
-            self.add_numbers([1])
+            self.add([failed.fill_(1), *sums])
             raise
-        if self.add_numbers([0])[0]:
+        self.add([failed, *sums])
+        if failed.item():
             raise RuntimeError("another rank has raised an error, whose message gives the cause")
 
     def add_numbers(self, numbers: Sequence[float]) -> Sequence[float]:
@@ -82,13 +100,36 @@ class Team:
                     dist.broadcast(flat, group=self._group, group_src=rank)
                     _unpack(flat, bucket)
 
+    def swap(
+        self, outgoing: list[list[Tensor]], incoming: list[list[Tensor]], dtype: torch.dtype
+    ) -> None:
+        """Sends each rank its list, and fills the list that is expected from it, all at once."""
+        for source, target in zip(outgoing[self.rank], incoming[self.rank], strict=True):
+            target.copy_(source)
+        sent, filled = (
+            [[] if r == self.rank else part for r, part in enumerate(side)]
+            for side in (outgoing, incoming)
+        )
+        sizes = [[sum(map(torch.numel, part)) for part in side] for side in (filled, sent)]
+        arrived, leaving = (
+            torch.empty(sum(side), dtype=dtype, device=self._device) for side in sizes
+        )
+        tensors = [tensor for part in sent for tensor in part]
+        for tensor, room in zip(tensors, leaving.split([t.numel() for t in tensors]), strict=True):
+            room.view(tensor.shape).copy_(tensor)
+        dist.all_to_all_single(arrived, leaving, *sizes, group=self._group)
+        _unpack(arrived, [tensor for part in filled for tensor in part])
+
     def _pack(self, tensors: list[Tensor]) -> Tensor:
         return torch.cat([tensor.flatten().to(self._device) for tensor in tensors])
 
 
-def divide(costs: Sequence[float], ranks: int) -> list[int]:
-    """An owner for each job: the dearest job first, to the rank with the least work."""
-    owners, loads = [0] * len(costs), [0.0] * ranks
+def divide(costs: Sequence[float], ranks: int, loads: Sequence[float] = ()) -> list[int]:
+    """An owner for each job: the dearest job first, to the rank with the least work.
+
+    `loads` is the work that the ranks have already.
+    """
+    owners, loads = [0] * len(costs), list(loads) or [0.0] * ranks
     for job in sorted(range(len(costs)), key=lambda job: -costs[job]):
         owners[job] = loads.index(min(loads))
         loads[owners[job]] += costs[job]
@@ -125,7 +166,18 @@ def local(tensor: Any) -> Tensor:
 
 def whole(tensor: Any) -> Tensor:
     """All of a tensor. If it is sharded, every rank must ask."""
-    return tensor.full_tensor() if is_sharded(tensor) else tensor
+    if not is_sharded(tensor):
+        return tensor
+    return (
+        tensor if tensor.device == (device := device_of(tensor)) else tensor.to(device)
+    ).full_tensor()
+
+
+def device_of(tensor: Any) -> torch.device:
+    """Where it is computed with. FSDP2's CPU offload keeps the shards somewhere else."""
+    if not is_sharded(tensor) or tensor.device.type in (tensor.device_mesh.device_type, "meta"):
+        return tensor.device
+    return torch.device(tensor.device_mesh.device_type, torch.accelerator.current_device_index())
 
 
 def split_like(full: Tensor, model: Any) -> Tensor:
@@ -134,7 +186,8 @@ def split_like(full: Tensor, model: Any) -> Tensor:
         return full
     from torch.distributed.tensor import distribute_tensor
 
-    return distribute_tensor(full, model.device_mesh, model.placements, src_data_rank=None)
+    split = distribute_tensor(full, model.device_mesh, model.placements, src_data_rank=None)
+    return split if split.device == model.device else split.to(model.device)
 
 
 def managed_by_fsdp2(module: nn.Module) -> bool:

@@ -40,6 +40,7 @@ class Options(ModelOptions, total=False):
     loss_reduction: Literal["mean", "sum"]
     matmul_dtype: torch.dtype | None
     scaler: torch.amp.GradScaler | None
+    shard_state: bool | None
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,7 @@ class Settings:
     examples: Any = None
     class_axis: int | None = None
     ignore_padding: bool = False
+    shard_state: bool | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.update_freq, bool):
@@ -125,6 +127,7 @@ class Settings:
                 dtype in (None, torch.bfloat16, torch.float16, torch.float32, torch.float64),
                 "None or a floating-point torch.dtype",
             ),
+            ("shard_state", self.shard_state in (None, True, False), "None, True or False"),
             (
                 "scaler",
                 self.scaler is None or hasattr(self.scaler, "get_scale"),

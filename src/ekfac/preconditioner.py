@@ -11,9 +11,11 @@ from torch import Tensor, nn
 from ekfac.capture.hooks import outside_graphs
 from ekfac.curvature.matrix import Curvature
 from ekfac.curvature.snapshot import snapshot
+from ekfac.distributed import Team
 from ekfac.engine import checkpoint, pickling
 from ekfac.engine.estimator import Estimator
 from ekfac.engine.method import Method
+from ekfac.engine.ownership import Ownership
 from ekfac.engine.solve import observe, precondition
 from ekfac.engine.stacks import Stack, singly
 from ekfac.engine.stats import Written, of_written, overall
@@ -104,6 +106,8 @@ class BaseKFAC:
             unless it is float16, of those behind EKFAC's table. Factors and decompositions stay in
             float32 or better.
         scaler (GradScaler | None): The loop's scaler. Call its `unscale_` before `step()`.
+        shard_state (bool | None): Have each layer's owner alone keep its state. Every rank must
+            then call `state_dict()`, `curvature()`, `calc_grad()` and `stats()`.
         process_group (ProcessGroup | False | None): The ranks that share the batch. None is
             the default group, if there is one at the first step. False is no communication.
 
@@ -173,12 +177,13 @@ class BaseKFAC:
         with estimator.step(update_stats, force) as step:
             if step is None:
                 return
-            stacks = estimator.plan.for_solving(step.ready, step.gradients)
+            ownership = estimator.ownership()
+            stacks = estimator.plan.for_solving(step.ready, step.gradients, ownership.solver)
             if update_params:
-                precondition(stacks, step.gradients, estimator.settings, step.weight)
+                precondition(ownership, stacks, step.gradients, estimator.settings, step.weight)
                 self._written = Written(step.ready, step.gradients)
             else:
-                observe(stacks, step.gradients, step.weight)
+                observe(ownership, stacks, step.gradients, step.weight)
 
     def calc_grad(self, grads: Iterable[Tensor | None]) -> list[Any]:
         """Preconditioned copies of `grads`, given in `net.parameters()` order. No state changes.
@@ -186,7 +191,7 @@ class BaseKFAC:
         Norm control applies as in `step()`. An entry may be None, and stays so.
         """
         estimator, given = self._estimator, list(grads)
-        states, named = estimator.view(), list(estimator.net.named_parameters())
+        states, named = estimator.whole_view(), list(estimator.net.named_parameters())
         if len(given) != len(named):
             raise ValueError(
                 f"grads has {len(given)} entries, but net.parameters() has {len(named)}: "
@@ -204,7 +209,8 @@ class BaseKFAC:
         in_use = [block for block in states if not block.objection]
         with full_precision(estimator.device):
             ready = estimator.ready_among(states, in_use, copies)
-            precondition(singly(states, ready), copies, estimator.settings)
+            alone = Ownership(Team(), states, shards_state=False)
+            precondition(alone, singly(states, ready), copies, estimator.settings)
         return [copies.get(parameter) for _, parameter in named]
 
     def summary(self) -> Summary:
@@ -219,7 +225,7 @@ class BaseKFAC:
         with the raw gradient. Under FSDP2, all ranks call it.
         """
         estimator = self._estimator
-        states = estimator.view()
+        states = estimator.whole_view()
         figures = overall(estimator, states)
         with full_precision(estimator.device):
             for block in self._written.intact():

@@ -59,14 +59,15 @@ class Batch:
         Each is (group, n, n), or (group, n) on a diagonal side. An output head with a tied
         embedding has one more entry, which the library merges into G before `fold`.
         """
-        rows, weight = self.rows, self.gain**2 / self.counts.rows
-        inputs = input_gram(rows, self.shared) / self.counts.input_rows
+        inputs = input_gram(self.rows, self.shared) / self.counts.input_rows
         if "input" in self.earlier:
             inputs.add_(self.earlier["input"], alpha=1 / self.counts.input_rows)
-        measured = {
-            "input": inputs,
-            "output": self._whole("output", output_gram(rows)).mul_(weight),
-        }
+        return {"input": inputs} | self.output_factors()
+
+    def output_factors(self) -> dict[str, Tensor]:
+        """The entries of `factors` that depend on the gradient."""
+        rows, weight = self.rows, self.gain**2 / self.counts.rows
+        measured = {"output": self._whole("output", output_gram(rows)).mul_(weight)}
         if rows.tied:
             measured["lookups"] = self._whole("lookups", lookup_squares(rows)) * weight
         return measured
@@ -144,9 +145,9 @@ class Recording:
                 found[block] = sums["padding"] + found.get(block, 0)
         return found
 
-    def questions(self) -> list[Tensor]:
+    def questions(self, checks: bool = True) -> list[Tensor]:
         """The numbers that have to be read from the device, for `answered`."""
-        return [*self._padding.values(), *self.fullness()]
+        return [*self._padding.values(), *(self.fullness() if checks else ())]
 
     def answered(self, answers: Sequence[float]) -> tuple[dict[Block, tuple[float, ...]], bool]:
         """Each block's output rows and input rows, and whether every statistic will be finite."""

@@ -61,7 +61,7 @@ class Rows:
     def __init__(self, block: Block, passes: list[Pass], sampled: bool = True) -> None:
         assert block.shape is not None
         self.block, self.shape, self._sampled = block, block.shape, sampled
-        self.dtype, self.device = working_dtype(block.weight.dtype), block.weight.device
+        self.dtype, self.device = working_dtype(block.weight.dtype), block.device
         self.cut_dtype, self.tied = self.dtype, bool(block.lookups)
         self.by_pass: list[list[Piece]] = []
         self.examples = sum(entry.measured for entry in passes)

@@ -105,7 +105,7 @@ class Recorder:
         if output is None or self._sampler is None or not destinations:
             return
         self._ledger.forget_cleared()
-        device, passes = destinations[-1].call.block.weight.device, len(self._ledger.passes)
+        device, passes = destinations[-1].call.block.device, len(self._ledger.passes)
         with self._sampler.draw(arguments, output, device, passes) as seed:
             self.side_pass.differentiate(destinations, [seed], retain_graph=True)
 
@@ -183,6 +183,8 @@ class Recorder:
         self, block: Block, layer: LinearMap, x: Tensor, output: Tensor, copy: bool
     ) -> Call | None:
         keeps = block in self.recording
+        if keeps and x.device != output.device:  # a `device_map` moves it inside the call
+            x = x.to(output.device)
         if keeps and not layer.is_plain(x, output):
             _refuse(block, layer)
             return None

@@ -127,7 +127,7 @@ def _sweep(
 ) -> int:
     """Fills the estimator's states, and returns the number of examples."""
     estimator = sweep.estimator
-    team, states = estimator.join(), estimator.states
+    ownership, states = estimator.ownership(), estimator.states
     stream = partial(generator_for, seed, estimator.device)  # both sweeps draw the same targets
     has_tables = any(block.description.elementwise for block in states)
     forwards: Iterable[Forward] = map(
@@ -140,8 +140,9 @@ def _sweep(
         raise ValueError("loader is empty, or has no finite batch that reaches a layer")
     for block in counts:
         states[block].life.take_positions(counts[block].positions)
-    refresh.fold(team, states, factors)
-    warn_of_failures(refresh.decompose(team, {block: states[block] for block in counts}))
+    ownership.assign(list(counts))
+    refresh.fold(ownership, states, factors)
+    warn_of_failures(refresh.decompose(ownership, {block: states[block] for block in counts}))
     if method == "ekfac":
         forwards = sweep.forwards(loader, "eigenvalues", by_example=True)
         tables, counts = means(
@@ -152,5 +153,5 @@ def _sweep(
                 "loader was empty on its second sweep, as a one-shot iterator is: "
                 "pass a list or a DataLoader, or use method='kfac'"
             )
-        refresh.replace(team, states, tables)
+        refresh.replace(ownership.team, states, tables)
     return int(next(iter(counts.values())).examples)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ekfac.capture.examples import tensors_in
+from ekfac.distributed import device_of
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Item:
     @classmethod
     def of(cls, batch: Any, net: nn.Module) -> "Item":
         """On the device of the net's first parameter."""
-        device, signature = next(net.parameters()).device, inspect.signature(net.forward)
+        device, signature = device_of(next(net.parameters())), inspect.signature(net.forward)
         batch, parameters = moved(batch, device), signature.parameters
         names = getattr(batch, "_fields", ())[:-1]  # of a named tuple's inputs
         if isinstance(batch, Mapping):

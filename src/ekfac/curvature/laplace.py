@@ -19,7 +19,7 @@ from ekfac.curvature.parts import Part
 from ekfac.curvature.sweep import Sweep
 from ekfac.curvature.variance import variances
 from ekfac.curvature.vectors import PerLayer, per_layer
-from ekfac.distributed import Team, whole
+from ekfac.distributed import Team, device_of, whole
 from ekfac.engine.saved import require, require_header
 from ekfac.layers.discovery import unwrap
 from ekfac.linalg.precision import read_together, working_dtype
@@ -99,7 +99,7 @@ class Laplace:
         self._unit = estimate(
             net, loader, settings, objective, method, generator, progress, observe
         )
-        team = Team(settings.process_group, next(net.parameters()).device)
+        team = Team(settings.process_group, device_of(next(net.parameters())))
         self._loss, self._targets = team.add_numbers(sums)
         self.noise, self.prior_precision = noise, prior_precision
         self._precisions()

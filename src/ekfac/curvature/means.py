@@ -30,15 +30,30 @@ def means(
     rows = dict.fromkeys(estimator.blocks, (0.0, 0.0))
 
     def take_in(forward: Forward) -> int:
+        # Unless padding is in play, the first pass's input factor serves for the later ones.
+        repeated, draw = dict[Block, Tensor](), 0
         for draw, recording in enumerate(forward.recordings(forward.seeds(generator))):
-            counted, finite = recording.answered(read_together(recording.questions()))
+            counted, finite = recording.answered(read_together(recording.questions(not draw)))
             if not finite:
                 warn("fit() left out a batch that was not finite", NumericalWarning)
-                return forward.examples if draw else 0
-            with full_precision(estimator.device):
-                for block, (outputs, inputs) in counted.items():
-                    rows[block] = rows[block][0] + outputs, rows[block][1] + inputs
-                    _add(sums, block, measure(block, recording.batch(block, Counts(), 1)))
+                return 0
+            for block, (outputs, inputs) in counted.items():
+                rows[block] = rows[block][0] + outputs, rows[block][1] + inputs
+                batch = recording.batch(block, Counts(), 1)
+                with full_precision(estimator.device):
+                    measured = (
+                        batch.output_factors() if block in repeated else measure(block, batch)
+                    )
+                if (
+                    "input" in measured
+                    and not draw
+                    and batch.rows.padding() is None
+                    and forward.calls
+                ):
+                    repeated[block] = measured.pop("input")
+                _add(sums, block, measured)
+        for block, factor in repeated.items():
+            _add(sums, block, {"input": factor.mul_(draw + 1)})
         return forward.examples
 
     with estimator.join().together():
@@ -47,6 +62,7 @@ def means(
     # A rank that never called a layer adds zeros.
     empty: Any = partial(Recording([], ()).batch, counts=Counts(), gain=1)
     found = {block: sums.get(block) or measure(block, empty(block)) for block in counts}
+    found = {block: dict(sorted(named.items())) for block, named in found.items()}  # for all ranks
     for block, measured in found.items():
         for name, total in measured.items():
             total /= counts[block].divisor(name)
@@ -54,6 +70,6 @@ def means(
 
 
 def _add(sums: Measured, block: Block, measured: dict[str, Tensor]) -> None:
-    for name, total in sums.get(block, {}).items():
-        measured[name] += total
-    sums[block] = measured
+    totals = sums.setdefault(block, {})
+    for name, tensor in measured.items():
+        totals[name] = totals[name].add_(tensor) if name in totals else tensor

@@ -28,7 +28,7 @@ def refuse_sua_with_bias(blocks: list[Block]) -> None:
 
 def _spectra(estimator: Estimator) -> dict[Block, Spectrum]:
     spectra = {}
-    for block, state in estimator.view().items():
+    for block, state in estimator.whole_view().items():
         if block.objection or block.shape is None or not state.life.ready:
             continue
         if not isinstance(state, FisherState):

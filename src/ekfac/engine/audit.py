@@ -34,7 +34,7 @@ class Audit:
             self._as_left[block] = _sample(block.weight.grad)
             whole = is_first and all(c.x is not None and c.cut is None for c in calls)
             if whole and block in self.findings.differentiated and _is_a_product(block):
-                with full_precision(block.weight.device):
+                with full_precision(block.device):
                     self._unrecorded[block] = _unrecorded_share(Rows(block, [ended], sampled=False))
 
     def messages(self, own_fisher: bool) -> list[str]:

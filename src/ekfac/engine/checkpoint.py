@@ -10,7 +10,6 @@ from ekfac.engine.estimator import Estimator
 from ekfac.engine.saved import read_shape, require, require_header, require_tensor
 from ekfac.layers.block import Block
 from ekfac.layers.shape import Shape
-from ekfac.linalg.precision import working_dtype
 from ekfac.options import integer, number
 from ekfac.states.base import BaseState
 from ekfac.states.life_cycle import LifeCycle
@@ -29,7 +28,7 @@ def save(estimator: Estimator) -> dict[str, Any]:
         "options": {name: getattr(estimator.settings, name) for name in SCHEDULED},
         "layers": {
             block.name: _save_layer(block, state, schedule.is_overdue(block))
-            for block, state in estimator.view().items()
+            for block, state in estimator.whole_view().items()
         },
     }
 
@@ -39,8 +38,7 @@ def _save_layer(block: Block, state: BaseState, overdue: bool) -> dict[str, Any]
     tensors = {name: tensor.clone() for name, tensor in entry["tensors"].items()}
     if not entry["ready"] and block.shape is not None and not block.objection:
         # torch.distributed.checkpoint restores only what a fresh object's state already has.
-        like = {"dtype": working_dtype(block.weight.dtype), "device": block.weight.device}
-        tensors = {name: torch.zeros(sizes, **like) for name, sizes in state.layout().items()}
+        tensors = {name: torch.zeros(sizes, **block.like) for name, sizes in state.layout().items()}
     overdue = overdue or not entry["ready"] or bool(block.refusal and block.objection)
     return entry | {"tensors": tensors, "overdue": overdue}
 
@@ -71,7 +69,8 @@ def check(estimator: Estimator, saved: Any) -> None:
 
 def _check_layer(block: Block, state: BaseState, entry: Any) -> None:
     where = f"layer {block.name!r}"
-    require(entry, NO_STATISTICS, f"the state of {where}")
+    require(entry, NO_STATISTICS.keys() - {"tensors"}, f"the state of {where}")
+    tensors = entry.get("tensors", {})
     if entry["shape"] is None and not entry["ready"]:
         return
     shape = read_shape(entry["shape"], where)
@@ -79,11 +78,11 @@ def _check_layer(block: Block, state: BaseState, entry: Any) -> None:
     if entry["ready"]:
         number(f"the positions of {where}", entry["positions"], above=0)
         layout = _layout(state, entry)
-        require(entry["tensors"], layout, f"the state of {where}")
+        require(tensors, layout, f"the state of {where}")
         for name, sizes in layout.items():
-            require_tensor(entry["tensors"][name], sizes, f"{name!r} of {where}")
+            require_tensor(tensors[name], sizes, f"{name!r} of {where}")
     else:
-        for name, tensor in entry["tensors"].items():
+        for name, tensor in tensors.items():
             require_tensor(tensor, getattr(tensor, "shape", ()), f"{name!r} of {where}")
 
 

@@ -21,14 +21,15 @@ from ekfac.capture.ledger import Ledger
 from ekfac.capture.recorder import Recorder
 from ekfac.capture.sampler import Sampler
 from ekfac.capture.side_pass import REENTRANT
-from ekfac.distributed import Team, refuse_deepspeed, refuse_fsdp1, reshard
+from ekfac.distributed import Team, device_of, is_sharded, refuse_deepspeed, refuse_fsdp1, reshard
 from ekfac.engine import intake
 from ekfac.engine.audit import Audit
 from ekfac.engine.diagnostics import Diagnostics, Skips, warn_of_failures
 from ekfac.engine.folding import Folder
 from ekfac.engine.guards import naming_the_widest, uninterrupted
 from ekfac.engine.method import Method
-from ekfac.engine.pooling import describe, pool
+from ekfac.engine.ownership import Ownership
+from ekfac.engine.pooling import describe, gradient_sign, pool
 from ekfac.engine.refresh import learn
 from ekfac.engine.roster import Roster
 from ekfac.engine.schedule import Schedule
@@ -83,7 +84,7 @@ class Estimator:
         self.sampler = Sampler(settings, seed)
         self.device = torch.device("cpu")
         self.refreshes, self.skips = 0, Skips()  # since it was made
-        self._team: Team | None = None
+        self._ownership: Ownership | None = None
         self._diagnostics = Diagnostics()
         self.plan = Plan(self.states)
         # The hooks keep the ledger alive, and must not do so for us.
@@ -176,6 +177,10 @@ class Estimator:
                 states[block].life.follow(*form)
         return states
 
+    def whole_view(self) -> dict[Block, BaseState]:
+        """The same with all their tensors. If the state is sharded, every rank must ask."""
+        return self.view() if self._ownership is None else self._ownership.completed(self.view())
+
     def _fit_states(self) -> list[Block]:
         """Fits the states to the model as it now is, and returns the blocks in use."""
         in_use = []
@@ -184,22 +189,30 @@ class Estimator:
                 state.life.follow(*form)
             if not (block.objection or is_lazy(block.weight)):
                 in_use.append(block)
-        self.device = in_use[-1].weight.device if in_use else self.device
+        self.device = in_use[-1].device if in_use else self.device
         return in_use
 
     def join(self) -> Team:
+        return self.ownership().team
+
+    def ownership(self) -> Ownership:
         """Finds the other ranks at the first step, since trainers make the group late."""
-        if self._team is None:
+        if self._ownership is None:
             refuse_fsdp1(self.net)
             refuse_deepspeed(self.net)
-            team = Team(self.settings.process_group, next(self.net.parameters()).device)
+            team = Team(self.settings.process_group, device_of(next(self.net.parameters())))
             team.agree(
                 describe(self.settings, self.blocks)
                 | {"class": self.method.kind, "steps taken": self.schedule.steps}
             )
             self.sampler.resume(team.gather(self.sampler.seed)[0])
-            self._team = team
-        return self._team
+            shards_state = self.settings.shard_state
+            if shards_state is None:  # the optimiser's queries are collective under FSDP2 anyway
+                shards_state = self.settings.every_matrix and any(
+                    is_sharded(b.weight) for b in self.blocks
+                )
+            self._ownership = Ownership(team, self.states, shards_state)
+        return self._ownership
 
     @contextmanager
     def step(
@@ -249,7 +262,8 @@ class Estimator:
             self._folder.fold(ended, state_for)
 
     def _learn(self, gradients: dict[Tensor, Tensor], learns: bool, force: bool) -> Step | None:
-        in_use, team = self._fit_states(), self.join()
+        in_use, ownership = self._fit_states(), self.ownership()
+        team = ownership.team
         with record_function("ekfac.check"):
             recording, own_rows, finite = intake.take_in(
                 self._folder, in_use if learns else [], gradients.values(), self._diagnostics
@@ -263,9 +277,11 @@ class Estimator:
         flags = [not finite, lacking, force, bool(gradients), bool(tabled)]
         fallbacks = self.blocks if self.settings.every_matrix else []
         flags += [block.weight in gradients and not block.objection for block in fallbacks]
-        examples, counts, (bad, unsampled, forced, present, too_late, *moving) = pool(
-            team, self.blocks, recording.examples, recording.measured, own_rows, flags
+        sign = gradient_sign(in_use, gradients) if team.size > 1 else 0
+        pooled = pool(
+            team, self.blocks, recording.examples, recording.measured, own_rows, flags, sign
         )
+        examples, counts, (bad, unsampled, forced, present, too_late, *moving), _ = pooled
         if unsampled:
             raise RuntimeError(
                 "likelihood= draws its targets when the net itself is called, and a layer ran "
@@ -277,6 +293,7 @@ class Estimator:
         if bad or not present:
             return None
         self.skips.in_a_row = 0
+        ownership.assign([block for block in in_use if not block.objection], pooled.agree)
         self._report(bool(recording.rows), recording.examples)
 
         gain = 1.0
@@ -290,7 +307,7 @@ class Estimator:
         served = {b for b in due if b in batches and (not too_late or self.schedule.is_overdue(b))}
         self.refreshes += bool(served)
         head = self._folder.head(recording)
-        failed = learn(team, self.states, batches, served)
+        failed = learn(ownership, self.states, batches, served)
         if learns:
             self.schedule.advance(missed=due - served)
             self.sampler.advance()
@@ -357,8 +374,7 @@ def _new_form(block: Block, state: BaseState) -> tuple[Shape, torch.device, torc
     """The layer's shape, device and precision, if the state has yet to follow them."""
     if (shape := block.shape) is None:
         return None
-    weight = block.weight
-    form = shape, weight.device, working_dtype(weight.dtype)
+    form = shape, block.device, working_dtype(block.weight.dtype)
     # A layer that is left alone keeps its state as it is, since it may come back.
     stays = state.life.fits(*form) or (block.objection and state.life.shape is not None)
     return None if stays else form

@@ -39,7 +39,7 @@ class Folder:
             for entry in passes:
                 # One recording for a pass, so that layers with one input share its Gram matrix.
                 recording = recordings.setdefault(entry, Recording([entry], ()))
-                with full_precision(block.weight.device):
+                with full_precision(block.device):
                     self._fold(block, entry, state, recording)
 
     def _foldable(self, block: Block, ended: Pass) -> list[Pass]:

@@ -4,9 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from ekfac.capture.batch import Counts
-from ekfac.distributed import Team
+from ekfac.distributed import Team, is_sharded
 from ekfac.layers.block import Block
+from ekfac.linalg.precision import norms_of
 from ekfac.options import Settings
 
 
@@ -16,6 +19,7 @@ class Pooled(NamedTuple):
     examples: float
     counts: dict[Block, Counts]  # of the blocks that have rows
     flags: list[bool]  # each is set if it was on any rank
+    agree: bool  # whether all ranks gave the same sign
 
 
 def pool(
@@ -25,15 +29,16 @@ def pool(
     measured: int,
     rows: Mapping[Block, Sequence[float]],
     flags: Sequence[bool] = (),
+    sign: float = 0,
 ) -> Pooled:
     """Settles all that the ranks must decide alike, in one small collective.
 
     `measured` is how many of the examples the rows are from.
     """
-    mine: list[float] = [examples, measured, *flags]
+    mine: list[float] = [examples, measured, sign, sign**2, *flags]
     for block in blocks:
         mine += [*rows.get(block, (0, 0)), block.refusal is not None]
-    totals, first = team.add_numbers(mine), 2 + len(flags)
+    totals, first = team.add_numbers(mine), 4 + len(flags)
     counts = {}
     for block, start in zip(blocks, range(first, len(mine), 3), strict=True):
         output_rows, input_rows, refused = totals[start : start + 3]
@@ -41,7 +46,15 @@ def pool(
             block.refuse("it is not a plain linear map on another rank")
         elif output_rows and totals[1]:
             counts[block] = Counts(totals[1], output_rows, input_rows)
-    return Pooled(totals[0], counts, list(map(bool, totals[2:first])))
+    agree = totals[2] ** 2 >= team.size * totals[3] * (1 - 1e-12)  # so they have no variance
+    return Pooled(totals[0], counts, list(map(bool, totals[4:first])), agree)
+
+
+def gradient_sign(blocks: list[Block], gradients: Mapping[Tensor, Tensor]) -> float:
+    """A number that is the same on ranks that have averaged their gradients."""
+    found = [gradients[block.weight] for block in blocks if block.weight in gradients]
+    plain = [gradient for gradient in found if not is_sharded(gradient)]
+    return float(norms_of([plain[0], plain[-1]]).float().sum()) * len(plain) if plain else 0
 
 
 def describe(settings: Settings, blocks: list[Block]) -> dict[str, Any]:

@@ -43,5 +43,5 @@ def require_tensor(tensor: Any, sizes: Any, where: str, may_be_complex: bool = F
 
 
 def read_shape(saved: Any, where: str) -> Shape:
-    require(saved, SAVED_KEYS, f"the shape of {where}")
+    require(saved, set(SAVED_KEYS) - {"kernel"}, f"the shape of {where}")
     return Shape.load(saved)

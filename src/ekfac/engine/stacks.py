@@ -56,6 +56,10 @@ class Stack:
         self._derived: dict[str, Any] = {}
         self._derived_from: list[dict[str, Any] | None] = [None] * len(blocks)
 
+    @property
+    def wants_gradients(self) -> bool:
+        return self._members[0].wants_gradients()
+
     def fits(self, states: States) -> bool:
         shapes = zip(self.blocks, self._shapes, strict=True)
         return all(states[block].shape is shape for block, shape in shapes)
@@ -164,8 +168,12 @@ class Plan:
                 stack.release(kept)
         return list(self._stacks.values())
 
-    def for_solving(self, blocks: Sequence[Block], tensors: Tensors) -> list[Stack]:
-        return self.stacks(blocks, lambda b: (self._states[b].mean_positions, b.bias in tensors))
+    def for_solving(
+        self, blocks: Sequence[Block], tensors: Tensors, solver: Callable[[Block], Hashable]
+    ) -> list[Stack]:
+        return self.stacks(
+            blocks, lambda b: (self._states[b].mean_positions, b.bias in tensors, solver(b))
+        )
 
 
 def singly(states: States, blocks: Iterable[Block]) -> list[Stack]:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ekfac.optim import AutoKFAC
 from ekfac.preconditioner import EKFAC, BaseKFAC, estimator_of
 
 
@@ -55,3 +56,13 @@ def _ensure_unscaled(scaler: Any, optimizer: torch.optim.Optimizer) -> None:
     except RuntimeError as error:
         if "already been called" not in str(error):
             raise
+
+
+def unwrapped(optimizer: Any) -> Any:
+    """The optimiser inside a trainer's wrappers."""
+    return unwrapped(optimizer.optimizer) if hasattr(optimizer, "optimizer") else optimizer
+
+
+def logged(optimizer: AutoKFAC, with_layers: bool, prefix: str = "ekfac") -> dict[str, float]:
+    figures = optimizer.stats().items()
+    return {f"{prefix}/{key}": value for key, value in figures if with_layers or "/" not in key}

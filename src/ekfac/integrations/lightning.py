@@ -1,11 +1,12 @@
-"""A preconditioner in a Lightning `Trainer`."""
+"""`AutoKFAC` or a preconditioner in a Lightning `Trainer`."""
 
 from typing import Any
 
 import torch
 
 from ekfac.distributed import refuse_deepspeed
-from ekfac.integrations.driver import Driver
+from ekfac.integrations.driver import Driver, logged, unwrapped
+from ekfac.optim import AutoKFAC
 
 try:
     from lightning.pytorch import Callback, LightningModule, Trainer
@@ -14,13 +15,68 @@ except ImportError as error:
         "ekfac.integrations.lightning needs Lightning: install ekfac's [lightning] extra"
     ) from error
 
-__all__ = ["PreconditionerCallback"]
+__all__ = ["AutoKFACCallback", "PreconditionerCallback"]
+
+
+class AutoKFACCallback(Callback):
+    """Has each `AutoKFAC` of the module evaluate and save its averaged weights, and log `stats()`.
+
+    Args:
+        log_layers: Log each layer's figures too, and not just the overall ones.
+    """
+
+    def __init__(self, *, log_layers: bool = False) -> None:
+        self._log_layers = log_layers
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        refuse_deepspeed(trainer.strategy)
+        if not _optimizers(trainer):
+            raise ValueError("AutoKFACCallback needs configure_optimizers() to return an AutoKFAC")
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        for optimizer in _optimizers(trainer):
+            optimizer.train()
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any
+    ) -> None:
+        if trainer.global_step % max(trainer.log_every_n_steps, 1) == 0:  # type: ignore[attr-defined]
+            for index, optimizer in enumerate(_optimizers(trainer)):
+                figures = logged(optimizer, self._log_layers, f"ekfac{index or ''}")
+                for logger in trainer.loggers:
+                    logger.log_metrics(figures, trainer.global_step)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        _average(trainer)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        _average(trainer)
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        # The checkpoint is already made, from weights that may have been those in training.
+        _average(trainer)
+        checkpoint["state_dict"] = trainer.strategy.lightning_module_state_dict()
+        checkpoint["optimizer_states"] = list(
+            map(trainer.strategy.optimizer_state, trainer.optimizers)
+        )
+
+
+def _optimizers(trainer: Trainer) -> list[AutoKFAC]:
+    return [found for found in map(unwrapped, trainer.optimizers) if isinstance(found, AutoKFAC)]
+
+
+def _average(trainer: Trainer) -> None:
+    for optimizer in _optimizers(trainer):
+        optimizer.eval()
 
 
 class PreconditionerCallback(Driver, Callback):
     """Preconditions before each optimiser step, and is saved in the trainer's checkpoints.
 
-    Lightning clips the gradients after this callback has run.
+    Lightning clips the gradients after this callback has run. A trainer may have several, each
+    for the part of the module that one optimiser trains.
 
     Args:
         make: `KFAC`, `EKFAC`, or any function from the `LightningModule` to a preconditioner.
@@ -32,6 +88,16 @@ class PreconditionerCallback(Driver, Callback):
     """
 
     _saved: dict[str, Any] | None = None
+    _place: int | None = None  # among the trainer's callbacks of this class
+
+    @property
+    def state_key(self) -> str:
+        """Lightning wants them to differ before `setup`, and to last between runs after it."""
+        place = id(self) if self._place is None else self._place
+        return type(self).__qualname__ + (f"[{place}]" if place else "")
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._place = [c for c in trainer.callbacks if type(c) is type(self)].index(self)  # type: ignore[attr-defined]
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         refuse_deepspeed(trainer.strategy)

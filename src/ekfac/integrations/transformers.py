@@ -1,4 +1,4 @@
-"""A preconditioner in a Hugging Face `Trainer`."""
+"""`AutoKFAC` or a preconditioner in a Hugging Face `Trainer`."""
 
 from pathlib import Path
 from typing import Any
@@ -6,20 +6,82 @@ from typing import Any
 import torch
 
 from ekfac.distributed import refuse_deepspeed
-from ekfac.integrations.driver import Driver
+from ekfac.integrations.driver import Driver, logged, unwrapped
+from ekfac.optim import AutoKFAC
 
 try:
-    from transformers import TrainerCallback
+    from transformers import Trainer, TrainerCallback, TrainingArguments
 except ImportError as error:
     raise ImportError(
         "ekfac.integrations.transformers needs transformers: install ekfac's [transformers] extra"
     ) from error
 
-__all__ = ["PreconditionerCallback"]
+__all__ = ["PreconditionerCallback", "use_autokfac"]
 
 _FILE = "preconditioner.pt"
 # Not the class's name, or the trainer would try to rebuild the callback from this entry.
 _ORIGIN = "ekfac"
+
+
+def use_autokfac(trainer: Trainer, *, log_layers: bool = False, **options: Any) -> Trainer:
+    """Has the trainer build an `AutoKFAC`, and evaluate and save its averaged weights.
+
+    The trainer's `weight_decay`, its groups without decay and its schedule all hold. So does a
+    `learning_rate` other than its default, as `AutoKFAC`'s `lr`. Otherwise that sets its own pace.
+
+    Args:
+        trainer: One that has no optimiser yet. It is returned.
+        log_layers: Log each layer's `stats()` too, and not just the overall ones.
+        **options: Passed to `AutoKFAC`. `lr=` overrides the trainer's.
+    """
+    if trainer.optimizer is not None or trainer.optimizer_cls_and_kwargs is not None:
+        raise ValueError(
+            "the trainer has an optimiser: leave out optimizers= and optimizer_cls_and_kwargs="
+        )
+    if trainer.is_deepspeed_enabled:
+        refuse_deepspeed(trainer.accelerator.state.deepspeed_plugin)
+
+    def create_optimizer(model: Any = None) -> torch.optim.Optimizer:
+        if trainer.optimizer is None:
+            model, arguments = trainer.model if model is None else model, trainer.args
+            decaying = set(trainer.get_decay_parameter_names(model))
+            given: dict[str, Any] = {"weight_decay": arguments.weight_decay} | options
+            if arguments.learning_rate != TrainingArguments.learning_rate:
+                given.setdefault("lr", arguments.learning_rate)
+            trained = [(n in decaying, p) for n, p in model.named_parameters() if p.requires_grad]
+            groups: list[dict[str, Any]] = [
+                {"params": [p for decays, p in trained if decays]},
+                {"params": [p for decays, p in trained if not decays], "weight_decay": 0.0},
+            ]
+            trainer.optimizer = AutoKFAC(model, params=[g for g in groups if g["params"]], **given)
+        return trainer.optimizer
+
+    trainer.create_optimizer = create_optimizer  # type: ignore[method-assign]
+    # After the callback that decides when to save, and before those that report.
+    trainer.callback_handler.callbacks.insert(1, _Averaging(log_layers))
+    return trainer
+
+
+class _Averaging(TrainerCallback):
+    """The trainer calls `train()` before each step and `eval()` to evaluate, but not to save."""
+
+    def __init__(self, log_layers: bool) -> None:
+        self._log_layers = log_layers
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if control.should_save:
+            kwargs["optimizer"].eval()
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        kwargs["optimizer"].eval()
+
+    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if "loss" in kwargs["logs"] and isinstance(
+            found := unwrapped(kwargs["optimizer"]), AutoKFAC
+        ):
+            figures = logged(found, self._log_layers)
+            kwargs["logs"].update(figures)
+            state.log_history[-1].update(figures)
 
 
 class PreconditionerCallback(Driver, TrainerCallback):
@@ -49,15 +111,16 @@ class PreconditionerCallback(Driver, TrainerCallback):
         optimizer = kwargs["optimizer"]
         scaler = getattr(optimizer, "scaler", None)
         # The scaler knows the optimiser inside Accelerate's wrapper.
-        while hasattr(optimizer, "optimizer"):
-            optimizer = optimizer.optimizer
-        self.precondition(optimizer, scaler)
+        self.precondition(unwrapped(optimizer), scaler)
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if args.should_save and not args.save_only_model and self.preconditioner is not None:
+        if args.save_only_model or self.preconditioner is None:
+            return
+        saved = self.preconditioner.state_dict()  # on every rank, in case that it is sharded
+        if args.should_save:
             folder = _checkpoint(args.output_dir, state)
             folder.mkdir(parents=True, exist_ok=True)
-            torch.save(self.preconditioner.state_dict(), folder / _FILE)
+            torch.save(saved, folder / _FILE)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.stop_preconditioning()

@@ -4,10 +4,13 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch.nn.parameter import is_lazy
 
+from ekfac.distributed import device_of
 from ekfac.layers.base import Description, LinearMap
 from ekfac.layers.shape import Shape
+from ekfac.linalg.precision import working_dtype
 from ekfac.options import Settings
 
 
@@ -32,6 +35,16 @@ class Block:
     @property
     def weight(self) -> Any:
         return self.layers[0].weight
+
+    @property
+    def device(self) -> torch.device:
+        """That of its activations, and so of its state."""
+        return device_of(self.weight)
+
+    @property
+    def like(self) -> dict[str, Any]:
+        """The keywords for a new tensor of its state."""
+        return {"dtype": working_dtype(self.weight.dtype), "device": self.device}
 
     @property
     def bias(self) -> Any:

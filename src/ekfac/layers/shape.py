@@ -38,9 +38,9 @@ class Shape:
 
     @classmethod
     def load(cls, saved: Mapping[str, Any]) -> "Shape":
-        sizes = {key: saved[key] for key in SAVED_KEYS}
-        sizes["kernel"] = tuple(sizes["kernel"])
-        return cls(**sizes)
+        # torch's full checkpoints drop an empty tuple, and turn any other into a list.
+        kernel = tuple(saved.get("kernel", ()))
+        return cls(kernel=kernel, **{key: saved[key] for key in SAVED_KEYS if key != "kernel"})
 
     @cached_property
     def taps(self) -> int:

@@ -13,9 +13,10 @@ def members(optimizer: Optimizer) -> list[tuple[dict[str, Any], Tensor]]:
     return [(group, p) for group in optimizer.param_groups for p in group["params"]]
 
 
-def look_started(optimizer: Optimizer) -> None:
-    """Checkpoint helpers take a step of their own on an optimiser whose state is empty."""
-    optimizer.state.update({parameter: {} for _, parameter in members(optimizer)})
+def started(entry: dict[str, Any] | None) -> dict[str, Any]:
+    """A parameter's entry, or an empty one if it holds nothing but the names of what is to come."""
+    step = (entry or {}).get("step")
+    return {} if entry is None or (isinstance(step, Tensor) and not step.numel()) else entry
 
 
 @torch.enable_grad()

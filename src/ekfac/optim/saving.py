@@ -34,6 +34,18 @@ class Checked(NamedTuple):
     finish: Callable[[], None]  # loads the shared part
 
 
+def look_started(optimizer: Optimizer, names: Iterable[str]) -> None:
+    """Puts empty tensors under the names that each new parameter's entry will have.
+
+    torch's checkpoint helpers take a step of their own on an optimiser whose state is empty, and
+    restore from a flattened checkpoint only the keys that the optimiser has.
+    """
+    optimizer.param_groups[0].setdefault(SHARED, None)
+    for _, parameter in members(optimizer):
+        if not optimizer.state.get(parameter):
+            optimizer.state[parameter] = dict.fromkeys(names, torch.empty(0, dtype=torch.float32))
+
+
 def save(optimizer: Optimizer, contents: Callable[[], tuple[Entries, dict[str, Any]]]) -> Saved:
     """A copy with whole tensors, of the entries and the shared part. Users' hooks run around it."""
 
@@ -86,7 +98,9 @@ def shared_part(saved: Any) -> Any:
     require(saved, ("state", "param_groups"), "the state")
     first: Any = next(iter(saved["param_groups"]), {})
     require(first, (SHARED,), "the state's first parameter group")
-    return first[SHARED]
+    require(first[SHARED], (), "the state")
+    # torch's full checkpoints drop whatever is empty.
+    return {"idle": [], "layers": {}, "buffers": {}, "spreads": {}, "rows": {}, **first[SHARED]}
 
 
 def read(
@@ -107,8 +121,7 @@ def read(
         if not isinstance(group["params"], list | tuple):
             raise ValueError("a saved group is damaged: params should be a list")
     groups = [dict(group) for group in saved["param_groups"]]
-    shared = groups[0].pop(SHARED)
-    require(shared, ("idle",), "the state")
+    shared, groups[0][SHARED] = shared_part(saved), None
     sizes = [[len(group["params"]) for group in side] for side in (groups, optimizer.param_groups)]
     if sizes[0] != sizes[1]:
         raise ValueError(
@@ -120,8 +133,12 @@ def read(
         zip(indices, members(optimizer), strict=True)
     ):
         entry = saved["state"].get(index, {})
+        if isinstance(entry, Mapping):  # a flattened checkpoint has {} for what was not saved
+            entry = {key: item for key, item in entry.items() if not isinstance(item, dict) or item}
         name = repr(names[parameter]) if parameter in names else f"parameter {position}"
-        needed = required.get(parameter, ()) if entry or position not in shared["idle"] else ()
+        # torch's helpers leave out a frozen parameter's entry.
+        is_idle = position in shared["idle"] or not parameter.requires_grad
+        needed = required.get(parameter, ()) if entry or not is_idle else ()
         require(entry, needed, f"the state of {name}")
         state[parameter] = read_entry(parameter, entry, f"the state of {name}")
     return groups, state
@@ -161,6 +178,7 @@ def pickled(optimizer: Optimizer, ours: tuple[str, ...], packed: dict[str, Any])
 def unpickle(optimizer: Optimizer, fields: dict[str, Any], restore: Callable[[Any], None]) -> None:
     """Undoes `pickled`. torch's `load_state_dict` comes this way too, with nothing packed."""
     Optimizer.__setstate__(optimizer, {k: item for k, item in fields.items() if k != SHARED})
+    optimizer.param_groups[0].setdefault(SHARED, None)
     if SHARED in fields:
         restore(fields[SHARED])
 

@@ -11,7 +11,7 @@ from torch.optim.optimizer import Optimizer, ParamsT
 
 from ekfac.capture.hooks import outside_graphs
 from ekfac.capture.sampler import new_seed
-from ekfac.distributed import Team, local, split_like
+from ekfac.distributed import Team, device_of, local, split_like
 from ekfac.engine import checkpoint
 from ekfac.engine.diagnostics import Skips, warn_of_failures
 from ekfac.engine.estimator import Estimator
@@ -25,7 +25,7 @@ from ekfac.linalg.decomposer import Decomposer
 from ekfac.linalg.noise import normal
 from ekfac.linalg.precision import has_room, read_together, working_dtype
 from ekfac.optim import saving
-from ekfac.optim.groups import evaluate, look_started, members
+from ekfac.optim.groups import evaluate, members
 from ekfac.options import Settings, integer, number, require_generator
 from ekfac.preconditioner import BaseKFAC, estimator_of
 from ekfac.states.fisher import FisherState
@@ -100,12 +100,12 @@ class SGLD(Optimizer):
         device = members(self)[0][1].device
         self._generator = generator or torch.Generator(device).manual_seed(new_seed())
         self._owns_generator = generator is None
-        look_started(self)
         self._pause_if_frozen()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         saving.check_numbers(self.defaults | param_group, _BOUNDS)
         super().add_param_group(param_group)
+        saving.look_started(self, ("step",))
 
     def _check_preconditioner(self) -> None:
         if (estimator := self._estimator) is None:
@@ -117,6 +117,8 @@ class SGLD(Optimizer):
                 "rescale the drift by the gradient's size, so the noise no longer matches it and "
                 "the samples are not the posterior's. Leave them out, and lower lr if need be"
             )
+        if settings.shard_state:
+            raise ValueError("SGLD shapes the noise on every rank: leave shard_state out")
         if settings.loss_reduction != "mean":
             raise ValueError(
                 "SGLD takes a mean loss: leave the preconditioner's loss_reduction out"
@@ -173,7 +175,8 @@ class SGLD(Optimizer):
             return loss
         with estimator.step(not self._frozen, parameters=parameters) as step:
             if step is not None:
-                observe(singly(estimator.states, step.ready), step.gradients, step.weight)
+                stacks = singly(estimator.states, step.ready)
+                observe(estimator.ownership(), stacks, step.gradients, step.weight)
                 self._move([block for block in step.in_use if estimator.states[block].life.ready])
         if self._frozen:
             self._pause_if_frozen()
@@ -188,7 +191,7 @@ class SGLD(Optimizer):
 
     def _join(self) -> Team:
         if self._team is None:
-            team = Team(self._process_group, members(self)[0][1].device)
+            team = Team(self._process_group, device_of(members(self)[0][1]))
             team = team if self._estimator is None else self._estimator.join()
             team.agree({"num_data": self._num_data, "burn_in": self._burn_in})
             self._generator.set_state(team.gather(self._generator.get_state())[0])
@@ -244,7 +247,7 @@ class SGLD(Optimizer):
             "version": 1,
             "kind": "SGLD",
             "steps": self._steps,
-            "generator": self._generator_here().get_state(),
+            "generator": self._generator_here().get_state().to(members(self)[0][1].device),
             "preconditioner": None if estimator is None else checkpoint.save(estimator),
         }
         return self._entries(), shared

@@ -20,6 +20,8 @@ class BaseState:
 
     Attributes:
         decomposed: The names of the tensors that `decompose` returns. Set it on the class.
+        observed: The names of those that `observe_gradient` changes. With these and `stackable`,
+            one rank solves for all.
         stackable: Set it on the class to have layers of one shape served by one state with more
             groups, and accumulated passes measured as they end. It promises that groups are
             independent, that each tensor has them on its first axis, that `solve` reads only
@@ -28,6 +30,7 @@ class BaseState:
     """
 
     decomposed: ClassVar[tuple[str, ...]] = ()
+    observed: ClassVar[tuple[str, ...]] = ()
     stackable: ClassVar[bool] = False
 
     def __init_subclass__(cls, **arguments: Any) -> None:

@@ -20,6 +20,7 @@ class EKFACState(FisherState):
     """
 
     decomposed = ("input_basis", "output_basis", "table")
+    observed = ("table",)
     stackable = True
 
     @property

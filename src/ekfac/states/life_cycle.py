@@ -83,6 +83,11 @@ class LifeCycle:
             self._sound = not failed
         self.ready, self.derived, self.scratch = True, {}, {}
 
+    def let_go(self) -> None:
+        """Leaves the tensors to the rank that owns them."""
+        if self.tensors:
+            self.tensors, self.derived = {}, {}
+
     def end_step(self) -> None:
         self.scratch.clear()
 

@@ -16,7 +16,7 @@ from ekfac.distributed import local
 from ekfac.engine.saved import require
 from ekfac.layers.discovery import without_wrappers
 from ekfac.linalg.precision import widened, working_dtype
-from ekfac.optim.groups import members
+from ekfac.optim.groups import members, started
 from ekfac.optim.saving import new_counter, read_entry
 
 Entry = dict[str, Any]  # tensors, and a parameter's count of steps
@@ -72,7 +72,11 @@ class Averages:
 
     def _pairs(self, optimizer: Optimizer, net: nn.Module) -> Iterator[tuple[Tensor, Entry]]:
         """Each tensor with its entry. A parameter that has never moved needs no mean."""
-        pairs = [(p, optimizer.state[p]) for _, p in members(optimizer) if optimizer.state.get(p)]
+        pairs = [
+            (p, optimizer.state[p])
+            for _, p in members(optimizer)
+            if started(optimizer.state.get(p))
+        ]
         pairs += [
             (t, self.buffers.setdefault(name, {})) for name, t in _running_statistics(net).items()
         ]

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from ekfac.distributed import is_sharded
 from ekfac.layers.discovery import without_wrappers
 from ekfac.messages import listed, warn
-from ekfac.optim.groups import members
+from ekfac.optim.groups import members, started
 
 
 @dataclass
@@ -35,7 +35,7 @@ class Membership:
         dropped = []
         for group in optimizer.param_groups:
             for old in [p for p in group["params"] if p in before and p not in self.names]:
-                entry, heir = optimizer.state.pop(old, {}), new.pop(before[old], None)
+                entry, heir = started(optimizer.state.pop(old, {})), new.pop(before[old], None)
                 place = next(i for i, p in enumerate(group["params"]) if p is old)
                 if heir is not None:
                     group["params"][place] = heir

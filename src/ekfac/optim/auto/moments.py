@@ -11,6 +11,8 @@ from ekfac.linalg.precision import widened, working_dtype
 from ekfac.optim.auto import average
 from ekfac.optim.auto.average import Entry
 
+NAMES = ("step", "momentum", "square", "average", "remainder")  # that an entry may have
+
 _ADAM_MEMORY = 0.99
 _ADAM_EPS = 1e-8
 

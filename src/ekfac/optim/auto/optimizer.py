@@ -24,7 +24,7 @@ from ekfac.optim.auto.membership import Membership
 from ekfac.optim.auto.rhythm import slowing
 from ekfac.optim.auto.state import AutoState
 from ekfac.optim.auto.stepper import DEFAULT_RATE, Stepper
-from ekfac.optim.groups import evaluate, look_started, members
+from ekfac.optim.groups import evaluate, members, started
 from ekfac.options import Likelihood, ModelOptions, Settings, known, spelled_out
 
 _METHOD = Method(
@@ -79,6 +79,8 @@ class AutoKFAC(Optimizer):
             float32 layers use bfloat16 if the device has it. `torch.float32` turns that off.
         stats_examples: Take the factors from at most this many examples of a step, on each rank.
         ignore_padding: Leave out a linear layer's positions whose gradient is exactly zero.
+        shard_state: Have each layer's owner alone keep its curvature, so that every rank must call
+            `state_dict()`. By default that is so under FSDP2.
         **options: `batch_first`, `skip`, `only`, `examples`, `class_axis`, `max_factor_dim` and
             `process_group`, as in `BaseKFAC`. What `skip` and `only` leave takes Adam's step.
             `include` gives embeddings curvature; norm layers always take Adam's step. A side wider
@@ -108,6 +110,7 @@ class AutoKFAC(Optimizer):
         matmul_dtype: torch.dtype | None = None,
         stats_examples: int | None = None,
         ignore_padding: bool = True,
+        shard_state: bool | None = None,
         **options: Unpack[ModelOptions],
     ) -> None:
         for name, cure in _FROM_ADAMW.items():
@@ -119,6 +122,7 @@ class AutoKFAC(Optimizer):
             matmul_dtype=matmul_dtype,
             stats_examples=stats_examples,
             ignore_padding=ignore_padding,
+            shard_state=shard_state,
             **known(options, ModelOptions) | _FIXED_OPTIONS,
         )
         whole = isinstance(net, nn.Module) and params is None
@@ -138,7 +142,6 @@ class AutoKFAC(Optimizer):
         self._averages = Averages()
         self._membership, self._revision = Membership.of(self._estimator.net, whole), 0
         self._enable_blocks()
-        look_started(self)
 
     @property
     def _estimator(self) -> Estimator:
@@ -178,6 +181,9 @@ class AutoKFAC(Optimizer):
             return None
 
         self._estimator.disable(reason_for)
+        for stale in [parameter for parameter in self.state if id(parameter) not in held]:
+            del self.state[stale]
+        saving.look_started(self, moments.NAMES)
 
     @outside_graphs
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -231,7 +237,9 @@ class AutoKFAC(Optimizer):
 
     def _entries(self) -> dict[Tensor, Entry]:
         matrices = {block.weight for block in self._estimator.view() if not block.objection}
-        entries = {parameter: dict(self.state.get(parameter, {})) for _, parameter in members(self)}
+        entries = {
+            parameter: dict(started(self.state.get(parameter))) for _, parameter in members(self)
+        }
         return entries | {
             parameter: moments.fitted(entry, parameter, adam=parameter not in matrices)
             for parameter, entry in entries.items()
@@ -269,6 +277,7 @@ class AutoKFAC(Optimizer):
             checkpoint.load(estimator, shared)
             self._stepper.load(shared)
             self._averages = averages
+            saving.look_started(self, moments.NAMES)
 
         return saving.Checked(*saving.read(self, state_dict, _BOUNDS, required, names), finish)
 

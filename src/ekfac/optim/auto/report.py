@@ -48,7 +48,7 @@ def figures(stepper: Stepper) -> dict[str, float]:
     blocks, readings = stepper.by_block()
     columns = readings.T.tolist()
     for block, spread, (norm, size, slope) in zip(
-        blocks, sizes.spreads(blocks), columns, strict=True
+        blocks, sizes.spreads(blocks, estimator.join()), columns, strict=True
     ):
         assert block.shape is not None
         length = size * math.sqrt(math.prod(block.shape.matrix))

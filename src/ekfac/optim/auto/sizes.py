@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from ekfac.distributed import whole
+from ekfac.distributed import Team, is_sharded, local
 from ekfac.layers.block import Block
-from ekfac.linalg.precision import working_dtype
+from ekfac.linalg.precision import read_together, working_dtype
 
 # Adam's rate, at its own pace and under a number. Adam's steps have a root mean square near a
 # quarter of its rate. Biases need more than that to reach a mean that is far from zero.
@@ -42,12 +42,17 @@ def own_size(block: Block, spread: float | None) -> float:
 
 
 @torch.no_grad()
-def spreads(blocks: Sequence[Block]) -> list[float]:
-    """Each weight's root mean square, in one read from the device."""
-    weights = [block.weight for block in blocks]
-    norms = [whole(torch.linalg.vector_norm(w, dtype=working_dtype(w.dtype))) for w in weights]
-    found = torch.stack([norm.to(norms[0].device) for norm in norms]).tolist()
-    return [norm / math.sqrt(weight.numel()) for norm, weight in zip(found, weights, strict=True)]
+def spreads(blocks: Sequence[Block], team: Team) -> list[float]:
+    """Each weight's root mean square, in one read. If they are sharded, every rank must ask."""
+    weights = [local(block.weight) for block in blocks]
+    norms = read_together(
+        [torch.linalg.vector_norm(w, dtype=working_dtype(w.dtype)) for w in weights]
+    )
+    sizes: Sequence[float] = [weight.numel() for weight in weights]
+    if any(is_sharded(block.weight) for block in blocks):
+        totals = team.add_numbers([*(norm**2 for norm in norms), *sizes])
+        norms, sizes = list(map(math.sqrt, totals[: len(norms)])), totals[len(norms) :]
+    return [norm / math.sqrt(size) for norm, size in zip(norms, sizes, strict=True)]
 
 
 def given_size(block: Block, share: float) -> float:

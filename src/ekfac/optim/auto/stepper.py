@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.profiler import record_function
 
-from ekfac.distributed import is_sharded, local
+from ekfac.distributed import Team, is_sharded, local
 from ekfac.engine.estimator import Estimator, Step
 from ekfac.engine.stacks import Stack, Tensors
 from ekfac.layers.block import Block
@@ -17,7 +17,7 @@ from ekfac.optim.auto import limit, moments, sizes
 from ekfac.optim.auto.direction import Readings, Recipe, direction, has_few_rows
 from ekfac.optim.auto.pace import Pace
 from ekfac.optim.auto.state import AutoState
-from ekfac.optim.groups import members
+from ekfac.optim.groups import members, started
 
 Group = dict[str, Any]
 
@@ -48,7 +48,7 @@ class Stepper:
         matrices, state = {block.weight for block in step.ready}, optimizer.state
         for parameter in group_of:
             state[parameter] = moments.fitted(
-                state[parameter], parameter, parameter not in matrices
+                started(state[parameter]), parameter, parameter not in matrices
             )
         self._rows |= {block.name: rows for block, rows in step.rows.items()}
         with record_function("ekfac.directions"):
@@ -104,17 +104,30 @@ class Stepper:
     ) -> dict[Tensor, Tensor]:
         """This rank's part of each matrix's update, at a unit size."""
         recipes = {block: self._recipe(block, group_of[block.weight]) for block in step.ready}
-        updates: dict[Tensor, Tensor] = {}
-        self.readings = []
-        for stack in self.estimator.plan.stacks(step.ready, recipes.__getitem__):
-            update, readings = direction(
-                cast(AutoState, stack.solver()),
-                recipes[stack.blocks[0]],
-                *(stack.read(stack.gather(tensors)) for tensors in (step.gradients, momenta)),
-            )
-            self.readings.append((list(stack.blocks), readings))
-            _hand_out(stack, update, momenta, updates)
-        return {parameter: local(update) for parameter, update in updates.items()}
+        ownership = self.estimator.ownership()
+        stacks = self.estimator.plan.stacks(step.ready, lambda b: (recipes[b], ownership.owner(b)))
+        duties = ownership.duties(step.ready, step.gradients)
+        wholes, updates = ownership.collect(duties, step.gradients, momenta), dict[Tensor, Tensor]()
+        # Every rank paces itself by all the readings, so they are added up over the ranks.
+        sums = [_no_readings(stack) for stack in stacks] if ownership.team.size > 1 else []
+        found: list[Readings] = []
+        with ownership.team.together(sums):
+            for index, stack in enumerate(stacks):
+                if not ownership.solves(first := stack.blocks[0]):
+                    continue
+                matrices = (stack.read(stack.gather(tensors)) for tensors in wholes)
+                update, readings = direction(
+                    cast(AutoState, stack.solver()), recipes[first], *matrices
+                )
+                found.append(readings)
+                if sums and ownership.owner(first) == ownership.team.rank:
+                    torch.stack(readings, out=sums[index])
+                _hand_out(stack, update, wholes[1], updates)
+        found = [Readings(*total) for total in sums] or found
+        self.readings = [
+            (list(stack.blocks), each) for stack, each in zip(stacks, found, strict=True)
+        ]
+        return ownership.deliver(duties, updates, momenta)
 
     def _measure(self, step: Step, paced: list[Block]) -> None:
         """Tells the pace of the blocks that follow it."""
@@ -122,14 +135,14 @@ class Stepper:
             return
         self.pace.note(self._agreement())
         if step.refreshes or any(block.name not in self.spreads for block in paced):
-            self.spreads |= zip((block.name for block in paced), sizes.spreads(paced), strict=True)
+            team, steps = self.estimator.join(), self.estimator.schedule.steps
+            self.spreads |= zip((b.name for b in paced), sizes.spreads(paced, team), strict=True)
             (blocks, readings), chosen = self.by_block(), set(paced)
             falls = {
                 block: DEFAULT_RATE * sizes.own_size(block, self.spreads[block.name]) * slope
                 for block, slope in zip(blocks, readings[2].tolist(), strict=True)
                 if block in chosen
             }
-            team, steps = self.estimator.join(), self.estimator.schedule.steps
             self.pace.refresh(limit.excess(team, step, falls, steps))
 
     def _agreement(self) -> Tensor:
@@ -198,17 +211,22 @@ class Stepper:
     def _own_size(self, block: Block) -> float:
         spread = self.spreads.get(block.name)
         if spread is None and not is_sharded(block.weight):  # a query, which one rank may make
-            (spread,) = sizes.spreads([block])
+            (spread,) = sizes.spreads([block], Team())
         return sizes.own_size(block, spread)
+
+
+def _no_readings(stack: Stack) -> Tensor:
+    block = stack.blocks[0]
+    return torch.zeros(len(Readings._fields), stack.shape.groups, **block.like)
 
 
 def _hand_out(stack: Stack, update: Tensor, like: Tensors, updates: dict[Tensor, Tensor]) -> None:
     """Enters each member's part of a stack's update, by parameter."""
     weights = [block.weight for block in stack.blocks]
-    if not any(map(is_sharded, weights)) and update.numel() == sum(map(torch.numel, weights)):
+    if update.numel() == sum(map(torch.numel, weights)):
         updates.update(zip(weights, stack.unread(update, [weights]), strict=True))
         return
-    for weight in weights:  # each is shared with other ranks, or with other blocks
+    for weight in weights:  # each is shared with other blocks
         if weight not in updates:
             updates[weight] = torch.zeros_like(like[weight])
     stack.write(update, stack.gather(updates), updates)
