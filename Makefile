@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test demo docs package peers
+.PHONY: test demo api docs package peers
 
 test: .venv/dev
 	$(BIN)/ruff check
@@ -12,6 +12,9 @@ test: .venv/dev
 
 demo: .venv/demo
 	$(BIN)/python -m ekfac.demo
+
+api: .venv/dev
+	$(BIN)/python tools/api_reference.py
 
 docs: .venv/dev
 	$(BIN)/mkdocs build --strict

@@ -22,15 +22,3 @@ validation:
   anchors: warn
 plugins:
   - search
-  - mkdocstrings:
-      handlers:
-        python:
-          paths: [src]
-          options:
-            show_root_heading: true
-            show_source: false
-            merge_init_into_class: true
-            members_order: source
-            filters: ["!^_"]
-            docstring_options:
-              warn_unknown_params: false

@@ -510,7 +510,10 @@ SCENARIOS = (
 )
 
 HYBRID = named(the_owner_alone_keeps_the_state, ("auto", "ra-sharded"), [True])
-BY_SIZE = {2: SCENARIOS, 3: SCENARIOS, 4: HYBRID}
+# A third rank makes shards uneven and changes the world's size. It adds nothing to the rest.
+UNEVEN = ("equals_one", "checkpoint", "shares", "owner", "a_layer_on", "an_error")
+OF_THREE = {name: run for name, run in SCENARIOS.items() if any(part in name for part in UNEVEN)}
+BY_SIZE = {2: SCENARIOS, 3: OF_THREE, 4: HYBRID}
 
 
 def main(rank, size, folder):

@@ -31,6 +31,8 @@ PUBLIC = [
     "ekfac.summary:Summary",
     "ekfac.statistics.batch:Batch",
     "ekfac.linalg:Decomposer",
+    "ekfac.integrations.lightning:AutoKFACCallback",
+    "ekfac.integrations.transformers:use_autokfac",
     "ekfac.integrations.lightning:PreconditionerCallback",
     "ekfac.integrations.transformers:PreconditionerCallback",
 ]
@@ -165,7 +167,7 @@ def signatures():
         found[path] = None if handed_out else parameters_of(item)
         for base in getattr(item, "__mro__", ()):
             for name in vars(base) if base.__module__.startswith("ekfac") else ():
-                if not name.startswith("_"):
+                if not name.startswith("_") and name != "output_factors":
                     member = getattr(item, name)
                     found[f"{path}.{name}"] = parameters_of(member) if callable(member) else None
     return found
@@ -217,11 +219,21 @@ def record_objects():
     return saved
 
 
+def record_laplace():
+    torch.set_default_dtype(torch.float64)
+    net, x = small(), torch.randn(8, 2, 4, 4)
+    laplace = ekfac.Laplace(net, [(x, net(x).detach() + 0.1)], "gaussian").tune(per_layer=True)
+    saved = {"net": net.state_dict(), "state": laplace.state_dict(), "pickle": pickled(laplace)}
+    with (FIXTURES / "laplace-1.pt").open("xb") as file:
+        torch.save(saved | {"x": x, "predicted": laplace.predict(x)}, file)
+
+
 def record(version, names):
     with (FIXTURES / f"objects-{version}.pt").open("xb") as file:
         torch.save(record_cases(names) if names else record_objects(), file)
-    if names:
-        return
+
+
+def record_surface(version):
     pages = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
     manual = {page.name: code for page in pages if (code := python_snippets(page))}
     for name, content in [("manual", manual), ("signatures", signatures())]:
@@ -235,3 +247,4 @@ if __name__ == "__main__":
     import released
 
     released.record(int(sys.argv[1]), sys.argv[2:])
+    released.record_surface(int(sys.argv[1]))

@@ -291,7 +291,6 @@ def test_resumes_bit_for_bit(stop, dtype):
         (lambda state: state["param_groups"][0].pop("ekfac"), "another kind"),
         (lambda state: state["param_groups"][0]["ekfac"].update(version=3), "version 3"),
         (lambda state: state["param_groups"][0]["ekfac"]["pace"].update(calm=0), "calm"),
-        (lambda state: state["param_groups"][0]["ekfac"].pop("buffers"), "buffers"),
         (lambda state: state["state"][2].pop("average"), r"2\.weight"),
         (lambda state: state["param_groups"][0]["params"].pop(), "sizes"),
     ],
@@ -306,6 +305,14 @@ def test_a_damaged_state_is_refused(damage, message):
     with pytest.raises(ValueError, match=message):
         optimizer.load_state_dict(state)
     assert_same_state(optimizer.state_dict(), before)
+
+
+def test_a_state_without_the_nets_averaged_buffers_is_refused():
+    optimizer = AutoKFAC(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)))
+    state = optimizer.state_dict()
+    del state["param_groups"][0]["ekfac"]["buffers"]
+    with pytest.raises(ValueError, match="buffers"):
+        optimizer.load_state_dict(state)
 
 
 @pytest.mark.parametrize("when", [0, 2, 3])

@@ -1,5 +1,6 @@
 """Runs the scenarios of ranks.py, with one launch for each world size."""
 
+import multiprocessing
 import time
 
 import pytest
@@ -16,8 +17,13 @@ SECONDS_ALLOWED = 200
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
+    multiprocessing.set_forkserver_preload(
+        ["torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp"]
+    )
     for size in ranks.BY_SIZE:
-        context = torch.multiprocessing.spawn(ranks.main, (size, folder), size, join=False)
+        context = torch.multiprocessing.start_processes(
+            ranks.main, (size, folder), size, join=False, start_method="forkserver"
+        )
         deadline = time.monotonic() + SECONDS_ALLOWED
         while not context.join(timeout=1):
             if time.monotonic() > deadline:

@@ -71,6 +71,15 @@ def test_each_row_of_the_support_tables_is_tested_for_preconditioners_and_autokf
         assert re.search(r"every_class|every_method|\bE?KFAC\b|MODES|METHODS|'kfac'", tests), cell
 
 
+def test_the_api_reference_is_current_and_whole():
+    import api_reference
+
+    import ekfac
+
+    assert api_reference.PAGE.read_text() == api_reference.page(), "run `make api`"
+    assert {f"ekfac:{name}" for name in ekfac.__all__} - set(api_reference.PATHS) == {"ekfac:optim"}
+
+
 def test_test_modules_do_not_import_each_other():
     for path in (ROOT / "tests").glob("*.py"):
         assert not re.search(r"^\s*(from|import) test_", path.read_text(), re.MULTILINE), path.name

@@ -18,7 +18,7 @@ from ekfac.optim import AutoKFAC
 pytestmark = pytest.mark.cpu
 
 FORMATS = [1, 2]  # the second changed AutoKFAC's objects alone
-RELEASES = [1]  # by their format
+RELEASES = [1, 2]  # by their format
 
 
 def read(name, version):
@@ -130,6 +130,14 @@ def test_the_first_fixture_of_a_curvature():
     curvature = ekfac.Curvature.from_state_dict(saved["state"])
     assert_same_state(curvature.state_dict(), saved["state"])
     close(curvature.solve(saved["v"], 0.1), saved["solved"])
+
+
+def test_the_first_fixture_of_a_laplace():
+    saved, net = torch.load(FIXTURES / "laplace-1.pt", weights_only=True), released.small()
+    net.load_state_dict(saved["net"])
+    for laplace in (ekfac.Laplace.from_state_dict(net, saved["state"]), unpickled(saved["pickle"])):
+        assert_same_state(laplace.state_dict(), saved["state"])
+        close(laplace.predict(saved["x"]), saved["predicted"])
 
 
 def test_a_pickle_keeps_what_subclasses_added():

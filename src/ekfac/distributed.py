@@ -110,14 +110,15 @@ class Team:
             [[] if r == self.rank else part for r, part in enumerate(side)]
             for side in (outgoing, incoming)
         )
-        sizes = [[sum(map(torch.numel, part)) for part in side] for side in (filled, sent)]
-        arrived, leaving = (
-            torch.empty(sum(side), dtype=dtype, device=self._device) for side in sizes
+        sizes_in, sizes_out = (
+            [sum(map(torch.numel, part)) for part in side] for side in (filled, sent)
         )
+        arrived = torch.empty(sum(sizes_in), dtype=dtype, device=self._device)
+        leaving = arrived.new_empty(sum(sizes_out))
         tensors = [tensor for part in sent for tensor in part]
         for tensor, room in zip(tensors, leaving.split([t.numel() for t in tensors]), strict=True):
             room.view(tensor.shape).copy_(tensor)
-        dist.all_to_all_single(arrived, leaving, *sizes, group=self._group)
+        dist.all_to_all_single(arrived, leaving, sizes_in, sizes_out, group=self._group)
         _unpack(arrived, [tensor for part in filled for tensor in part])
 
     def _pack(self, tensors: list[Tensor]) -> Tensor:

@@ -32,12 +32,13 @@ def use_autokfac(trainer: Trainer, *, log_layers: bool = False, **options: Any) 
     Args:
         trainer: One that has no optimiser yet. It is returned.
         log_layers: Log each layer's `stats()` too, and not just the overall ones.
-        **options: Passed to `AutoKFAC`. `lr=` overrides the trainer's.
+        **options: Passed to `AutoKFAC`, as are those in the trainer's `optimizer_cls_and_kwargs`.
+            `lr=` overrides the trainer's.
     """
-    if trainer.optimizer is not None or trainer.optimizer_cls_and_kwargs is not None:
-        raise ValueError(
-            "the trainer has an optimiser: leave out optimizers= and optimizer_cls_and_kwargs="
-        )
+    kind, chosen = trainer.optimizer_cls_and_kwargs or (AutoKFAC, {})
+    if trainer.optimizer is not None or kind is not AutoKFAC:
+        raise ValueError("the trainer has an optimiser already: leave out optimizers=")
+    options = chosen | options
     if trainer.is_deepspeed_enabled:
         refuse_deepspeed(trainer.accelerator.state.deepspeed_plugin)
 

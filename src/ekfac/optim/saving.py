@@ -100,7 +100,7 @@ def shared_part(saved: Any) -> Any:
     require(first, (SHARED,), "the state's first parameter group")
     require(first[SHARED], (), "the state")
     # torch's full checkpoints drop whatever is empty.
-    return {"idle": [], "layers": {}, "buffers": {}, "spreads": {}, "rows": {}, **first[SHARED]}
+    return {"idle": [], "layers": {}, "spreads": {}, "rows": {}, **first[SHARED]}
 
 
 def read(

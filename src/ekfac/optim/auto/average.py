@@ -99,9 +99,10 @@ class Averages:
     @classmethod
     def read(cls, saved: Any, net: nn.Module) -> "Averages":
         """Undoes `save`, and raises if that does not fit the net."""
+        present, buffers = _running_statistics(net, lazy=True), {}
+        saved = saved if present else {"buffers": {}, **saved}  # full checkpoints drop empty dicts
         require(saved, ("evaluating", "buffers"), "the state")
         require(saved["buffers"], (), "the state's buffers")
-        present, buffers = _running_statistics(net, lazy=True), {}
         for name in present.keys() & saved["buffers"].keys():
             where = f"the state of buffer {name!r}"
             require(saved["buffers"][name], ("average",), where)

@@ -197,6 +197,7 @@ class AutoKFAC(Optimizer):
                 self._averages.follow(self, estimator.net, estimator.schedule.steps)
         return loss
 
+    @outside_graphs
     def zero_grad(self, set_to_none: bool = True) -> None:
         """As in torch, for the parameters that the net has now."""
         self._follow_net()
