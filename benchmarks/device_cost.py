@@ -12,7 +12,7 @@ import timing
 import torch
 from counting import Counter, Graphs
 from large_models import GPT2, ResNet50
-from optimizers import FlatMuon
+from optimizers import flat_muon
 
 from ekfac import EKFAC, KFAC
 from ekfac.optim import AutoKFAC
@@ -31,7 +31,7 @@ def adamw(parameters):
 
 def muon(net):
     hidden = {p: None for p in net.blocks.parameters() if p.ndim > 1}
-    return [FlatMuon(hidden), adamw(p for p in net.parameters() if p not in hidden)]
+    return [flat_muon(hidden), adamw(p for p in net.parameters() if p not in hidden)]
 
 
 # A preconditioner is counted without the optimiser that would follow it.

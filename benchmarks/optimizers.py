@@ -34,20 +34,23 @@ def adamw(net, decay, lr):
     return [torch.optim.AdamW(trained(net), lr, weight_decay=decay, fused=True)]
 
 
-class FlatMuon(torch.optim.Muon):
+def flat_muon(weights, **options):
     """torch's Muon takes matrices only, so it is handed matrix views of the kernels."""
+    views = {weight: weight.detach().flatten(1) for weight in weights}
+    # Muon iterates in bfloat16, which is many times slower on a device that lacks it.
+    dtype = fastest_dtype(max(views.values(), key=torch.numel))
 
-    def __init__(self, weights, **options):
-        self.views = {weight: weight.detach().flatten(1) for weight in weights}
-        super().__init__(self.views.values(), **options)
+    def narrowed(tensor):
+        return tensor.to(dtype, copy=True)
 
-    def step(self):
-        for weight, view in self.views.items():
-            view.grad = weight.grad.flatten(1)
-        # Muon iterates in bfloat16, which is many times slower on a device that lacks it.
-        dtype = fastest_dtype(max(self.views.values(), key=torch.numel))
-        with mock.patch.object(torch.Tensor, "bfloat16", lambda self: self.to(dtype, copy=True)):
-            super().step()
+    class FlatMuon(torch.optim.Muon):  # in here, since the oldest torch that we test has no Muon
+        def step(self):
+            for weight, view in views.items():
+                view.grad = weight.grad.flatten(1)
+            with mock.patch.object(torch.Tensor, "bfloat16", narrowed):
+                super().step()
+
+    return FlatMuon(views.values(), **options)
 
 
 def muon(net, decay, lr):
@@ -56,7 +59,7 @@ def muon(net, decay, lr):
     hidden = [p for p in trained(net) if p.ndim > 1 and p not in tables][:-1]
     rest = [p for p in trained(net) if p not in set(hidden)]
     return [
-        FlatMuon(hidden, lr=lr, weight_decay=decay, adjust_lr_fn="match_rms_adamw"),
+        flat_muon(hidden, lr=lr, weight_decay=decay, adjust_lr_fn="match_rms_adamw"),
         torch.optim.AdamW(rest, lr, weight_decay=decay, fused=True),
     ]
 

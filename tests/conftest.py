@@ -1,3 +1,4 @@
+import gc
 import sys
 
 import pytest
@@ -11,6 +12,10 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks the million objects that the imports have made
 
 
 @pytest.fixture(autouse=True)

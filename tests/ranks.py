@@ -510,10 +510,14 @@ SCENARIOS = (
 )
 
 HYBRID = named(the_owner_alone_keeps_the_state, ("auto", "ra-sharded"), [True])
+if torch.__version__ < "2.13":
+    # torch 2.7 cannot run HSDP on a CPU, or unflatten entries that differ in their keys.
+    HYBRID = {}
+    del SCENARIOS["every_form_of_checkpoint-auto-flattened"]
 # A third rank makes shards uneven and changes the world's size. It adds nothing to the rest.
 UNEVEN = ("equals_one", "checkpoint", "shares", "owner", "a_layer_on", "an_error")
 OF_THREE = {name: run for name, run in SCENARIOS.items() if any(part in name for part in UNEVEN)}
-BY_SIZE = {2: SCENARIOS, 3: OF_THREE, 4: HYBRID}
+BY_SIZE = {2: SCENARIOS, 3: OF_THREE} | ({4: HYBRID} if HYBRID else {})
 
 
 def main(rank, size, folder):

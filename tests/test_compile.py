@@ -14,7 +14,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from ekfac import EKFAC, KFAC, fit
+from ekfac.capture.hooks import TRACEABLE
 from ekfac.optim import AutoKFAC
+
+recent_compiler = pytest.mark.skipif(not TRACEABLE, reason="needs the compiler of torch 2.13")
 
 
 @pytest.fixture(autouse=True)
@@ -39,7 +42,7 @@ MODELS = {
 @pytest.mark.parametrize("likelihood", [None, "gaussian"])
 def test_equals_its_plain_twin(name, model, likelihood):
     net = MODELS[model]()
-    compiled = torch.compile(net, backend="aot_eager", fullgraph=likelihood is None)
+    compiled = torch.compile(net, backend="aot_eager", fullgraph=TRACEABLE and not likelihood)
 
     def method(net):
         torch.manual_seed(0)
@@ -51,7 +54,7 @@ def test_equals_its_plain_twin(name, model, likelihood):
 @pytest.mark.parametrize("name", ["ekfac", "auto"])
 def test_inductor(name):
     net = convnet()
-    compiled = torch.compile(net, fullgraph=True)
+    compiled = torch.compile(net, fullgraph=TRACEABLE)
     assert_twins(CLASSES[name], net, data(16, 2, 4, 4), lambda _, x: backward(compiled, x))
 
 
@@ -64,10 +67,11 @@ def two_backward_passes(call, x):
 @pytest.mark.parametrize("loop", [LOOPS["accumulation"], two_backward_passes])
 def test_awkward_loops(loop):
     net = mlp()
-    compiled = torch.compile(net, backend="aot_eager", fullgraph=True)
+    compiled = torch.compile(net, backend="aot_eager", fullgraph=TRACEABLE)
     assert_twins(CLASSES["ekfac"], net, data(16, 5), lambda _, x: loop(compiled, x))
 
 
+@recent_compiler
 @pytest.mark.parametrize(
     "method",
     [*CLASSES.values(), partial(KFAC, update_freq=3, likelihood="categorical")],
@@ -85,6 +89,7 @@ def test_one_graph_on_every_step_though_a_layer_is_never_called(method):
         assert backend.runs == step
 
 
+@recent_compiler
 def test_blocks_that_are_compiled_singly_share_their_graphs():
     graphs, net = [], GPT2(8, 6, 11, 4)
     optimizer = AutoKFAC(net)
@@ -99,6 +104,7 @@ def test_blocks_that_are_compiled_singly_share_their_graphs():
     assert len(graphs) == 2
 
 
+@recent_compiler
 @pytest.mark.parametrize("make", [AutoKFAC, EKFAC])
 def test_a_compiled_step(make):
     net, batches = mlp(), data(16, 5)
@@ -107,6 +113,7 @@ def test_a_compiled_step(make):
     close(train_with(net, stepper, batches), train_with(twin, make(twin), batches), 0)
 
 
+@recent_compiler
 @every_class
 def test_an_exported_model_has_nothing_of_ours(method):
     net, x = mlp(), torch.randn(4, 5)

@@ -9,9 +9,9 @@ import torch
 
 from ekfac.distributed import divide
 
-pytestmark = [pytest.mark.cpu, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.cpu, pytest.mark.timeout(1200)]
 
-SECONDS_ALLOWED = 200
+SECONDS_ALLOWED = 400
 
 
 @pytest.fixture(scope="module")

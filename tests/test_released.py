@@ -77,8 +77,11 @@ def assert_continues(net, stepper, saved, name):
         return assert_migrated(net, stepper, saved[name]["state"], *first)
     if name != "held":
         assert_same_state(stepper.state_dict(), as_saved_today(saved[name]["state"]))
+    # A key's bias has a gradient of pure rounding, which differs between processors. Adam divides
+    # that by its eps of 1e-8.
+    tolerance = 1e-7 if name == "AutoKFAC-everything" else 1e-10
     for x, expected in zip(saved["batches"], saved[name]["next"], strict=True):
-        close(step(net, stepper, x), expected, 1e-10)
+        close(step(net, stepper, x), expected, tolerance)
 
 
 every_object = pytest.mark.parametrize(

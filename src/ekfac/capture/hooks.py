@@ -12,10 +12,19 @@ from ekfac.layers.base import LinearMap
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+# Older compilers cannot follow the hooks. There each one that is on breaks the graph instead.
+TRACEABLE = torch.__version__ >= "2.13.0.dev0"
+
 
 def outside_graphs(function: Function) -> Function:
     """Has torch.compile call the function as it is."""
     return cast(Function, torch.compiler.disable(function))
+
+
+@torch.compiler.assume_constant_result
+def _is_exporting() -> bool:
+    """Run, not traced: older compilers replace torch's function by True, exporting or not."""
+    return torch.compiler.is_exporting()
 
 
 class Hook:
@@ -32,14 +41,14 @@ class Hook:
         traced: Callable[..., Any] | None = None,
     ) -> None:
         self.on = False
-        self._body, self._traced = outside_graphs(body), traced
+        self._body, self._traced = outside_graphs(body), traced if TRACEABLE else None
         self._layer = layer
 
     def __call__(self, module: nn.Module, *arguments: Any) -> Any:
         if not self.on:
             return None
         compiling = torch.compiler.is_compiling()
-        if compiling and (not torch.is_grad_enabled() or torch.compiler.is_exporting()):
+        if compiling and (not torch.is_grad_enabled() or _is_exporting()):
             return None
         weight = None if self._layer is None else self._layer.weight
         if weight is not None and not weight.requires_grad:

@@ -14,7 +14,7 @@ from ekfac.capture.autograd import in_backward, made_by, outside_transforms
 from ekfac.capture.calls import Call
 from ekfac.capture.compiled import CompiledTap
 from ekfac.capture.condenser import Condenser
-from ekfac.capture.hooks import Attachment, Hook
+from ekfac.capture.hooks import Attachment, Hook, outside_graphs
 from ekfac.capture.layouts import plain_call
 from ekfac.capture.ledger import Ledger
 from ekfac.capture.net_watch import NetWatch
@@ -277,6 +277,7 @@ class _Tap:
     def accepts(self, module: nn.Module) -> bool:
         return self.recorder.accepts(self.layer, module)
 
+    @outside_graphs  # attention's interception calls it, which older compilers would trace
     def record(self, x: Tensor, output: Tensor) -> Tensor:
         return self.recorder.record(self.block, self.layer, x, output)
 
