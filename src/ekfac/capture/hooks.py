@@ -21,7 +21,7 @@ def outside_graphs(function: Function) -> Function:
     return cast(Function, torch.compiler.disable(function))
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _is_exporting() -> bool:
     """Run, not traced: older compilers replace torch's function by True, exporting or not."""
     return torch.compiler.is_exporting()
