@@ -265,14 +265,14 @@ def test_a_gan(method):
 
 def live_tensors():
     gc.collect()
-    return sum(type(item) is torch.Tensor for item in gc.get_objects())
+    return [item for item in gc.get_objects() if type(item) is torch.Tensor]
 
 
 @pytest.mark.parametrize("action", ["step", "forward", "backward"])
 def test_memory_is_flat(action):
     net, x = nn.Linear(5, 3), torch.randn(8, 5)
     preconditioner = EKFAC(net, update_freq=5, likelihood="gaussian")
-    counts = []
+    counts, _earlier = [], live_tensors()  # held, or other tests' would die in between
     for iterations in (10, 1000):
         for _ in range(iterations):
             net.zero_grad()
@@ -281,7 +281,7 @@ def test_memory_is_flat(action):
                 loss.backward()
             if action == "step":
                 preconditioner.step()
-        counts.append(live_tensors())
+        counts.append(len(live_tensors()))
     assert counts[0] == counts[1]
 
 
