@@ -169,9 +169,8 @@ def whole(tensor: Any) -> Tensor:
     """All of a tensor. If it is sharded, every rank must ask."""
     if not is_sharded(tensor):
         return tensor
-    return (
-        tensor if tensor.device == (device := device_of(tensor)) else tensor.to(device)
-    ).full_tensor()
+    device = device_of(tensor)
+    return (tensor if tensor.device == device else tensor.to(device)).full_tensor()
 
 
 def device_of(tensor: Any) -> torch.device:

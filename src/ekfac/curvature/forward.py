@@ -58,8 +58,8 @@ class Forward:
         try:
             self.output = estimator.net(*item.args, **item.kwargs)
             if objective.loss_fn is not None and not objective.samples:
-                place = next(tensors_in(self.output), estimator.device)
-                target = moved(item.target, getattr(place, "device", estimator.device))
+                first = next(tensors_in(self.output), None)
+                target = moved(item.target, estimator.device if first is None else first.device)
                 self.loss = checked_loss(
                     objective.loss_fn(self.output, target), objective.name, True
                 )

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from glob import escape
 from typing import Any, TypedDict
 
-import torch
 from torch import nn
 
 from ekfac.curvature.matrix import Curvature, notes_of, parts_of
@@ -15,7 +14,6 @@ from ekfac.distributed import is_sharded
 from ekfac.engine.estimator import Estimator
 from ekfac.layers.block import Block
 from ekfac.layers.discovery import unwrap
-from ekfac.linalg.precision import working_dtype
 from ekfac.messages import listed
 from ekfac.options import Settings
 
@@ -59,13 +57,13 @@ def paired(
             if part is None or block.shape is None or part.shape.matrix != block.shape.matrix:
                 _require_fit([names[block.weight]])
             else:
-                found[block] = _beside(part, block.weight)
+                found[block] = _beside(part, block)
         _require_fit([part.weight for part in by_place.values()])
         yield estimator, found
 
 
-def _beside(part: Part, weight: torch.Tensor) -> Part:
-    spectrum = part.spectrum.map(lambda t: t.to(weight.device, working_dtype(weight.dtype)))
+def _beside(part: Part, block: Block) -> Part:
+    spectrum = part.spectrum.map(lambda t: t.to(**block.like))
     return Part(part.weight, part.bias, part.shape, spectrum)
 
 

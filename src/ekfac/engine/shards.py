@@ -79,10 +79,8 @@ def _layout(
     from torch.distributed.tensor import Replicate, Shard
 
     ranks, members = mesh.mesh, team.members
-    if sorted(ranks.flatten().tolist()) != sorted(members) or {*map(type, placements)} - {
-        Shard,
-        Replicate,
-    }:
+    is_plain = all(type(placement) in (Shard, Replicate) for placement in placements)
+    if not is_plain or sorted(ranks.flatten().tolist()) != sorted(members):
         return None
     boxes = []
     for member in members:
