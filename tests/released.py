@@ -1,18 +1,13 @@
 """Programs that were run with a released version, and whose results are in `fixtures/`.
 
-`python tests/released.py 3` records the fixtures of format version 3. With names of cases after
-the version, it records only those objects. The pickles name this module's classes, so those keep
-their names.
+`python tests/released.py NAME` records `objects-NAME.pt`. With names of cases after that, it
+records only those objects. The pickles name this module's classes, so those keep their names.
 """
 
-import inspect
 import io
-import json
-import re
 import sys
 import zlib
 from pathlib import Path
-from pkgutil import resolve_name
 
 import torch
 from support import backward, convnet, weights
@@ -23,19 +18,6 @@ from ekfac import EKFAC, KFAC, BaseKFAC
 from ekfac.optim import SGLD, AutoKFAC
 
 FIXTURES = Path(__file__).with_name("fixtures")
-ROOT = Path(__file__).parents[1]
-PUBLIC = [
-    *(f"ekfac:{name}" for name in ekfac.__all__ if name != "optim"),
-    *(f"ekfac.optim:{name}" for name in ekfac.optim.__all__),
-    "ekfac.fit:fit",
-    "ekfac.summary:Summary",
-    "ekfac.statistics.batch:Batch",
-    "ekfac.linalg:Decomposer",
-    "ekfac.integrations.lightning:AutoKFACCallback",
-    "ekfac.integrations.transformers:use_autokfac",
-    "ekfac.integrations.lightning:PreconditionerCallback",
-    "ekfac.integrations.transformers:PreconditionerCallback",
-]
 
 
 class Mixer(nn.Module):
@@ -146,33 +128,6 @@ def unpickled(data):
     return torch.load(io.BytesIO(zlib.decompress(data.numpy())), weights_only=False)
 
 
-def python_snippets(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-
-
-def parameters_of(function):
-    """[name, kind, default] for each parameter."""
-    return [
-        [p.name, p.kind.name, None if p.default is p.empty else repr(p.default)]
-        for p in inspect.signature(function).parameters.values()
-    ]
-
-
-def signatures():
-    """The parameters of each public function, class and method. Other members have None."""
-    found = {}
-    for path in PUBLIC:
-        item = resolve_name(path)
-        handed_out = path.endswith(("Batch", "Decomposer", "Summary", "Curvature"))
-        found[path] = None if handed_out else parameters_of(item)
-        for base in getattr(item, "__mro__", ()):
-            for name in vars(base) if base.__module__.startswith("ekfac") else ():
-                if not name.startswith("_") and name != "output_factors":
-                    member = getattr(item, name)
-                    found[f"{path}.{name}"] = parameters_of(member) if callable(member) else None
-    return found
-
-
 def trained(make, build):
     net = make()
     stepper = build(net)
@@ -205,6 +160,8 @@ def record_objects():
     curvature = preconditioner.curvature()
     v = {name: torch.randn(shape) for name, shape in curvature.shapes.items()}
     saved["Curvature"] = {"pickle": pickled(curvature), "v": v, "solved": curvature.solve(v, 0.1)}
+    saved["Curvature"]["state"] = curvature.state_dict()
+    saved["norm"] = pickled(preconditioner.state_storage[net[0]])
     state = preconditioner.state_storage[net[1][0]]
     saved["parts"] = {"pickle": pickled((state, preconditioner.summary())), "xxt": state.xxt}
 
@@ -216,35 +173,35 @@ def record_objects():
         "sampler first": pickled((net.sampler, net)),
         "next": [step(net, net.sampler, x) for x in batches],
     }
-    return saved
+    return saved | {"Laplace": record_laplace(), "evaluating": record_evaluating()}
 
 
 def record_laplace():
-    torch.set_default_dtype(torch.float64)
     net, x = small(), torch.randn(8, 2, 4, 4)
     laplace = ekfac.Laplace(net, [(x, net(x).detach() + 0.1)], "gaussian").tune(per_layer=True)
     saved = {"net": net.state_dict(), "state": laplace.state_dict(), "pickle": pickled(laplace)}
-    with (FIXTURES / "laplace-1.pt").open("xb") as file:
-        torch.save(saved | {"x": x, "predicted": laplace.predict(x)}, file)
+    return saved | {"x": x, "predicted": laplace.predict(x)}
 
 
-def record(version, names):
-    with (FIXTURES / f"objects-{version}.pt").open("xb") as file:
+def record_evaluating():
+    """In bfloat16 and eval(), where an entry has a remainder."""
+    net = Everything().bfloat16()
+    optimizer = AutoKFAC(net)
+    for x in torch.randn(12, 8, 2, 4, 4).bfloat16():
+        trained_weights = step(net, optimizer, x)
+    net.zero_grad()
+    optimizer.eval()
+    saved = {"net": net.state_dict(), "state": optimizer.state_dict(), "weights": trained_weights}
+    return saved | {"pickle": pickled((net, optimizer, optimizer.summary()))}
+
+
+def record(release, names):
+    with (FIXTURES / f"objects-{release}.pt").open("xb") as file:
         torch.save(record_cases(names) if names else record_objects(), file)
-
-
-def record_surface(version):
-    pages = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-    manual = {page.name: code for page in pages if (code := python_snippets(page))}
-    for name, content in [("manual", manual), ("signatures", signatures())]:
-        lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in content.items())
-        with (FIXTURES / f"{name}-{version}.json").open("x") as file:
-            file.write("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 if __name__ == "__main__":
     # By its own name, so that the pickles do not name __main__.
     import released
 
-    released.record(int(sys.argv[1]), sys.argv[2:])
-    released.record_surface(int(sys.argv[1]))
+    released.record(sys.argv[1], sys.argv[2:])

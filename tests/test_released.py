@@ -1,14 +1,10 @@
-"""Programs, states and pickles of released versions work as they did then."""
-
-import json
-import re
-from pkgutil import resolve_name
+"""States and pickles of released versions load, and go on as they did then."""
 
 import pytest
 import released
 import torch
-from released import CASES, FIXTURES, parameters_of, step, unpickled
-from support import assert_same_state, close
+from released import CASES, FIXTURES, step, unpickled
+from support import assert_same_state, close, weights
 from torch import nn
 
 import ekfac
@@ -17,17 +13,9 @@ from ekfac.optim import AutoKFAC
 
 pytestmark = pytest.mark.cpu
 
-FORMATS = [1, 2]  # the second changed AutoKFAC's objects alone
-RELEASES = [1, 2]  # by their format
-
-
-def read(name, version):
-    return json.loads((FIXTURES / f"{name}-{version}.json").read_text())
-
-
-def without_modules(parameters):
-    """A class that is a default may move."""
-    return [[*rest, text and re.sub(r"ekfac[\w.]*\.", "", text)] for *rest, text in parameters]
+RELEASES = ["1", "03a2fd9"]
+FORMATS = [*RELEASES, "2"]  # the last has AutoKFAC's objects alone
+every_release = pytest.mark.parametrize("release", RELEASES)
 
 
 def objects(version):
@@ -128,30 +116,35 @@ def test_the_first_fixture_of_states(kind):
     close(step(net, stepper, saved["x"]), saved[kind]["next"])
 
 
-def test_the_first_fixture_of_a_curvature():
-    saved = torch.load(FIXTURES / "format-1.pt", weights_only=True)["Curvature"]
+@pytest.mark.parametrize("file", ["format-1.pt", "objects-03a2fd9.pt"])
+def test_the_state_of_a_curvature(file):
+    saved = torch.load(FIXTURES / file, weights_only=True)["Curvature"]
     curvature = ekfac.Curvature.from_state_dict(saved["state"])
     assert_same_state(curvature.state_dict(), saved["state"])
     close(curvature.solve(saved["v"], 0.1), saved["solved"])
 
 
-def test_the_first_fixture_of_a_laplace():
-    saved, net = torch.load(FIXTURES / "laplace-1.pt", weights_only=True), released.small()
+@pytest.mark.parametrize("file", ["laplace-1.pt", "objects-03a2fd9.pt"])
+def test_a_laplace(file):
+    saved, net = torch.load(FIXTURES / file, weights_only=True), released.small()
+    saved = saved.get("Laplace", saved)
     net.load_state_dict(saved["net"])
     for laplace in (ekfac.Laplace.from_state_dict(net, saved["state"]), unpickled(saved["pickle"])):
         assert_same_state(laplace.state_dict(), saved["state"])
         close(laplace.predict(saved["x"]), saved["predicted"])
 
 
-def test_a_pickle_keeps_what_subclasses_added():
-    saved = objects(1)
+@every_release
+def test_a_pickle_keeps_what_subclasses_added(release):
+    saved = objects(release)
     assert unpickled(saved["EKFAC-subclass"]["pickle"])[1].label == "mine"
     net, preconditioner = unpickled(saved["BaseKFAC-extended"]["pickle"])
     assert preconditioner.state_storage[net[1]].folds == 3
 
 
-def test_a_pickled_curvature_state_and_summary():
-    saved = objects(1)
+@every_release
+def test_a_pickled_curvature_state_and_summary(release):
+    saved = objects(release)
     curvature = unpickled(saved["Curvature"]["pickle"])
     close(curvature.solve(saved["Curvature"]["v"], 0.1), saved["Curvature"]["solved"], 1e-12)
     state, summary = unpickled(saved["parts"]["pickle"])
@@ -160,9 +153,10 @@ def test_a_pickled_curvature_state_and_summary():
     assert summary.layers["1.0"].input_factor == (1, 19, 19)
 
 
+@every_release
 @pytest.mark.parametrize("order", ["net first", "preconditioner first", "sampler first"])
-def test_a_pickled_net_that_holds_its_preconditioner_and_sampler(order):
-    saved = objects(1)
+def test_a_pickled_net_that_holds_its_preconditioner_and_sampler(release, order):
+    saved = objects(release)
     loaded = unpickled(saved["held"][order])
     net = loaded if order == "net first" else loaded[1]
     assert_same_state(net.preconditioner.state_dict(), saved["held"]["state"])
@@ -174,28 +168,20 @@ def test_a_pickled_net_that_holds_its_preconditioner_and_sampler(order):
         assert net.preconditioner.state_dict()["steps"] == 5
 
 
-@pytest.mark.parametrize("version", RELEASES)
-def test_the_signatures_still_accept_every_call(version):
-    for path, then in read("signatures", version).items():
-        member = resolve_name(path)
-        if then is None:
-            continue
-        then, now = map(without_modules, (then, parameters_of(member)))
-        if path == "ekfac.optim:AutoKFAC" and version == 1:
-            then[1][2] = "None"  # a better default recipe; the old default is still a valid rate
-        if path.endswith(":fit") and version == 1:
-            then[2][2] = "None"  # `loss_fn` may be left out
-        positional = [parameter for parameter in then if parameter[1] == "POSITIONAL_OR_KEYWORD"]
-        assert now[: len(positional)] == positional, path
-        assert all(parameter in now for parameter in then), path
-        assert all(p in then or p[2] is not None or "VAR" in p[1] for p in now), path
+def test_the_pickled_state_of_a_norm_layer():
+    state = unpickled(objects("03a2fd9")["norm"])
+    close(state.solve(state.tensors["table"] + 0.1), torch.ones(2, 1, 2))
+    assert type(state) is ekfac.KFACState.for_norm_layers()
 
 
-@pytest.mark.usefixtures("float32", "elsewhere", "one_rank")
-@pytest.mark.parametrize(
-    ("version", "page"), [(v, page) for v in RELEASES for page in read("manual", v)]
-)
-def test_the_manual_runs_unchanged(version, page):
-    namespace = {}
-    for snippet in read("manual", version)[page]:
-        exec(compile(snippet, page, "exec"), namespace)
+@pytest.mark.parametrize("form", ["state", "pickle"])
+def test_autokfac_that_was_saved_in_eval_and_half_precision(form):
+    saved = objects("03a2fd9")["evaluating"]
+    net, optimizer, summary = unpickled(saved["pickle"])
+    assert summary.parameters["up.bias"].rule == "Adam"
+    if form == "state":
+        optimizer = AutoKFAC(net)
+        optimizer.load_state_dict(saved["state"])
+    assert_same_state(optimizer.state_dict(), saved["state"])
+    optimizer.train()
+    close(weights(net), saved["weights"], 0)

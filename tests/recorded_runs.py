@@ -1,0 +1,118 @@
+"""Runs of AutoKFAC in float64, whose results at commit 03a2fd9 are in `fixtures/runs.pt`.
+
+`python tests/recorded_runs.py` records them, for a change that means to alter the mathematics.
+"""
+
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from support import Wired, weights
+from torch import nn
+
+from ekfac.optim import AutoKFAC
+
+FIXTURE = Path(__file__).with_name("fixtures") / "runs.pt"
+STEPS, KEPT_WEIGHTS = 70, 300
+
+
+def dense():
+    """With sides that keep their leading directions, and layers that see few rows."""
+    sizes = 6, 140, 310, 20, 20, 20, 3
+    layers = [part for pair in map(nn.Linear, sizes, sizes[1:]) for part in (pair, nn.Tanh())]
+    nn.init.normal_(layers[-2].weight, std=4)  # so that the steps have to be held back
+    return nn.Sequential(*layers[:-1]), partial(torch.randn, 32, 6)
+
+
+def convolutional():
+    net = nn.Sequential(
+        *(nn.Conv2d(2, 6, 3, padding=1, bias=False), nn.BatchNorm2d(6), nn.Tanh()),
+        *(nn.Conv2d(6, 6, 3, padding=1, groups=6), nn.Conv2d(6, 6, 1), nn.Tanh()),
+        *(nn.ConvTranspose2d(6, 4, 2, groups=2), nn.Tanh(), nn.Flatten(), nn.Linear(100, 3)),
+    )
+    return net.to(memory_format=torch.channels_last), partial(torch.randn, 16, 2, 4, 4)
+
+
+def transformer():
+    layers = (nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True) for _ in range(2))
+    net = Wired(
+        lambda net, tokens: net.head(net.blocks(net.tokens(tokens)))[:, -1],
+        tokens=nn.Embedding(11, 8),
+        blocks=nn.Sequential(*layers),
+        head=nn.Linear(8, 11, bias=False),
+    )
+    net.head.weight = net.tokens.weight
+    for block in net.blocks:  # a key's bias has a gradient of pure rounding, which Adam magnifies
+        block.self_attn.in_proj_bias.requires_grad_(False)
+    return net, partial(torch.randint, 11, (16, 5))
+
+
+def recurrent():
+    net = Wired(
+        lambda net, x: net.head(net.lstm(x)[0][:, -1]),
+        lstm=nn.LSTM(3, 7, 2, batch_first=True),
+        head=nn.Linear(7, 3),
+    )
+    return net, partial(torch.randn, 16, 5, 3)
+
+
+def experts():
+    """Each step leaves one of them without a gradient."""
+
+    def forward(net, x):
+        idle = int(x[0].argmax()) % 3
+        return net.head(sum(e(x).tanh() for i, e in enumerate(net.experts) if i != idle))
+
+    layers = nn.ModuleList(nn.Linear(6, 5) for _ in range(3))
+    return Wired(forward, experts=layers, head=nn.Linear(5, 3)), partial(torch.randn, 16, 6)
+
+
+def noiseless():
+    """One batch again and again, with large inputs, so that both measured factors fall."""
+    x = 30 * torch.randn(24, 3)
+    return nn.Sequential(nn.Linear(3, 8), nn.Linear(8, 1)), lambda: x
+
+
+def in_groups(net):
+    parameters = list(net.parameters())
+    groups = [
+        {"params": parameters[::3], "weight_decay": 0.3},
+        {"params": parameters[1::3], "momentum": 0.5},
+        {"params": parameters[2::3], "lr": 0.004, "weight_decay": 0.1},
+    ]
+    return AutoKFAC(net, params=groups)
+
+
+MODELS = {make.__name__: make for make in (dense, convolutional, transformer, recurrent, experts)}
+MODELS["noiseless"] = noiseless
+OPTIMIZERS = {"net": AutoKFAC, "bare": lambda net: AutoKFAC(net.parameters()), "groups": in_groups}
+
+
+def loss_of(output, x):
+    x = x.flatten(1).double()
+    if output.shape[1] == 1:
+        return F.mse_loss(output, x[:, :1] / 20)
+    return F.cross_entropy(output, x[:, :3].argmax(1))
+
+
+def result(model, optimizer):
+    """Some of the weights and of their means, and the last step's figures."""
+    torch.manual_seed(0)
+    net, draw = MODELS[model]()
+    optimizer = OPTIMIZERS[optimizer](net)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
+    for _ in range(STEPS):
+        optimizer.zero_grad()
+        loss_of(net(x := draw()), x).backward()
+        optimizer.step()
+        schedule.step()
+    stride = len(weights(net)) // KEPT_WEIGHTS + 1
+    found = {"stats": optimizer.stats(), "weights": weights(net)[::stride].clone()}
+    optimizer.eval()
+    return found | {"means": torch.cat([weights(net)[::stride], *map(torch.ravel, net.buffers())])}
+
+
+if __name__ == "__main__":
+    torch.set_default_dtype(torch.float64)
+    torch.save({f"{m}-{o}": result(m, o) for m in MODELS for o in OPTIMIZERS}, FIXTURE)

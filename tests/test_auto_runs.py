@@ -1,0 +1,15 @@
+"""AutoKFAC follows its recorded runs to rounding."""
+
+import pytest
+import torch
+from recorded_runs import FIXTURE, MODELS, OPTIMIZERS, result
+from support import close
+
+pytestmark = pytest.mark.cpu
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize("model", MODELS)
+def test_follows_the_recorded_run(model, optimizer):
+    expected = torch.load(FIXTURE, weights_only=True)[f"{model}-{optimizer}"]
+    close(result(model, optimizer), expected, 1e-7)
