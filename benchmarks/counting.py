@@ -1,5 +1,8 @@
 """Exact counts of what a program would ask of an accelerator. They work on the meta device."""
 
+import cProfile
+import pstats
+import traceback
 import weakref
 from unittest import mock
 
@@ -19,10 +22,35 @@ NO_KERNEL = (
 )
 
 
+def launches(arguments):
+    """Of a foreach operator: one if each list has one dtype, and the lists' strides agree."""
+    lists = [a for a in arguments if isinstance(a, list | tuple) and a and torch.is_tensor(a[0])]
+
+    def form(tensor):
+        return [axis for axis in zip(tensor.shape, tensor.stride(), strict=True) if axis[0] > 1]
+
+    is_fast = all(len({t.dtype for t in each}) == 1 for each in lists) and all(
+        list(map(form, each)) == list(map(form, lists[0])) for each in lists
+    )
+    return 1 if is_fast else len(lists[0])
+
+
+def is_placeholder():
+    """Whether the library is making a shape without memory, which it does on the meta device."""
+    return any(frame.f_code.co_name == "_hollow" for frame, _ in traceback.walk_stack(None))
+
+
+def python_calls(work):
+    profile = cProfile.Profile()
+    profile.runcall(work)
+    return pstats.Stats(profile).total_calls
+
+
 class Counter(TorchDispatchMode):
     """Counts the kernels, the waits and the bytes of tensors on one type of device.
 
-    A foreach operator is one kernel. On the meta device, checks pass and numbers read as zero.
+    A foreach operator is one kernel, unless its lists are such that CUDA would loop over them. On
+    the meta device, checks pass and numbers read as zero.
     """
 
     def __init__(self, device="meta"):
@@ -55,9 +83,10 @@ class Counter(TorchDispatchMode):
             result = function(*args, **kwargs)
         if self._ours((args, result)):
             self.waits += name in WAITING
-            self.kernels += not (function.is_view or name.startswith(NO_KERNEL))
-        for tensor in self._ours(result):
-            self._hold(tensor.untyped_storage())
+            if not (function.is_view or name.startswith(NO_KERNEL)):
+                self.kernels += launches(args) if name.startswith("_foreach") else 1
+        for storage in (tensor.untyped_storage() for tensor in self._ours(result)):
+            self._hold(storage, 0 if name == "empty" and is_placeholder() else storage.nbytes())
         return result
 
     def _ours(self, nested):
@@ -65,12 +94,12 @@ class Counter(TorchDispatchMode):
             t for t in tree_leaves(nested) if torch.is_tensor(t) and t.device.type == self.device
         ]
 
-    def _hold(self, storage):
+    def _hold(self, storage, size):
         if id(storage) not in self._seen:
             self._seen.add(id(storage))
-            self.bytes += storage.nbytes()
+            self.bytes += size
             self.peak = max(self.peak, self.bytes)
-            weakref.finalize(storage, self._release, id(storage), storage.nbytes())
+            weakref.finalize(storage, self._release, id(storage), size)
 
     def _release(self, key, size):
         self._seen.remove(key)

@@ -2,15 +2,15 @@
 
 Kernels and waits are those beyond the forward and backward passes, on an ordinary step and on a
 refresh. They and the peak memory are counted on the meta device, so no accelerator is needed.
-Compiled graphs are counted on a CPU, for a narrow model of the same depth. With --device cuda,
-steps are timed too.
+Compiled graphs, and the Python calls of an ordinary `step()`, are counted on a CPU, for a narrow
+model of the same depth. With --device cuda, steps are timed too.
 """
 
 from functools import partial
 
 import timing
 import torch
-from counting import Counter, Graphs
+from counting import Counter, Graphs, python_calls
 from large_models import GPT2, ResNet50
 from optimizers import flat_muon
 
@@ -42,6 +42,7 @@ CONTESTANTS = {
     "EKFAC": lambda net: [EKFAC(net, update_freq=REFRESH)],
     "EKFAC ra": lambda net: [EKFAC(net, update_freq=REFRESH, ra=True)],
     "AutoKFAC": lambda net: [AutoKFAC(net)],
+    "AutoKFAC, bare": lambda net: [AutoKFAC(net.parameters())],
 }
 
 
@@ -95,6 +96,15 @@ def compiled_graphs(make, contestant):
     return found[ORDINARY:]
 
 
+def calls_in_a_step(make, contestant):
+    net = make()
+    steppers = CONTESTANTS[contestant](net)
+    for _ in range(REFRESH + 1):
+        step(net, steppers, examples=2)
+    step(net, [], examples=2)
+    return sum(python_calls(stepper.step) for stepper in steppers)
+
+
 def milliseconds(make, contestant, device, steps=100):
     """The mean over the second hundred steps, under bfloat16 autocast."""
     net = make().to(device)
@@ -111,7 +121,8 @@ def row(model, contestant, arguments):
     kernels, waits = zip(*kernels_and_waits(make, contestant), strict=True)
     graphs = compiled_graphs(partial(make, **narrow), contestant)
     cells = [" / ".join(f"{count:,}" for count in pair) for pair in (kernels, waits, graphs)]
-    cells += [f"{peak_bytes(make, contestant, n) / 1e9:.1f}" for n in arguments.passes]
+    cells.append(f"{calls_in_a_step(partial(make, **narrow), contestant):,}")
+    cells += [f"{peak_bytes(make, contestant, n) / 1e9:.2f}" for n in arguments.passes]
     if arguments.device.type != "cpu":
         cells.append(f"{milliseconds(make, contestant, arguments.device):.1f}")
     return [contestant, *cells]
@@ -124,7 +135,13 @@ def main():
     parser.add_argument("--passes", nargs="*", type=int, default=[1, 40], help="micro-batches")
     arguments = parser.parse_args()
     timing.prepare(arguments.threads)
-    header = ["Kernels", "Waits", "Graphs", *(f"Peak GB, {n} ×" for n in arguments.passes)]
+    header = [
+        "Kernels",
+        "Waits",
+        "Graphs",
+        "Python calls",
+        *(f"Peak GB, {n} ×" for n in arguments.passes),
+    ]
     header += ["ms a step"] * (arguments.device.type != "cpu")
     for model in arguments.model:
         rows = [row(model, contestant, arguments) for contestant in arguments.only]

@@ -27,9 +27,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from ekfac import EKFAC, KFAC
-from ekfac.distributed import divide, local
+from ekfac.distributed.group import divide
+from ekfac.distributed.shards import local
 from ekfac.optim import AutoKFAC
-from ekfac.preconditioner import estimator_of
 
 LAYERS, WIDTH, ROWS, CYCLE = 16, 256, 1024, 10
 LINK_BYTES_PER_SECOND = 12.5e9  # an assumed 100 Gbit/s for each rank
@@ -57,7 +57,8 @@ def bytes_sent(work):
 
 
 def bytes_held(stepper):
-    tensors = [t for state in estimator_of(stepper).states.values() for t in state.tensors.values()]
+    store = stepper._run.factors if isinstance(stepper, AutoKFAC) else stepper._estimator
+    tensors = [t for data in store.data.values() for t in data.tensors.values()]
     tensors += [t for entry in getattr(stepper, "state", {}).values() for t in entry.values()]
     return sum(local(tensor).nbytes for tensor in tensors if torch.is_tensor(tensor))
 
@@ -125,11 +126,11 @@ def projections():
             ]
             busiest = max(sum(work[i] for i in share) for share in shares)
             largest = max(sum(math.prod(layers[i]) for i in share) for share in shares)
-            # An owner takes in the gradient and the momentum, and sends out the update.
-            seconds = 3 * 4 * largest / LINK_BYTES_PER_SECOND
+            # An owner takes in the gradient, and sends out the update.
+            seconds = 2 * 4 * largest / LINK_BYTES_PER_SECOND
             sides = [[side for i in share for side in layers[i]] for share in shares]
             curvature = max(sum(n * (n // 16) if n <= 4608 else n for n in each) for each in sides)
-            state = 4 * (2 * weights / ranks + curvature)
+            state = 4 * (weights / ranks + largest + curvature)
             rows.append(
                 [
                     model,

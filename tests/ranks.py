@@ -16,6 +16,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from counting import Counter
 from support import EPS, METHODS, assert_same_state, close, data, loss_of, mlp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
@@ -149,7 +150,8 @@ def the_owner_alone_keeps_the_state(mode, hybrid, folder):
     model, stepper, *alone = setup(mode, partial(shard, hybrid=hybrid))
     batches = data(EXAMPLES, 2, 5)
     close(run_together(model, stepper, batches), run_alone(*alone, batches))
-    keepers = torch.tensor([bool(s.tensors) for s in stepper._estimator.states.values()]).long()
+    store = stepper._run.factors if mode == "auto" else stepper._estimator
+    keepers = torch.tensor([bool(data.tensors) for data in store.data.values()]).long()
     dist.all_reduce(keepers)
     assert keepers.tolist() == [1] * 6
     if mode != "auto":
@@ -410,9 +412,11 @@ def checkpoints(mode, folder):
         dcp.save({"stepper": state_of(model, stepper)}, checkpoint_id=path)
         state = stepper.state_dict()
         if dist.get_rank() == 0:
-            torch.save(state, path / "whole.pt")
+            torch.save(state, path / "rank0.pt")
         dist.barrier()
     run_alone(twin, alone, batches[:3])
+    # AutoKFAC's own state has shards, so a whole one comes from a lone process.
+    whole = alone.state_dict() if mode == "auto" else torch.load(path / "rank0.pt")
     original.load_state_dict(twin.state_dict())
     expected = run_alone(twin, alone, batches[3:])
     for distributed in (True, False):
@@ -421,12 +425,84 @@ def checkpoints(mode, folder):
             state = {"stepper": state_of(model, stepper)}
             dcp.load(state, checkpoint_id=path)
         else:
-            state = {"stepper": torch.load(path / "whole.pt", weights_only=True)}
+            state = {"stepper": whole}
         if distributed and mode == "auto":
             set_optimizer_state_dict(model, stepper, state["stepper"])
         else:
             stepper.load_state_dict(state["stepper"])
         close(run_together(model, stepper, batches[3:]), expected)
+
+
+def the_state_has_shards_and_the_owner_has_the_momentum(folder):
+    model, stepper, *_ = setup("auto", shard)
+    run_together(model, stepper, data(EXAMPLES, 2, 5))
+    state = stepper.state_dict()
+    for parameter, entry in zip(model.parameters(), state["state"].values(), strict=True):
+        for name in entry.keys() - {"step"}:
+            assert entry[name].to_local().shape == parameter.to_local().shape
+        if parameter.ndim > 1:
+            held = torch.tensor(stepper.state[parameter]["momentum"].numel())
+            assert held in (0, parameter.numel())
+            dist.all_reduce(held)
+            assert held == parameter.numel()
+    torch.save(state, folder / f"shards-{dist.get_rank()}.pt")
+    dist.barrier()
+    for rank in range(2):
+        saved = torch.load(folder / f"shards-{rank}.pt", weights_only=True)
+        mine = rank == dist.get_rank()
+        with nullcontext() if mine else pytest.raises(ValueError, match="full_state_dict=True"):
+            stepper.load_state_dict(saved)
+
+
+def a_long_run_with_groups_and_changes(wrap, folder):
+    """With a bad batch between refreshes, and a layer that is frozen and thawed."""
+    net, batches, results = Net(), data(EXAMPLES, 2, 5, steps=14), []
+    batches[6] = batches[6] * math.nan
+    for is_alone in (False, True):
+        model = copy.deepcopy(net) if is_alone else WRAPS[wrap](copy.deepcopy(net))
+        parameters = list(model.parameters())
+        groups = [{"params": parameters[:3], "weight_decay": 1.0}, {"params": parameters[3:]}]
+        stepper = AutoKFAC(model, params=groups, process_group=False if is_alone else None)
+        for index, x in enumerate(batches):
+            parameters[0].requires_grad_(wrap == "ddp" or index not in (9, 10))
+            (run_alone if is_alone else run_together)(model, stepper, [x])
+            if not is_alone and wrap == "ddp" and dist.get_rank() == 0:
+                stepper.state_dict()  # which must not put this rank out of step
+        results.append((weights(model), stepper.stats()))
+    close(*results, 1e-7)
+
+
+def an_ordinary_step_reads_nothing_back(wrap, folder):
+    model, stepper, *_ = setup("auto", WRAPS[wrap])
+    run_together(model, stepper, data(EXAMPLES, 2, 5, steps=6))
+    with Counter("cpu") as counter:
+        stepper.step()
+    assert counter.kernels
+    assert not counter.waits
+
+
+def a_compiled_step(wrap, folder):
+    model, stepper, *alone = setup("auto", WRAPS[wrap])
+    stepper.step, batches = torch.compile(stepper.step, backend="eager"), data(EXAMPLES, 2, 5)
+    close(run_together(model, stepper, batches), run_alone(*alone, batches))
+
+
+def autokfac_on_gradients_that_differ(folder):
+    """Each rank solves for its own."""
+    net, stepper, *_ = setup("auto", lambda net: net)
+    for x in data(EXAMPLES, 2, 5, steps=6):
+        before = weights(net)
+        change = run_alone(net, stepper, [mine(x)]) - before
+        assert change @ torch.cat([p.grad.flatten() for p in net.parameters()]) < 0
+    copies = [None] * dist.get_world_size()
+    dist.all_gather_object(copies, net.conv.weight.detach())
+    assert not torch.allclose(*copies)
+
+
+def norm_control_in_half_precision(folder):
+    model, stepper, *_ = setup("kfac-sharded", DistributedDataParallel, Net().bfloat16())
+    batches = [x.bfloat16() for x in data(EXAMPLES, 2, 5)]
+    assert_same_on_all_ranks(run_together(model, stepper, batches))
 
 
 def sgld(wrap, folder):
@@ -502,7 +578,13 @@ SCENARIOS = (
     | named(rank_zero_saves_alone_under_ddp, ("ekfac-ra", "auto"))
     | named(gradients_that_are_averaged_afterwards)
     | named(an_error_on_one_rank, ["auto"], ("torch.linalg.eigh", "torch.baddbmm"))
-    | named(an_error_on_one_rank, ["kfac"], ["ekfac.states.kfac.sandwich"])
+    | named(an_error_on_one_rank, ["kfac"], ["ekfac.precondition.states.kfac.sandwich"])
+    | named(the_state_has_shards_and_the_owner_has_the_momentum)
+    | named(a_long_run_with_groups_and_changes, WRAPS)
+    | named(an_ordinary_step_reads_nothing_back, WRAPS)
+    | named(a_compiled_step, WRAPS)
+    | named(autokfac_on_gradients_that_differ)
+    | named(norm_control_in_half_precision)
     | named(sgld, WRAPS)
     | named(fit_on_shares, WRAPS)
     | named(scores_on_shares)
@@ -515,7 +597,15 @@ if torch.__version__ < "2.13":
     HYBRID = {}
     del SCENARIOS["every_form_of_checkpoint-auto-flattened"]
 # A third rank makes shards uneven and changes the world's size. It adds nothing to the rest.
-UNEVEN = ("equals_one", "checkpoint", "shares", "owner", "a_layer_on", "an_error")
+UNEVEN = (
+    "equals_one",
+    "checkpoint",
+    "shares",
+    "owner_alone",
+    "a_long_run",
+    "a_layer_on",
+    "an_error",
+)
 OF_THREE = {name: run for name, run in SCENARIOS.items() if any(part in name for part in UNEVEN)}
 BY_SIZE = {2: SCENARIOS, 3: OF_THREE} | ({4: HYBRID} if HYBRID else {})
 

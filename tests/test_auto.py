@@ -148,8 +148,8 @@ def test_layers_that_are_alike_step_as_they_would_alone(make, sizes, monkeypatch
     net, batches = nn.Sequential(make(), nn.Tanh(), make(), nn.Tanh(), make()), data(40, *sizes)
     twin = copy.deepcopy(net)
     together = run(net, AutoKFAC(net), batches)
-    monkeypatch.setattr("ekfac.engine.stacks._CPU_ELEMENTS", 0)
-    monkeypatch.setattr("ekfac.engine.stacks._ACCELERATOR_ELEMENTS", 0)
+    monkeypatch.setattr("ekfac.optim.autokfac.plan._CPU_ELEMENTS", 0)
+    monkeypatch.setattr("ekfac.optim.autokfac.plan._ACCELERATOR_ELEMENTS", 0)
     close(together, run(twin, AutoKFAC(twin), batches), 1e-7)
 
 

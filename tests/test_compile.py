@@ -105,12 +105,13 @@ def test_blocks_that_are_compiled_singly_share_their_graphs():
 
 
 @recent_compiler
-@pytest.mark.parametrize("make", [AutoKFAC, EKFAC])
-def test_a_compiled_step(make):
+@pytest.mark.parametrize(("make", "tolerance"), [(AutoKFAC, 1e-12), (EKFAC, 0)])
+def test_a_compiled_step(make, tolerance):
+    """AutoKFAC's is really compiled, and so rounds in its own way."""
     net, batches = mlp(), data(16, 5)
     twin, stepper = copy.deepcopy(net), make(net)
     stepper.step = torch.compile(stepper.step, backend="aot_eager")
-    close(train_with(net, stepper, batches), train_with(twin, make(twin), batches), 0)
+    close(train_with(net, stepper, batches), train_with(twin, make(twin), batches), tolerance)
 
 
 @recent_compiler

@@ -7,7 +7,7 @@ import pytest
 import torch
 from device_cost import kernels_and_waits
 from large_models import GPT2
-from support import backward, close, data, every_class, every_method, mlp, train
+from support import backward, close, data, every_method, mlp, train
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -25,7 +25,7 @@ def test_kernels_and_waits_do_not_grow(contestant):
     (kernels, waits), (_, on_refresh) = counts(contestant, 2)
     (more_kernels, more_waits), (_, deeper) = counts(contestant, 4)
     (_, accumulating), (_, accumulated) = counts(contestant, 2, passes=3)
-    assert waits == more_waits == accumulating == 1
+    assert waits == more_waits == accumulating == (contestant != "AutoKFAC")
     assert on_refresh == deeper == accumulated
     if contestant != "EKFAC":  # whose ordinary step takes statistics
         assert kernels <= 250
@@ -49,7 +49,7 @@ class Operators(TorchDispatchMode):
         return [rest for name, *rest in self.seen if name in ("mm", "bmm", "baddbmm")]
 
 
-@every_class
+@every_method
 def test_tf32_is_off_for_a_step_and_back_afterwards(method, float32):
     net = mlp()
     stepper = method(net)
@@ -62,6 +62,25 @@ def test_tf32_is_off_for_a_step_and_back_afterwards(method, float32):
     finally:
         torch.set_float32_matmul_precision("highest")
     assert {precision for _, precision in operators.products()} == {"highest"}
+
+
+def test_autokfac_turns_tf32_off_for_its_factors_alone(float32):
+    net = mlp()
+    optimizer, used = AutoKFAC(net), []
+    torch.set_float32_matmul_precision("high")
+    try:
+        for x in data(16, 5):
+            optimizer.zero_grad()
+            backward(net, x)
+            with Operators() as operators:
+                optimizer.step()
+            used.append(operators)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    names = [name for name, *_ in used[0].seen]
+    until_decomposed = used[0].seen[: len(names) - names[::-1].index("_linalg_eigh")]
+    assert {precision for name, _, precision in until_decomposed if "mm" in name} == {"highest"}
+    assert {precision for _, precision in used[3].products()} == {"high"}
 
 
 @pytest.mark.parametrize("sizes", [(16, 5), (16, 2, 5), (16, 9, 5)])
@@ -100,7 +119,7 @@ def test_stacked_layers_solve_as_they_would_alone(method, options, monkeypatch):
     twin = copy.deepcopy(net)
     together = train(net, method(net, **options), batches)
     for name in ("_CPU_ELEMENTS", "_ACCELERATOR_ELEMENTS"):
-        monkeypatch.setattr(f"ekfac.engine.stacks.{name}", 0)
+        monkeypatch.setattr(f"ekfac.precondition.stacks.{name}", 0)
     close(together, train(twin, method(twin, **options), batches), 1e-7)
 
 

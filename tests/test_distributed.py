@@ -7,7 +7,7 @@ import pytest
 import ranks
 import torch
 
-from ekfac.distributed import divide
+from ekfac.distributed.group import divide
 
 pytestmark = [pytest.mark.cpu, pytest.mark.timeout(1200)]
 

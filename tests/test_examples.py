@@ -233,11 +233,10 @@ def test_drawn_padding_changes_no_fit(lengths, method):
 
 
 @every_class
-@pytest.mark.parametrize("how", ["plain", "folded", "flattened"])
+@pytest.mark.parametrize("how", ["plain", "summed", "flattened"])
 def test_padding_changes_no_step(method, how, monkeypatch):
-    if how == "folded":
-        for module in ("capture.condenser", "engine.folding"):
-            monkeypatch.setattr(f"ekfac.{module}.LEAST_ELEMENTS", 0)
+    if how == "summed":
+        monkeypatch.setattr("ekfac.capture.accumulator.LEAST_ELEMENTS", 0)
 
     def run(extra, net, x):
         for part in x.split(8):

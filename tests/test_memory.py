@@ -17,8 +17,7 @@ from ekfac import EKFAC, KFAC
 
 def thrifty(monkeypatch):
     """Has the smallest tensors treated as large ones are."""
-    for module in ("capture.condenser", "engine.folding"):
-        monkeypatch.setattr(f"ekfac.{module}.LEAST_ELEMENTS", 0)
+    monkeypatch.setattr("ekfac.capture.accumulator.LEAST_ELEMENTS", 0)
 
 
 def assert_thrift_changes_nothing(monkeypatch, method, net, batches, loop):

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from ekfac.capture.autograd import (
+from ekfac.autograd import (
     after_backward,
     hookable,
     in_backward,

@@ -3,17 +3,18 @@
 The names in `__all__`, here and in `ekfac.optim` and `ekfac.integrations.*`, are the public API.
 """
 
-from ekfac import legacy, optim
+from ekfac import optim
 from ekfac.curvature.fit import fit
 from ekfac.curvature.laplace import Laplace
 from ekfac.curvature.matrix import Curvature
 from ekfac.curvature.scores import influence, self_influence
+from ekfac.formats import pickles
 from ekfac.layers.custom import Layer
 from ekfac.layers.registry import register_layer
-from ekfac.preconditioner import EKFAC, KFAC, BaseKFAC
-from ekfac.states.base import BaseState
-from ekfac.states.ekfac import EKFACState
-from ekfac.states.kfac import KFACState
+from ekfac.precondition.preconditioner import EKFAC, KFAC, BaseKFAC
+from ekfac.precondition.states.base import BaseState
+from ekfac.precondition.states.ekfac import EKFACState
+from ekfac.precondition.states.kfac import KFACState
 
 __all__ = [
     "EKFAC",
@@ -38,4 +39,4 @@ __version__ = "1.1.0"
 for _name in set(__all__) - {"optim"}:
     globals()[_name].__module__ = __name__
 
-legacy.install()
+pickles.install()

@@ -65,10 +65,6 @@ class Settings:
     matmul_dtype: torch.dtype | None = None
     scaler: Any = None
     process_group: Any = None
-    max_lopsided_dim: float = math.inf  # the limit for a side over twice as wide as the other
-    # Whether a matrix that no hook sees is a block too, with factors from its gradient. Those
-    # cannot take in a bias, so no block has one.
-    every_matrix: bool = False
     stats_examples: int | None = None
     only: Any = None
     examples: Any = None

@@ -1,1 +1,1 @@
-"""Passes become statistics: every hook, the ledger of what is in `.grad`, and batches."""
+"""Every hook, the log of the passes that are in `.grad`, and the collector that owns both."""

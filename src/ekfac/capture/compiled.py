@@ -27,8 +27,8 @@ _listeners: weakref.WeakValueDictionary[int, Listener] = weakref.WeakValueDictio
 _receivers: dict[int, Callable[[Tensor], None]] = {}
 
 
-class CompiledTap:
-    """The `Tap` that torch.compile traces. It is simple enough to add few guards.
+class CompiledHook:
+    """The `LayerHook` that torch.compile traces. It is simple enough to add few guards.
 
     Args:
         anchor: A leaf. Taking its gradient runs every call's backward, and fills no `.grad`.
@@ -47,7 +47,7 @@ class CompiledTap:
     def accepts(self, module: nn.Module) -> bool:
         return module is self.layer.host
 
-    def refuse(self) -> None:
+    def give_up(self) -> None:
         """A graph cannot. The layer has no statistics then, and that is reported."""
 
     def record(self, x: Tensor, output: Tensor) -> Tensor:

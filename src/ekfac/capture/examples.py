@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ekfac.capture.calls import Call, Outline, Sizes
 from ekfac.layers.block import Block
 from ekfac.options import Settings, integer
+from ekfac.statistics.calls import Call, CallShapes, Sizes
 
 
 class Count(NamedTuple):
@@ -40,33 +40,33 @@ def takes_arguments(function: Callable[..., Any]) -> bool:
 
 def count(calls: Sequence[Call], settings: Settings, targets: Sizes = ()) -> Count:
     """From `examples=`, the targets, the net's calls or the layers', whichever is there first."""
-    outlines = {call.net_call.outline for call in calls if call.net_call.outline is not None}
+    net_calls = {call.net_call.shapes for call in calls if call.net_call.shapes is not None}
     if settings.examples is not None:
-        return Count(_given(settings.examples, outlines))
+        return Count(_given(settings.examples, net_calls))
     if all(call.axis is None for call in calls):
         return Count(1)
     reader = Reader.of(calls, settings)
-    found = [size for outline in outlines if (size := reader.of_net(outline)) is not None]
+    found = [size for shapes in net_calls if (size := reader.of_net(shapes)) is not None]
     counted = Count(max(found)) if found else _from_layers(calls)
     if targets and (size := reader.size(targets)):
         # Other targets, such as the boxes in some pictures, have a count of their own.
-        outputs = {reader.size(outline.output) for outline in outlines if outline.output}
+        outputs = {reader.size(shapes.output) for shapes in net_calls if shapes.output}
         if size in outputs or (size > 1 and counted.examples % size == 0):
             return Count(size)
     return counted
 
 
-def _given(examples: Any, outlines: set[Outline]) -> int:
+def _given(examples: Any, net_calls: set[CallShapes]) -> int:
     if not callable(examples):
         return examples
     if not takes_arguments(examples):
         return integer("the result of examples=", examples(), least=0)
-    if not outlines:
+    if not net_calls:
         raise RuntimeError(
             "examples= is given the net's arguments, but the net was not called as a whole: "
             "use net(x), or pass an integer or a function without parameters"
         )
-    return max(integer("the result of examples=", o.examples, least=0) for o in outlines)
+    return max(integer("the result of examples=", o.examples, least=0) for o in net_calls)
 
 
 @dataclass(frozen=True)
@@ -96,9 +96,9 @@ class Reader:
     def size(self, sizes: Sizes) -> int:
         return sizes[self.axis(sizes)]
 
-    def of_net(self, outline: Outline) -> int | None:
+    def of_net(self, shapes: CallShapes) -> int | None:
         """The loss averages over the output, unless that has positions folded into it."""
-        given, output = [self.size(sizes) for sizes in outline.inputs], outline.output
+        given, output = [self.size(sizes) for sizes in shapes.inputs], shapes.output
         first = next((size for size in given if size != 1), None)
         if not output:
             return first if first is not None else min(given, default=None)
@@ -109,7 +109,7 @@ class Reader:
             return output[1]
         if first is None:
             return 1 if given and 1 in seen and len(seen) == 1 else made
-        if any(made in sizes[1:2] for sizes in outline.inputs) or made < first:
+        if any(made in sizes[1:2] for sizes in shapes.inputs) or made < first:
             return made
         return first if first in seen or (first and made % first == 0) else made
 

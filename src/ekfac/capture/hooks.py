@@ -21,6 +21,11 @@ def outside_graphs(function: Function) -> Function:
     return cast(Function, torch.compiler.disable(function))
 
 
+def is_capturing() -> bool:
+    """Whether kernels go into a CUDA graph, to be replayed with no Python around them."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _is_exporting() -> bool:
     """Run, not traced: older compilers replace torch's function by True, exporting or not."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ekfac.capture.autograd import hookable, unmapped
+from ekfac.autograd import hookable, unmapped
 from ekfac.layers.base import LinearMap
 
 

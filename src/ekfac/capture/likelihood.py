@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ekfac.capture.autograd import unmapped
+from ekfac.autograd import unmapped
 from ekfac.linalg.precision import working_dtype
 
 IGNORED = -100  # the label of a position that has no target

@@ -1,4 +1,4 @@
-"""Turning a net's forward calls into entries of the ledger."""
+"""Turning a net's forward calls into entries of the log of passes."""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -10,25 +10,25 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
-from ekfac.capture.autograd import in_backward, made_by, outside_transforms
-from ekfac.capture.calls import Call
-from ekfac.capture.compiled import CompiledTap
-from ekfac.capture.condenser import Condenser
-from ekfac.capture.hooks import Attachment, Hook, outside_graphs
+from ekfac.autograd import in_backward, made_by, outside_transforms
+from ekfac.capture.accumulator import GramAccumulator
+from ekfac.capture.compiled import CompiledHook
+from ekfac.capture.hooks import Attachment, Hook, is_capturing, outside_graphs
 from ekfac.capture.layouts import plain_call
-from ekfac.capture.ledger import Ledger
-from ekfac.capture.net_watch import NetWatch
+from ekfac.capture.model_hooks import ModelHooks
+from ekfac.capture.pass_log import PassLog
 from ekfac.capture.sampler import Sampler
 from ekfac.capture.side_pass import Destination, SidePass
-from ekfac.distributed import is_sharded
+from ekfac.distributed.shards import is_sharded
 from ekfac.layers.base import LinearMap
 from ekfac.layers.block import Block
 from ekfac.layers.discovery import DATA_PARALLEL
 from ekfac.options import Settings
+from ekfac.statistics.calls import Call
 
 
 class Recorder:
-    """Owns the hooks of one preconditioner, and enters the calls that they report in a ledger.
+    """Owns the hooks of one collector, and enters the calls that they report in a log.
 
     Args:
         sampler: Draws targets for the net's output, whose gradients the calls are given too.
@@ -37,25 +37,25 @@ class Recorder:
 
     def __init__(
         self,
-        net: nn.Module,
+        net: nn.Module | None,
         settings: Settings,
-        ledger: Ledger,
+        log: PassLog,
         sampler: Sampler | None,
-        condenser: Condenser | None,
+        accumulator: GramAccumulator,
         on_start: Callable[[], None],
     ) -> None:
         self.closed = False
         self.recording: Collection[Block] = ()  # the blocks whose calls keep their tensors
         self.side_pass = SidePass()
-        self._ledger, self._sampler, self._condenser = ledger, sampler, condenser
+        self._log, self._sampler, self._accumulator = log, sampler, accumulator
         self._on_start = on_start
         self._remade: list[Call] = []  # by a compiled checkpoint, for the sampled loss
         self._attachments: list[Attachment] = []
         self._hooks: list[tuple[list[Block], Hook]] = []
-        self._compiled: list[tuple[Block, CompiledTap]] = []
+        self._compiled: list[tuple[Block, CompiledHook]] = []
         self._watched: dict[Block, tuple[Tensor, list[RemovableHandle]]] = {}
         on_end = None if sampler is None else self._sample
-        self.net_watch = NetWatch(net, settings, self._start_net, on_end)
+        self.model_hooks = ModelHooks(net, settings, self._start_net, on_end)
 
     def attach(self, blocks: list[Block]) -> None:
         """Puts hooks on these blocks' layers, and on no others."""
@@ -64,15 +64,15 @@ class Recorder:
         for block in self._watched.keys() - blocks:
             self._unwatch(block)
         self._attachments, self._hooks, self._compiled = [], [], []
-        taps_by_host: dict[nn.Module, list[_Tap]] = {}
+        by_host: dict[nn.Module, list[_PlainHook]] = {}
         for block in () if self.closed else blocks:
             for layer in block.layers + block.lookups if block.watched else ():
-                taps_by_host.setdefault(layer.host, []).append(_Tap(self, block, layer))
+                by_host.setdefault(layer.host, []).append(_PlainHook(self, block, layer))
         anchor = None if self._sampler is None else self.side_pass.anchor
-        for host, taps in taps_by_host.items():
-            layer, served = taps[0].layer, [tap.block for tap in taps]
-            compiled = [CompiledTap(tap.layer, tap, anchor) for tap in taps]
-            plain, traced = layer.hooks(taps), layer.hooks(compiled)
+        for host, hooks in by_host.items():
+            layer, served = hooks[0].layer, [hook.block for hook in hooks]
+            compiled = [CompiledHook(hook.layer, hook, anchor) for hook in hooks]
+            plain, traced = layer.host_hooks(hooks), layer.host_hooks(compiled)
             before = plain.before and Hook(plain.before, traced=traced.before)
             after = Hook(plain.after, None if before else layer, traced.after)
             # First in line, before FSDP2 reshards the weight or a user's hook edits the output.
@@ -80,20 +80,20 @@ class Recorder:
             self._hooks += [(served, hook) for hook in (before, after) if hook]
             self._compiled += zip(served, compiled, strict=True)
 
-    def plan(self, recording: Collection[Block], counting: bool) -> None:
+    def arm(self, recording: Collection[Block], counting: bool) -> None:
         """Says which blocks keep their tensors, and whether the others count examples."""
         self.recording, self._remade = recording, []
         for blocks, hook in self._hooks:
             hook.on = counting or any(block in recording for block in blocks)
-        for block, tap in self._compiled:
-            tap.keeps = block in recording
-        self.net_watch.plan([block for block in recording if not block.objection], counting)
+        for block, compiled in self._compiled:
+            compiled.keeps = block in recording
+        self.model_hooks.arm([block for block in recording if not block.skip_reason], counting)
 
     def close(self) -> None:
         self.closed, self._sampler = True, None
         self.attach([])
-        self.net_watch.close()
-        self._ledger.clear()
+        self.model_hooks.close()
+        self._log.clear()
 
     def _start_net(self) -> None:
         self._on_start()
@@ -104,27 +104,27 @@ class Recorder:
         destinations = self.side_pass.take()
         if output is None or self._sampler is None or not destinations:
             return
-        self._ledger.forget_cleared()
-        device, passes = destinations[-1].call.block.device, len(self._ledger.passes)
+        self._log.forget_cleared()
+        device, passes = destinations[-1].call.block.device, len(self._log.passes)
         with self._sampler.draw(arguments, output, device, passes) as seed:
             self.side_pass.differentiate(destinations, [seed], retain_graph=True)
 
     def accepts(self, layer: LinearMap, module: nn.Module) -> bool:
-        """Whether this call can end in `.grad`. Also keeps the ledger abreast of backward."""
+        """Whether this call can end in `.grad`. Also keeps the log abreast of backward."""
         if module is not layer.host:  # a shallow copy shares the original's hooks
             if getattr(module, "_is_replica", False):
                 raise RuntimeError(DATA_PARALLEL)
             return False
         self._follow_backward()
-        return torch.is_grad_enabled()
+        return torch.is_grad_enabled() and not is_capturing()
 
     def _follow_backward(self) -> None:
         if in_backward() and not self.side_pass.running:
             # Reentrant checkpointing is about to nest a backward pass inside this one.
-            self._ledger.open()
+            self._log.open()
 
     def record(self, block: Block, layer: LinearMap, x: Tensor, output: Tensor) -> Tensor:
-        if not isinstance(layer.weight, nn.Parameter) or block.objection:
+        if not isinstance(layer.weight, nn.Parameter) or block.skip_reason:
             return output
         if (plain := plain_call(layer, x, output)) is None:
             self._note_derivative(block)
@@ -141,8 +141,8 @@ class Recorder:
             if call.x is not None and (gathered := self.side_pass.gathered) is not None:
                 edge = get_gradient_edge(receiver)
                 gathered.append(Destination(call, edge, arrange, dense.shape))
-            if call.x is not None and self.net_watch.survey is not None:
-                self.net_watch.survey.add(
+            if call.x is not None and self.model_hooks.graph_walk is not None:
+                self.model_hooks.graph_walk.add(
                     call, plain.source, receiver, partial(self._redirect, call, hook)
                 )
         return plain.handed_on
@@ -157,10 +157,12 @@ class Recorder:
     def record_compiled(
         self, block: Block, layer: LinearMap, x: Tensor, output: Tensor
     ) -> Callable[[Tensor], None] | None:
-        if self.closed or not isinstance(layer.weight, nn.Parameter) or block.objection:
+        if self.closed or not isinstance(layer.weight, nn.Parameter) or block.skip_reason:
+            return None
+        if is_capturing():
             return None
         self._follow_backward()
-        self.net_watch.survey = None  # which cannot see into a graph
+        self.model_hooks.graph_walk = None  # which cannot see into a graph
         if (call := self._call(block, layer, x, output, copy=True)) is None:
             return None
         if self.side_pass.gathered is not None and call.x is not None:
@@ -186,7 +188,7 @@ class Recorder:
         if keeps and x.device != output.device:  # a `device_map` moves it inside the call
             x = x.to(output.device)
         if keeps and not layer.is_plain(x, output):
-            _refuse(block, layer)
+            _give_up(block, layer)
             return None
         if is_sharded(layer.weight):
             raise RuntimeError(
@@ -194,17 +196,17 @@ class Recorder:
                 "use DDP or FSDP2 (fully_shard), or name the layer in skip="
             )
         self._watch(block, layer.weight)
-        call = Call.of(block, layer, self.net_watch.current(), x)
+        call = Call.of(block, layer, self.model_hooks.current(), x)
         if keeps:
             call.keep(_kept(layer, x, output, copy))
             # Most calls that checkpointing makes again get no gradient.
-            if self._condenser is not None and not in_backward():
-                self._condenser.after_call(call, output)
+            if self._accumulator.early and not in_backward():
+                self._accumulator.after_call(call, output)
         return call
 
     def _note_derivative(self, block: Block) -> None:
-        if self.net_watch.findings is not None:
-            self.net_watch.findings.differentiated.add(block)
+        if self.model_hooks.findings is not None:
+            self.model_hooks.findings.differentiated.add(block)
 
     def _receive(
         self, call: Call, arrange: Callable[[Tensor], Tensor], gradient: Tensor | None
@@ -215,15 +217,15 @@ class Recorder:
             self._note_derivative(call.block)
         if torch.func.debug_unwrap(gradient) is not gradient:  # many at once, for a Jacobian
             return
-        self.net_watch.current()
-        backward = self._ledger.open()
+        self.model_hooks.current()
+        backward = self._log.open()
         if call.x is not None:
             gradient = arrange(gradient.detach())
             # The first gradient to come is the head's, whose rows are needed.
             only = backward.final and call.gy is None and call.sampled is None
-            if self._condenser is not None and only and backward.gradients:
-                gradient = self._condenser.on_gradient(call, gradient)
-        self._ledger.receive(call, gradient)
+            if self._accumulator.early and only and backward.gradients:
+                gradient = self._accumulator.on_gradient(call, gradient)
+        self._log.receive(call, gradient)
 
     def _receive_compiled(self, call: Call, gradient: Tensor) -> None:
         gradient = gradient if call.x is None else gradient.clone()
@@ -237,19 +239,19 @@ class Recorder:
         if block in self._watched and self._watched[block][0] is weight:
             return
         self._unwatch(block)
-        ledger = self._ledger
+        log = self._log
 
         def before_accumulating(gradient: Tensor) -> None:
             # A penalty on the weights alone would otherwise hide an earlier zero_grad.
-            if ledger.passes:
-                ledger.open()
+            if log.passes:
+                log.open()
 
         self._watched[block] = (
             weight,
             [
                 weight.register_hook(before_accumulating),
                 # Unlike the hook above, this one stays silent for autograd.grad.
-                weight.register_post_accumulate_grad_hook(lambda _: ledger.reach(block)),
+                weight.register_post_accumulate_grad_hook(lambda _: log.reach(block)),
             ],
         )
 
@@ -259,8 +261,8 @@ class Recorder:
 
 
 @dataclass(frozen=True)
-class _Tap:
-    """The `Tap` through which one layer's hooks reach the recorder."""
+class _PlainHook:
+    """The `LayerHook` through which one layer's hooks reach the recorder."""
 
     recorder: Recorder
     block: Block
@@ -268,7 +270,7 @@ class _Tap:
 
     @property
     def in_use(self) -> bool:
-        return self.block.objection is None
+        return self.block.skip_reason is None
 
     @property
     def keeps(self) -> bool:
@@ -281,8 +283,8 @@ class _Tap:
     def record(self, x: Tensor, output: Tensor) -> Tensor:
         return self.recorder.record(self.block, self.layer, x, output)
 
-    def refuse(self) -> None:
-        _refuse(self.block, self.layer)
+    def give_up(self) -> None:
+        _give_up(self.block, self.layer)
 
     def begin(self, x: Tensor, output: Tensor) -> Callable[[Tensor], None] | None:
         return self.recorder.record_compiled(self.block, self.layer, x, output)
@@ -292,9 +294,9 @@ def _as_it_is(gradient: Tensor) -> Tensor:
     return gradient
 
 
-def _refuse(block: Block, layer: LinearMap) -> None:
+def _give_up(block: Block, layer: LinearMap) -> None:
     if layer not in block.lookups:  # the head can do without its embedding
-        block.refuse(f"{type(layer.host).__name__} is not a plain linear map of its weight")
+        block.give_up(f"{type(layer.host).__name__} is not a plain linear map of its weight")
 
 
 @torch.no_grad()

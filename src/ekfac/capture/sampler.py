@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ekfac.capture import suspicions
+from ekfac.capture import checks
 from ekfac.capture.likelihood import Prediction, checked_loss
 from ekfac.capture.side_pass import Seed
 from ekfac.options import Likelihood, Settings
@@ -41,9 +41,9 @@ class Sampler:
         self._wary, self._suspicion, self._sums = True, list[str | None](), list[Tensor]()
         self.resume(seed_for(settings.likelihood) if seed is None else seed)
 
-    def advance(self) -> None:
-        """Moves on to the next step's stream."""
-        self.resume(self.seed + 1)
+    def advance(self, steps: int = 1) -> None:
+        """Each step has a stream of its own."""
+        self.resume(self.seed + steps)
 
     def resume(self, seed: int) -> None:
         self.seed = seed
@@ -65,19 +65,19 @@ class Sampler:
         (slope,) = prediction.sampled(self._stream[1])
         yield prediction.values, slope
         if self._wary and not self._suspicion:
-            self._suspicion = [suspicions.of_output(prediction, self._class_axis is not None)]
+            self._suspicion = [checks.of_output(prediction, self._class_axis is not None)]
         if self._wary:
             # Without its graph, which would otherwise hold itself through the hook.
             bare = Prediction(self._likelihood, prediction.values.detach(), prediction.live)
             prediction.values.register_hook(partial(self._compare, bare, slope.square().sum()))
 
     def _compare(self, prediction: Prediction, drawn: Tensor, gradient: Tensor) -> None:
-        self._sums = [sum(self._sums, suspicions.compare(prediction, drawn, gradient))]
+        self._sums = [sum(self._sums, checks.compare(prediction, drawn, gradient))]
 
     def suspicion(self, examples: float, gain: float) -> str | None:
-        """What seemed wrong so far, as for `suspicions.of_loss`. After this it stops looking."""
+        """What seemed wrong so far, as for `checks.of_loss`. After this it stops looking."""
         found, sums = next(iter(self._suspicion), None), self._sums
         self._wary, self._suspicion, self._sums = self._wary and not self._suspicion, [], []
         if found or not sums:
             return found
-        return suspicions.of_loss(sums[0], examples, gain)
+        return checks.of_loss(sums[0], examples, gain)

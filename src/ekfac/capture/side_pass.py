@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from ekfac.capture.autograd import in_backward
-from ekfac.capture.calls import Call
+from ekfac.autograd import in_backward
+from ekfac.statistics.calls import Call
 
 REENTRANT = (
     "likelihood= and fit() need a second backward pass, which reentrant checkpointing forbids: "

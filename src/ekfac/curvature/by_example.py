@@ -6,10 +6,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ekfac.capture.chunks import Piece, Rows
-from ekfac.capture.example_gradients import ExampleGradients, regrouped, rotate
 from ekfac.linalg.kronecker import Spectrum
 from ekfac.linalg.products import matmul
+from ekfac.statistics.example_gradients import ExampleGradients, regrouped, rotate
+from ekfac.statistics.rows import Piece, Rows
 
 # A product with many queries needs larger chunks than usual, to run at full speed.
 _LARGER = 8
@@ -27,7 +27,7 @@ class ByExample:
                 f"the rows of layer {rows.block.name!r} cannot be told apart by example: "
                 "pass examples=, or fit the curvature with the layer in skip="
             )
-        self.positions = sum(piece.positions * piece.fold for piece in self._pieces)
+        self.positions = sum(piece.positions * piece.entries for piece in self._pieces)
         layer = rows.block.description
         # Then an example's gradient is g aᵀ, and is never built.
         self._is_one_row = (
@@ -70,7 +70,7 @@ class ByExample:
         """Fills (example, *matrix) with some examples' gradients."""
 
         def part(piece: Piece) -> Piece:
-            entries = slice(examples.start * piece.fold, examples.stop * piece.fold)
+            entries = slice(examples.start * piece.entries, examples.stop * piece.entries)
             return replace(piece, x=piece.x[entries], gy=piece.gy[entries])
 
         for chunk, gradients in self._chunks(list(map(part, self._pieces))):

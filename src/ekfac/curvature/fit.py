@@ -1,20 +1,27 @@
 """The curvature of a whole data set."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, Unpack
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from ekfac.capture.checks import warn_of_failures
 from ekfac.capture.sampler import generator_for, seed_for
 from ekfac.curvature.forward import Forward, Loss, Objective
 from ekfac.curvature.matrix import Curvature
 from ekfac.curvature.means import means
 from ekfac.curvature.snapshot import refuse_sua_with_bias, snapshot
-from ekfac.curvature.sweep import Sweep, watching
-from ekfac.engine import refresh
-from ekfac.engine.diagnostics import warn_of_failures
+from ekfac.curvature.sweep import Sweep
+from ekfac.curvature.watch import watching
+from ekfac.distributed.group import RankGroup
+from ekfac.layers.block import Block
+from ekfac.layers.owners import assign
+from ekfac.linalg.decomposer import Decomposer
+from ekfac.linalg.kronecker import Spectrum
+from ekfac.linalg.precision import full_precision
 from ekfac.options import (
     LIKELIHOODS,
     Likelihood,
@@ -25,6 +32,9 @@ from ekfac.options import (
     require_generator,
     spelled_out,
 )
+from ekfac.statistics.batch import Batch, Counts
+from ekfac.statistics.calls import Sums
+from ekfac.statistics.grams import merge_lookups
 
 Samples = int | Literal["exact"]
 
@@ -112,10 +122,10 @@ def estimate(
         )
     require_generator(generator)
     seed = seed_for(objective.likelihood if objective.samples != "exact" else None, generator)
-    with watching(net, settings, f"fit(method={method!r})") as estimator:
-        refuse_sua_with_bias(estimator.blocks)
-        examples = _sweep(Sweep(estimator, objective, progress), loader, method, seed, observe)
-    return snapshot(estimator, objective.likelihood, examples)
+    with watching(net, settings, f"fit(method={method!r})") as watch:
+        refuse_sua_with_bias(watch.index.blocks)
+        spectra, examples = _sweep(Sweep(watch, objective, progress), loader, method, seed, observe)
+    return snapshot(watch.index, spectra, objective.likelihood, examples)
 
 
 def _sweep(
@@ -124,34 +134,58 @@ def _sweep(
     method: str,
     seed: int,
     observe: Callable[[Forward], Forward],
-) -> int:
-    """Fills the estimator's states, and returns the number of examples."""
-    estimator = sweep.estimator
-    ownership, states = estimator.ownership(), estimator.states
-    stream = partial(generator_for, seed, estimator.device)  # both sweeps draw the same targets
-    has_tables = any(block.description.elementwise for block in states)
-    forwards: Iterable[Forward] = map(
-        observe, sweep.forwards(loader, "factors", by_example=has_tables)
-    )
-    factors, counts = means(
-        estimator, forwards, stream(), lambda b, batch: states[b].measure(batch)
-    )
+) -> tuple[dict[Block, Spectrum], int]:
+    """Each block's spectrum, and the number of examples."""
+    watch = sweep.watch
+    stream = partial(generator_for, seed, watch.index.device)  # both sweeps draw the same targets
+    has_tables = any(block.description.elementwise for block in watch.index.blocks)
+    forwards: Iterable[Forward] = map(observe, sweep.forwards(loader, "factors", has_tables))
+    factors, counts = means(watch, forwards, stream(), lambda _, batch: _factors(batch))
     if not counts:
         raise ValueError("loader is empty, or has no finite batch that reaches a layer")
-    for block in counts:
-        states[block].life.take_positions(counts[block].positions)
-    ownership.assign(list(counts))
-    refresh.fold(ownership, states, factors)
-    warn_of_failures(refresh.decompose(ownership, {block: states[block] for block in counts}))
+    spectra = _decomposed(watch.ranks, factors, counts)
     if method == "ekfac":
-        forwards = sweep.forwards(loader, "eigenvalues", by_example=True)
-        tables, counts = means(
-            estimator, forwards, stream(), lambda b, batch: states[b].remeasure(batch, True)
-        )
+
+        def table(block: Block, batch: Batch) -> Sums:
+            bases = spectra[block].input_basis, spectra[block].output_basis
+            return {"table": batch.squared_gradients(*bases)}
+
+        tables, counts = means(watch, sweep.forwards(loader, "eigenvalues", True), stream(), table)
         if not counts:
             raise ValueError(
                 "loader was empty on its second sweep, as a one-shot iterator is: "
                 "pass a list or a DataLoader, or use method='kfac'"
             )
-        refresh.replace(ownership.team, states, tables)
-    return int(next(iter(counts.values())).examples)
+        spectra |= {b: replace(spectra[b], values=sums["table"]) for b, sums in tables.items()}
+    return spectra, int(next(iter(counts.values())).examples)
+
+
+def _factors(batch: Batch) -> Sums:
+    return {"table": batch.squared_gradients()} if batch.rows.shape.elementwise else batch.factors()
+
+
+def _decomposed(
+    ranks: RankGroup, factors: dict[Block, Sums], counts: dict[Block, Counts]
+) -> dict[Block, Spectrum]:
+    """Each block is decomposed by one rank, so that all have the very same basis."""
+    owners, spectra, failed = assign({}, counts, ranks.size), {}, []
+    parcels: list[list[Tensor]] = [[] for _ in range(ranks.size)]
+    with ranks.together():
+        for block, shape in ((block, block.shape) for block in counts):
+            sums, decomposer = merge_lookups(factors.pop(block)), Decomposer()
+            if shape is None or shape.elementwise:
+                spectra[block] = Spectrum(None, None, sums["table"])
+                continue
+            sides = sums["input"], sums["output"]
+            if owners[block] == ranks.rank:
+                with full_precision():
+                    spectrum = Spectrum.of_product(*sides, counts[block].positions, decomposer)
+            else:  # the factors have the shapes of what will come
+                bases = (side if side.ndim == 3 else None for side in sides)
+                spectrum = Spectrum(next(bases), next(bases), sides[0].new_empty(shape.matrix[-3:]))
+            spectra[block] = spectrum
+            failed += [block] * decomposer.failed
+            parcels[owners[block]] += [t for t in vars(spectrum).values() if t is not None]
+    ranks.broadcast(parcels)
+    warn_of_failures(failed)
+    return spectra

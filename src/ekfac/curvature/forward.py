@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ekfac.capture.batch import Recording
-from ekfac.capture.calls import Pass
 from ekfac.capture.examples import Reader, count, tensors_in
 from ekfac.capture.likelihood import Prediction, checked_loss, is_causal
 from ekfac.capture.side_pass import Seed
-from ekfac.curvature import owners
+from ekfac.curvature import row_examples
 from ekfac.curvature.items import Item, moved
-from ekfac.engine.estimator import Estimator
+from ekfac.curvature.watch import Watch
 from ekfac.layers.block import Block
 from ekfac.linalg.noise import fixed_noise
 from ekfac.options import Likelihood
+from ekfac.statistics.batch import Recording
+from ekfac.statistics.calls import Pass
 
 Loss = Callable[[Any, Any], Tensor]
 
@@ -50,16 +50,16 @@ class Forward:
     """
 
     @torch.enable_grad()
-    def __init__(self, estimator: Estimator, item: Item, objective: Objective) -> None:
-        self.item, self.objective, self._settings = item, objective, estimator.settings
-        self._side_pass = estimator.recorder.side_pass
+    def __init__(self, watch: Watch, item: Item, objective: Objective) -> None:
+        self.item, self.objective, self._settings = item, objective, watch.settings
+        self._side_pass = watch.recorder.side_pass
         self.loss: Tensor | None = None
         self._side_pass.gather()
         try:
-            self.output = estimator.net(*item.args, **item.kwargs)
+            self.output = watch.net(*item.args, **item.kwargs)
             if objective.loss_fn is not None and not objective.samples:
                 first = next(tensors_in(self.output), None)
-                target = moved(item.target, estimator.device if first is None else first.device)
+                target = moved(item.target, watch.index.device if first is None else first.device)
                 self.loss = checked_loss(
                     objective.loss_fn(self.output, target), objective.name, True
                 )
@@ -171,11 +171,11 @@ class Forward:
             )
         return 0 if whose is None else output.ndim - whose.ndim
 
-    def find_owners(self) -> set[Block]:
-        """Sets the calls' `owners`, and returns the blocks for which that is not possible."""
+    def find_row_examples(self) -> set[Block]:
+        """Sets the calls' `row_examples`, and returns the blocks for which that is not possible."""
         calls = [call for call in self.calls if call.x is not None and call.x.numel()]
         if self.examples == 1:
-            owners.give_to_one(calls)
+            row_examples.give_to_one(calls)
             return set()
         tensors = [self.loss] if self.has_each_loss else tensors_in(self.output)
         starts = [
@@ -186,7 +186,7 @@ class Forward:
         if not starts:
             return {call.block for call in calls if call.length != self.examples}
         differentiate = partial(self._side_pass.differentiate, self.destinations, retain_graph=True)
-        return owners.find(calls, starts, self.examples, differentiate)
+        return row_examples.find(calls, starts, self.examples, differentiate)
 
     def recordings(self, seeds: Iterable[Seed]) -> Iterator[Recording]:
         """The calls, with the gradients from each seed in turn. The graph goes with the last."""

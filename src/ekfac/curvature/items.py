@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ekfac.capture.examples import tensors_in
-from ekfac.distributed import device_of
+from ekfac.distributed.shards import device_of
 
 
 @dataclass(frozen=True)

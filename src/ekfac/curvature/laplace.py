@@ -19,13 +19,18 @@ from ekfac.curvature.parts import Part
 from ekfac.curvature.sweep import Sweep
 from ekfac.curvature.variance import variances
 from ekfac.curvature.vectors import PerLayer, per_layer
-from ekfac.distributed import Team, device_of, whole
-from ekfac.engine.saved import require, require_header
+from ekfac.distributed.group import RankGroup
+from ekfac.distributed.shards import device_of, full_tensor
 from ekfac.layers.discovery import unwrap
 from ekfac.linalg.precision import read_together, working_dtype
 from ekfac.options import LIKELIHOODS, ModelOptions, Settings, integer, known, number, spelled_out
+from ekfac.saved import anything, read_versioned
 
 _NUMBERS = ("noise", "prior_precision", "loss", "targets")
+_SCHEMA = dict.fromkeys(_NUMBERS, number) | {
+    "prior_precision": anything,
+    "curvature": {"examples": anything, "likelihood": anything},
+}
 
 
 class Laplace:
@@ -99,8 +104,8 @@ class Laplace:
         self._unit = estimate(
             net, loader, settings, objective, method, generator, progress, observe
         )
-        team = Team(settings.process_group, device_of(next(net.parameters())))
-        self._loss, self._targets = team.add_numbers(sums)
+        ranks = RankGroup(settings.process_group, device_of(next(net.parameters())))
+        self._loss, self._targets = ranks.add_numbers(sums)
         self.noise, self.prior_precision = noise, prior_precision
         self._precisions()
 
@@ -158,12 +163,12 @@ class Laplace:
         layers = {(p.weight, p.shape.weight_start): name for name, p in parts_of(curvature).items()}
         options = {"process_group": False, "examples": self._examples_in}
         batch = x if isinstance(x, Mapping) else (*x, None) if isinstance(x, tuple) else (x, None)
-        with paired(self._net, curvature, options) as (estimator, parts):
+        with paired(self._net, curvature, options) as (watch, parts):
             covariances = {}
             for block, part in parts.items():
                 eps = float(precisions[layers[part.weight, part.shape.weight_start]]) / size
                 covariances[block] = part.spectrum.damped(eps).mul_(size).reciprocal_()
-            sweep = Sweep(estimator, Objective(None, None, "exact"), progress=False, strict=True)
+            sweep = Sweep(watch, Objective(None, None, "exact"), progress=False, strict=True)
             forward = sweep.forward(Item.of(batch, self._net), by_example=True)
             with torch.enable_grad():
                 output = values_of(str(curvature.likelihood), forward.output)
@@ -220,12 +225,11 @@ class Laplace:
         return {"net": self._net, "state": self.state_dict(), "examples": self._examples_in}
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
-        require_header(state := pickled["state"], "Laplace", ("curvature", *_NUMBERS))
-        require(state["curvature"], ("examples", "likelihood"), "the state's curvature")
+        state = read_versioned(pickled["state"], "Laplace", _SCHEMA)
         self._net, self._examples_in = pickled["net"], pickled["examples"]
         self._unit = Curvature.from_state_dict(state["curvature"])
         self.noise, self.prior_precision = state["noise"], state["prior_precision"]
-        self._loss, self._targets = (number(f"the state's {n}", state[n]) for n in _NUMBERS[2:])
+        self._loss, self._targets = state["loss"], state["targets"]
         self._precisions()
 
     @property
@@ -237,7 +241,9 @@ class Laplace:
         return per_layer("prior_precision", given, parts_of(self._unit))
 
     def _weights(self) -> dict[str, Tensor]:
-        return {name: whole(self._net.get_parameter(name).detach()) for name in self._unit.shapes}
+        return {
+            name: full_tensor(self._net.get_parameter(name).detach()) for name in self._unit.shapes
+        }
 
     def _evidence(self) -> Evidence:
         parts, weights = parts_of(self._unit), self._weights()

@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ekfac.curvature.parts import Part, owners
+from ekfac.curvature.parts import Part, by_parameter
 from ekfac.curvature.vectors import PerLayer, Vectors, per_layer
-from ekfac.engine.saved import require, require_header
 from ekfac.linalg.noise import normal
 from ekfac.linalg.precision import true_products
 from ekfac.options import Settings, integer
+from ekfac.saved import anything, count, each, listed, read, read_versioned
 
 Vector = TypeVar("Vector")
 
@@ -24,6 +24,7 @@ parts_of: Callable[["Curvature"], dict[str, Part]] = attrgetter("_parts")
 notes_of: Callable[["Curvature"], dict[str, Any]] = attrgetter("_notes")
 
 _NOTES = ("examples", "likelihood", "batch_first", "class_axis")  # each is saved only if it is set
+_SCHEMA = {"layers": each(anything), "shapes": each(listed(count)), "skipped": each(anything)}
 
 
 class Curvature:
@@ -93,7 +94,7 @@ class Curvature:
         scales = {name: values.rsqrt() for name, values in damped(self._parts, eps).items()}
         noise = {
             name: normal(self.shapes[name], part.spectrum.values, generator)
-            for name, part in owners(self._parts).items()
+            for name, part in by_parameter(self._parts).items()
         }
         return self._apply(scales, noise)
 
@@ -140,20 +141,17 @@ class Curvature:
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Any]) -> "Curvature":
         """Rebuilds a snapshot from `state_dict()`, on the device of its tensors. No net needed."""
-        require_header(state, "Curvature", ("layers", "shapes", "skipped"))
+        state = read_versioned(state, "Curvature", _SCHEMA)
         parts = {name: Part.load(name, entry) for name, entry in state["layers"].items()}
         shapes = {name: tuple(sizes) for name, sizes in state["shapes"].items()}
-        require(shapes, owners(parts), "the state's shapes")
+        read(shapes, dict.fromkeys(by_parameter(parts), anything), "the state's shapes")
         covered = sum(part.spectrum.values.numel() for part in parts.values())
         if not parts or covered != sum(map(math.prod, shapes.values())):
-            missing = sorted(set(shapes) - set(owners(parts))) or sorted(shapes)
+            missing = sorted(set(shapes) - set(by_parameter(parts))) or sorted(shapes)
             raise ValueError(f"the state is truncated: its layers do not cover {missing}")
         notes = {name: state[name] for name in _NOTES if name in state}
-        try:
-            integer("examples", notes.get("examples", 1))
-            Settings(**{name: note for name, note in notes.items() if name != "examples"})
-        except TypeError as error:
-            raise ValueError(f"the state is damaged: {error}") from error
+        read(notes.get("examples", 1), integer, "the state's examples")
+        read(notes, lambda _, notes: Settings(**notes))
         return cls(parts, shapes, dict(state["skipped"]), notes)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -180,7 +178,7 @@ class Curvature:
     ) -> dict[str, Tensor]:
         found: dict[str, dict[int, Tensor]] = {name: {} for name in v}  # by their first row
         for layer, part in self._parts.items():
-            with true_products(part.spectrum.values.device):
+            with true_products():
                 matrix = part.spectrum.rotate_back(_rotated(part, v) * scales[layer])
             places = (part.weight, part.shape.weight_start), (part.bias, part.shape.bias_start)
             for rows, (name, start) in zip(part.shape.unread(matrix), places, strict=True):
@@ -189,7 +187,7 @@ class Curvature:
         return {name: torch.cat([rows[k] for k in sorted(rows)]) for name, rows in found.items()}
 
     def _quadratic(self, v: dict[str, Tensor]) -> Tensor:
-        with true_products(self._values()[0].device):
+        with true_products():
             parts = self._parts.values()
             return _total([(_rotated(p, v).square() * p.spectrum.values).sum() for p in parts])
 

@@ -7,27 +7,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ekfac.capture.batch import Batch, Counts, Recording
+from ekfac.capture.pooling import pool
 from ekfac.curvature.forward import Forward
-from ekfac.engine.estimator import Estimator
-from ekfac.engine.pooling import pool
-from ekfac.engine.refresh import Measured
+from ekfac.curvature.watch import Watch
 from ekfac.layers.block import Block
 from ekfac.linalg.precision import full_precision, read_together
 from ekfac.messages import NumericalWarning, warn
+from ekfac.statistics.batch import Batch, Counts, Recording
+from ekfac.statistics.calls import Sums, add_to
 
-Measure = Callable[[Block, Batch], dict[str, Tensor]]
+Measure = Callable[[Block, Batch], Sums]
 
 
 def means(
-    estimator: Estimator, forwards: Iterable[Forward], generator: torch.Generator, measure: Measure
-) -> tuple[Measured, dict[Block, Counts]]:
-    """This rank's part of the means of `measure`, and the counts over all ranks.
+    watch: Watch, forwards: Iterable[Forward], generator: torch.Generator, measure: Measure
+) -> tuple[dict[Block, Sums], dict[Block, Counts]]:
+    """The means of `measure` and their counts, over all ranks.
 
     More backward passes through a batch add positions, so their statistics add up.
     """
-    sums: Measured = {}
-    rows = dict.fromkeys(estimator.blocks, (0.0, 0.0))
+    sums: dict[Block, Sums] = {}
+    rows = dict.fromkeys(watch.index.blocks, (0.0, 0.0))
 
     def take_in(forward: Forward) -> int:
         # Unless padding is in play, the first pass's input factor serves for the later ones.
@@ -40,7 +40,7 @@ def means(
             for block, (outputs, inputs) in counted.items():
                 rows[block] = rows[block][0] + outputs, rows[block][1] + inputs
                 batch = recording.batch(block, Counts(), 1)
-                with full_precision(estimator.device):
+                with full_precision():
                     measured = (
                         batch.output_factors() if block in repeated else measure(block, batch)
                     )
@@ -51,14 +51,14 @@ def means(
                     and forward.calls
                 ):
                     repeated[block] = measured.pop("input")
-                _add(sums, block, measured)
+                add_to(sums.setdefault(block, {}), measured)
         for block, factor in repeated.items():
-            _add(sums, block, {"input": factor.mul_(draw + 1)})
+            add_to(sums.setdefault(block, {}), {"input": factor.mul_(draw + 1)})
         return forward.examples
 
-    with estimator.join().together():
+    with watch.ranks.together():
         examples = sum(map(take_in, forwards))
-    counts = pool(estimator.join(), estimator.blocks, examples, examples, rows).counts
+    counts = pool(watch.ranks, watch.index.blocks, examples, examples, rows).counts
     # A rank that never called a layer adds zeros.
     empty: Any = partial(Recording([], ()).batch, counts=Counts(), gain=1)
     found = {block: sums.get(block) or measure(block, empty(block)) for block in counts}
@@ -66,10 +66,5 @@ def means(
     for block, measured in found.items():
         for name, total in measured.items():
             total /= counts[block].divisor(name)
+    watch.ranks.add(total for measured in found.values() for total in measured.values())
     return found, counts
-
-
-def _add(sums: Measured, block: Block, measured: dict[str, Tensor]) -> None:
-    totals = sums.setdefault(block, {})
-    for name, tensor in measured.items():
-        totals[name] = totals[name].add_(tensor) if name in totals else tensor

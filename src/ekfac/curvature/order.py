@@ -13,7 +13,7 @@ from torch.utils.data import (
 )
 
 from ekfac.capture.examples import tensors_in
-from ekfac.distributed import Team
+from ekfac.distributed.group import RankGroup
 
 
 def require_fixed(name: str, loader: Any) -> None:
@@ -42,27 +42,27 @@ def length(loader: Any) -> int | None:
     return len(sampler) if isinstance(sampler, Sized) else None
 
 
-def places(team: Team, name: str, loader: Any, count: int) -> tuple[Tensor, int]:
+def places(ranks: RankGroup, name: str, loader: Any, count: int) -> tuple[Tensor, int]:
     """The place in the result of each of this rank's examples, and how many places there are.
 
     A `DistributedSampler` gives them the data set's order, and -1 to the repeats that it fills up
     with. Otherwise the ranks' shares follow each other.
     """
-    counts, sampler = team.gather(count), getattr(loader, "sampler", None)
+    counts, sampler = ranks.gather(count), getattr(loader, "sampler", None)
     if not sum(counts):
         raise ValueError(f"{name} is empty")
-    if not (isinstance(sampler, DistributedSampler) and sampler.num_replicas == team.size):
-        return torch.arange(count, device="cpu") + sum(counts[: team.rank]), sum(counts)
+    if not (isinstance(sampler, DistributedSampler) and sampler.num_replicas == ranks.size):
+        return torch.arange(count, device="cpu") + sum(counts[: ranks.rank]), sum(counts)
     total, indices = len(loader.dataset), torch.tensor(list(sampler)[:count], device="cpu")
-    turns = torch.arange(count, device="cpu") * team.size + sampler.rank
+    turns = torch.arange(count, device="cpu") * ranks.size + sampler.rank
     return indices.where(turns < total, -1), total
 
 
-def joined(team: Team, scores: Tensor, where: Tensor, total: int) -> Tensor:
+def joined(ranks: RankGroup, scores: Tensor, where: Tensor, total: int) -> Tensor:
     """All ranks' (..., example), in their places. An example that a sampler drops gets NaN."""
-    if team.size == 1 and torch.equal(where, torch.arange(total, device="cpu")):
+    if ranks.size == 1 and torch.equal(where, torch.arange(total, device="cpu")):
         return scores
     whole = torch.full((*scores.shape[:-1], total), torch.nan, dtype=scores.dtype, device="cpu")
-    for part, spots in team.gather((scores.cpu(), where)):
+    for part, spots in ranks.gather((scores.cpu(), where)):
         whole[..., spots[spots >= 0]] = part[..., spots >= 0]
     return whole.to(scores.device)

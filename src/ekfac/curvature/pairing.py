@@ -9,9 +9,8 @@ from torch import nn
 
 from ekfac.curvature.matrix import Curvature, notes_of, parts_of
 from ekfac.curvature.parts import Part
-from ekfac.curvature.sweep import watching
-from ekfac.distributed import is_sharded
-from ekfac.engine.estimator import Estimator
+from ekfac.curvature.watch import Watch, watching
+from ekfac.distributed.shards import is_sharded
 from ekfac.layers.block import Block
 from ekfac.layers.discovery import unwrap
 from ekfac.messages import listed
@@ -30,7 +29,7 @@ class PassOptions(TypedDict, total=False):
 @contextmanager
 def paired(
     net: nn.Module, curvature: Curvature, options: Mapping[str, Any]
-) -> Iterator[tuple[Estimator, dict[Block, Part]]]:
+) -> Iterator[tuple[Watch, dict[Block, Part]]]:
     """Hooks on just the layers that are covered, and each one's part, on the layer's device."""
     if not isinstance(curvature, Curvature):
         raise TypeError(f"curvature must be what ekfac.fit returns, not {type(curvature).__name__}")
@@ -48,18 +47,18 @@ def paired(
     }
     only, sua = list(map(escape, curvature.shapes)), any(p.shape.sua for p in parts.values())
     settings = Settings(only=only, sua=sua, **{**notes, **options})
-    with watching(net, settings, "scores") as estimator:
+    with watching(net, settings, "scores") as watch:
         names = {parameter: name for name, parameter in parameters.items()}
         by_place = {(part.weight, part.shape.weight_start): part for part in parts.values()}
         found = {}
-        for block in estimator.blocks:
+        for block in watch.index.blocks:
             part = by_place.pop((names[block.weight], block.description.weight_start), None)
             if part is None or block.shape is None or part.shape.matrix != block.shape.matrix:
                 _require_fit([names[block.weight]])
             else:
                 found[block] = _beside(part, block)
         _require_fit([part.weight for part in by_place.values()])
-        yield estimator, found
+        yield watch, found
 
 
 def _beside(part: Part, block: Block) -> Part:

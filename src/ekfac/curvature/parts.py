@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ekfac.engine.saved import read_shape, require, require_tensor
 from ekfac.layers.shape import Shape
 from ekfac.linalg.kronecker import Spectrum
+from ekfac.saved import anything, read, tensor
 
 
 @dataclass(frozen=True)
@@ -27,18 +27,18 @@ class Part:
 
     @classmethod
     def load(cls, name: str, entry: Any) -> "Part":
-        where = f"layer {name!r}"
-        require(entry, ("weight", "bias", "shape", "input_basis", "output_basis", "values"), where)
-        shape = read_shape(entry["shape"], where)
-        tensors: dict[str, Any] = {"input_basis": None, "output_basis": None}
+        where = f"the state of layer {name!r}"
+        entry = read(entry, {"weight": anything, "bias": anything, "shape": Shape.load}, where)
+        shape = entry["shape"]
         sizes = {"input_basis": shape.input_factor, "output_basis": shape.output_factor}
-        for key, needed in (sizes | {"values": shape.matrix}).items():
-            if len(needed) > 2:
-                require_tensor(entry[key], needed, f"{key!r} of {where}")
-                tensors[key] = entry[key].clone()
+        sizes = {key: s for key, s in (sizes | {"values": shape.matrix}).items() if len(s) > 2}
+        entry = read(entry, {key: tensor(needed) for key, needed in sizes.items()}, where)
+        tensors: Any = dict.fromkeys(("input_basis", "output_basis")) | {
+            k: entry[k].clone() for k in sizes
+        }
         return cls(entry["weight"], entry["bias"], shape, Spectrum(**tensors))
 
 
-def owners(parts: dict[str, Part]) -> dict[str, Part]:
+def by_parameter(parts: dict[str, Part]) -> dict[str, Part]:
     """The part that covers each parameter."""
     return {name: part for part in parts.values() for name in (part.weight, part.bias) if name}

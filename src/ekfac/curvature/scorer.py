@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ekfac.capture.chunks import Rows
 from ekfac.curvature import order
 from ekfac.curvature.by_example import ByExample
 from ekfac.curvature.forward import Forward
@@ -17,6 +16,7 @@ from ekfac.curvature.sweep import Sweep
 from ekfac.curvature.vectors import PerLayer
 from ekfac.layers.block import Block
 from ekfac.linalg.precision import full_precision
+from ekfac.statistics.rows import Rows
 
 _DAMPING = 0.1  # of a layer's mean eigenvalue
 _ASSUMED_EXAMPLES = 10_000  # in a loader that does not say
@@ -36,7 +36,7 @@ class Scorer:
         self, sweep: Sweep, data: Iterable[Any], parts: dict[Block, Part], eps: PerLayer | None
     ) -> None:
         self._sweep, self._data, self._parts = sweep, data, parts
-        self._team, self._device = sweep.estimator.join(), sweep.estimator.device
+        self._ranks, self._device = sweep.watch.ranks, sweep.watch.index.device
         named = {block.name: part for block, part in parts.items()}
         if eps is None:
             means = {name: part.spectrum.values.mean() * _DAMPING for name, part in named.items()}
@@ -52,14 +52,14 @@ class Scorer:
         def of_batch(forward: Forward) -> Tensor:
             scores = self._like.new_zeros(forward.examples)
             for block, rows in _rows_of(forward).items():
-                with full_precision(self._device):
+                with full_precision():
                     examples = ByExample(rows, self._parts[block].spectrum)
                     scores += examples.squares(self._inverses[block]).to(scores)
             return scores
 
-        with self._team.together():
+        with self._ranks.together():
             scores = torch.cat([self._like.new_zeros(0), *map(of_batch, self._forwards())])
-        return order.joined(self._team, scores, *self._places("data", len(scores)))
+        return order.joined(self._ranks, scores, *self._places("data", len(scores)))
 
     def solved(self, sweep: Sweep, queries: Iterable[Any], size: int) -> Iterator[Queries]:
         """Chunks of up to `size` queries. Each is overwritten by the next."""
@@ -75,7 +75,7 @@ class Scorer:
             positions |= {block: examples.positions for block, examples in blocks.items()}
             start = 0
             while count := min(size - filled, forward.examples - start):
-                with full_precision(self._device):
+                with full_precision():
                     for block, gradients in room.items():
                         target = gradients[filled : filled + count].zero_()
                         if block in blocks:
@@ -93,7 +93,7 @@ class Scorer:
         """Either the queries are rotated back, or all the examples are rotated as they come."""
         examples = self._count or order.length(self._data) or _ASSUMED_EXAMPLES
         queries = Queries({block: gradients[:count] for block, gradients in room.items()}, set())
-        with full_precision(self._device):
+        with full_precision():
             for block, gradients in queries.solved.items():
                 part = self._parts[block]
                 gradients *= self._inverses[block]
@@ -114,22 +114,22 @@ class Scorer:
             scores = self._like.new_zeros(count, forward.examples)
             for block, rows in _rows_of(forward).items():
                 spectrum = self._parts[block].spectrum if block in queries.rotated else None
-                with full_precision(self._device):
+                with full_precision():
                     scores += ByExample(rows, spectrum).inner(queries.solved[block]).to(scores)
             return scores
 
         batches, none = map(of_batch, self._forwards()), self._like.new_zeros(count, 0)
         if top_k is not None:
             return self._highest(batches, none, top_k)
-        with self._team.together():
+        with self._ranks.together():
             scores = torch.cat([none, *batches], 1)
-        return (order.joined(self._team, scores, *self._places("train", scores.shape[1])),)
+        return (order.joined(self._ranks, scores, *self._places("train", scores.shape[1])),)
 
     def _highest(
         self, batches: Iterable[Tensor], values: Tensor, top_k: int
     ) -> tuple[Tensor, Tensor]:
-        indices, seen, team = values.long(), 0, self._team
-        with team.together():
+        indices, seen, ranks = values.long(), 0, self._ranks
+        with ranks.together():
             for scores in batches:
                 new = torch.arange(seen, (seen := seen + scores.shape[1]), device=scores.device)
                 # One more is kept, in case that a sampler has repeated an example.
@@ -138,7 +138,7 @@ class Scorer:
                 )
         where, total = self._places("train", seen)
         indices = where.to(indices.device)[indices]
-        shares = team.gather((values.masked_fill(indices < 0, -math.inf).cpu(), indices.cpu()))
+        shares = ranks.gather((values.masked_fill(indices < 0, -math.inf).cpu(), indices.cpu()))
         found = _top([v for v, _ in shares], [i for _, i in shares], min(top_k, total))
         return found[0].to(values.device), found[1].to(values.device)
 
@@ -146,14 +146,14 @@ class Scorer:
         return self._sweep.forwards(self._data, "scores", by_example=True)
 
     def _places(self, name: str, count: int) -> tuple[Tensor, int]:
-        with self._team.together():
+        with self._ranks.together():
             if self._count not in (None, count):
                 raise ValueError(
                     f"{name} gave {self._count} examples and then {count}. It is swept once for "
                     "each chunk of queries: pass a list or a DataLoader, or a larger query_chunk"
                 )
         self._count = count
-        return order.places(self._team, name, self._data, count)
+        return order.places(self._ranks, name, self._data, count)
 
 
 def _rows_of(forward: Forward) -> dict[Block, Rows]:

@@ -43,9 +43,9 @@ def self_influence(
         torch.Size([80])
     """
     order.require_fixed("data", data)
-    with paired(net, curvature, known(options, PassOptions)) as (estimator, parts):
+    with paired(net, curvature, known(options, PassOptions)) as (watch, parts):
         loss = _objective(curvature, loss_fn, loss_reduction, "loss_fn")
-        return Scorer(Sweep(estimator, loss, progress, strict=True), data, parts, eps).own()
+        return Scorer(Sweep(watch, loss, progress, strict=True), data, parts, eps).own()
 
 
 @spelled_out(PassOptions)
@@ -103,13 +103,13 @@ def influence(
     order.require_fixed("train", train)
     top_k = None if top_k is None else integer("top_k", top_k)
     size = None if query_chunk is None else integer("query_chunk", query_chunk)
-    with paired(net, curvature, known(options, PassOptions)) as (estimator, parts):
+    with paired(net, curvature, known(options, PassOptions)) as (watch, parts):
         loss = asked = _objective(curvature, loss_fn, loss_reduction, "loss_fn")
         if measure is not None:
             asked = _objective(curvature, measure, loss_reduction, "measure")
-        scorer = Scorer(Sweep(estimator, loss, progress, strict=True), train, parts, eps)
+        scorer = Scorer(Sweep(watch, loss, progress, strict=True), train, parts, eps)
         size = size or max(_QUERY_ELEMENTS // curvature.shape[0], 1)
-        chunks = scorer.solved(Sweep(estimator, asked, False, strict=True), queries, size)
+        chunks = scorer.solved(Sweep(watch, asked, False, strict=True), queries, size)
         found = [scorer.against(chunk, top_k) for chunk in chunks]
     if not found:
         raise ValueError("queries is empty")

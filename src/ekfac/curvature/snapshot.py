@@ -1,4 +1,4 @@
-"""A `Curvature` from an estimator's states."""
+"""A `Curvature` from the spectra of a net's blocks."""
 
 from dataclasses import replace
 
@@ -6,47 +6,29 @@ from torch import Tensor
 
 from ekfac.curvature.matrix import Curvature
 from ekfac.curvature.parts import Part
-from ekfac.engine.diagnostics import warn_of_failures
-from ekfac.engine.estimator import Estimator
-from ekfac.engine.summary import summarise
 from ekfac.layers.block import Block
-from ekfac.linalg.decomposer import Decomposer
+from ekfac.layers.index import LayerIndex
 from ekfac.linalg.kronecker import Spectrum
-from ekfac.linalg.precision import full_precision
 from ekfac.options import Likelihood, Settings
-from ekfac.states.fisher import FisherState
 
 
 def refuse_sua_with_bias(blocks: list[Block]) -> None:
     for block in blocks:
-        if block.description.sua and block.bias is not None and not block.objection:
+        if block.description.sua and block.bias is not None and not block.skip_reason:
             raise ValueError(
                 f"sua=True gives no symmetric matrix on layer {block.name!r}, a convolution with "
                 "a bias: use sua=False, or name the layer in skip="
             )
 
 
-def _spectra(estimator: Estimator) -> dict[Block, Spectrum]:
-    spectra = {}
-    for block, state in estimator.whole_view().items():
-        if block.objection or block.shape is None or not state.life.ready:
-            continue
-        if not isinstance(state, FisherState):
-            raise TypeError(f"{type(state).__name__} has no Fisher matrix: use KFAC or EKFAC")
-        decomposer = Decomposer()
-        spectra[block] = state.fisher_spectrum(decomposer)
-        warn_of_failures([block.name] * decomposer.failed)
-    return spectra
-
-
 def snapshot(
-    estimator: Estimator, likelihood: Likelihood | None, examples: int | None = None
+    index: LayerIndex,
+    spectra: dict[Block, Spectrum],
+    likelihood: Likelihood | None,
+    examples: int | None = None,
 ) -> Curvature:
-    """A copy of the estimate, for the layers that have statistics."""
-    refuse_sua_with_bias(estimator.blocks)
-    net, skipped = estimator.net, summarise(estimator).skipped
-    with full_precision(estimator.device):
-        spectra = _spectra(estimator)
+    """It holds copies of the spectra."""
+    net, skipped = index.net, index.skipped()
     names = {id(parameter): name for name, parameter in net.named_parameters()}
     parts = {}
     for block, spectrum in spectra.items():
@@ -77,7 +59,7 @@ def snapshot(
         "likelihood": likelihood if isinstance(likelihood, str) else None,
     }
     for name in ("batch_first", "class_axis"):
-        if (value := getattr(estimator.settings, name)) != getattr(Settings, name):
+        if (value := getattr(index.settings, name)) != getattr(Settings, name):
             notes[name] = value
     return Curvature(
         parts, shapes, left, {k: note for k, note in notes.items() if note is not None}

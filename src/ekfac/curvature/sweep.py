@@ -1,27 +1,21 @@
 """Running a net over a loader. `fit`, the scores and `Laplace` all go through here."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
 
-from ekfac.capture import suspicions
+from ekfac.capture import checks
 from ekfac.curvature.forward import Forward, Objective
 from ekfac.curvature.items import Item
 from ekfac.curvature.progress import with_progress
 from ekfac.curvature.trial import Trial
-from ekfac.distributed import is_sharded
-from ekfac.engine import audit
-from ekfac.engine.estimator import Estimator
-from ekfac.engine.guards import naming_the_widest
-from ekfac.engine.method import Method
+from ekfac.curvature.watch import Watch
+from ekfac.distributed.shards import is_sharded
 from ekfac.layers.block import Block
 from ekfac.messages import listed, warn
-from ekfac.options import Settings
-from ekfac.states.ekfac import EKFACState
 
 _EACH_LOSS = "Return one loss for each example, of shape (N,), that depends on that example alone"
 
@@ -34,13 +28,13 @@ class Sweep:
     """
 
     def __init__(
-        self, estimator: Estimator, objective: Objective, progress: bool, strict: bool = False
+        self, watch: Watch, objective: Objective, progress: bool, strict: bool = False
     ) -> None:
-        self.estimator, self._objective, self._strict = estimator, objective, strict
-        self._progress = progress and estimator.join().rank == 0
-        self._run = partial(Forward, estimator, objective=objective)
+        self.watch, self._objective, self._strict = watch, objective, strict
+        self._progress = progress and watch.ranks.rank == 0
+        self._run = partial(Forward, watch, objective=objective)
         # FSDP2's ranks must all make the same passes, so none may depend on the data.
-        sharded = estimator.join().size > 1 and any(map(is_sharded, estimator.net.parameters()))
+        sharded = watch.ranks.size > 1 and any(map(is_sharded, watch.net.parameters()))
         self._may_probe, self._is_checked = not sharded, False
         self._is_folded = False  # whether some call's first axis has been more than the examples
         self._shared: set[Block] = set()  # whose rows belong to no single example
@@ -48,7 +42,7 @@ class Sweep:
     def forwards(self, loader: Iterable[Any], label: str, by_example: bool) -> Iterator[Forward]:
         """With `by_example`, the calls know which example each of their rows belongs to."""
         for batch in with_progress(loader, label) if self._progress else loader:
-            yield self.forward(Item.of(batch, self.estimator.net), by_example)
+            yield self.forward(Item.of(batch, self.watch.net), by_example)
 
     def forward(self, item: Item, by_example: bool) -> Forward:
         forward = self._run(item)
@@ -59,7 +53,7 @@ class Sweep:
         calls = (call for call in forward.calls if call.block not in self._shared)
         self._is_folded |= any(call.length != forward.examples for call in calls)
         if by_example and self._is_folded and self._may_probe:
-            self._note_shared(forward.find_owners())
+            self._note_shared(forward.find_row_examples())
         return forward
 
     def _complain(self, message: str) -> None:
@@ -78,20 +72,18 @@ class Sweep:
             )
 
     def _check(self, forward: Forward) -> None:
-        self._is_checked, watch = True, self.estimator.recorder.net_watch
-        findings, watch.findings = watch.findings, None
+        self._is_checked, findings, self.watch.findings = True, self.watch.findings, None
         if findings is not None:
-            unseen = findings.direct | findings.differentiated
-            for message in audit.describe(unseen, set(), findings):
+            for message in replace(findings, broadcast=set()).messages():
                 self._complain(message.replace("train with AutoKFAC, or ", ""))
             self._note_shared(findings.broadcast)
         if isinstance(self._objective.likelihood, str) and self._objective.samples:
-            prediction, axis = forward.prediction(), self.estimator.settings.class_axis
+            prediction, axis = forward.prediction(), self.watch.settings.class_axis
             labelled = getattr(prediction.labels, "shape", None) == prediction.targets
-            if suspicion := suspicions.of_output(prediction, axis is not None or labelled):
+            if suspicion := checks.of_output(prediction, axis is not None or labelled):
                 warn(suspicion)
         if self._may_probe:
-            device = self.estimator.device
+            device = self.watch.index.device
             with torch.random.fork_rng([device] if device.type == "cuda" else []):
                 self._try(Trial(forward, self._run), forward)
 
@@ -113,48 +105,5 @@ class Sweep:
                 f"{objective.reduction}, so results are off in scale: pass loss_reduction={found!r}"
             )
         probed = trial.few or whole
-        self._note_shared(probed.find_owners())
-        self._is_folded |= any(call.owners is not None for call in probed.calls)
-
-
-@contextmanager
-def watching(net: nn.Module, settings: Settings, kind: str) -> Iterator[Estimator]:
-    """An estimator with hooks on the net, which is left as it was found."""
-    estimator = Estimator(net, settings, Method(kind, EKFACState))
-    with closing(estimator), undisturbed(estimator.net), naming_the_widest(estimator.blocks):
-        estimator.require_layers()
-        if all(block.objection for block in estimator.blocks):
-            raise ValueError(
-                "every supported layer of the net is frozen: call requires_grad_() on those that "
-                "the curvature is to cover"
-            )
-        yield estimator
-
-
-@contextmanager
-def undisturbed(net: nn.Module) -> Iterator[None]:
-    """Runs the net in eval(), and then puts back its modes and any buffer that moved anyway."""
-    modes = {module: module.training for module in net.modules()}
-    buffers = [
-        (module, name, buffer, buffer.clone())
-        for module in modes
-        for name, buffer in module.named_buffers(recurse=False)
-        if not nn.parameter.is_lazy(buffer)
-    ]
-    dropouts = {module: module.dropout for module in modes if isinstance(module, nn.RNNBase)}
-    net.eval()
-    for recurrent in dropouts:  # cuDNN refuses their backward pass in eval()
-        recurrent.training, recurrent.dropout = True, 0.0
-    try:
-        # Compiled graphs would not see our hooks, which are new.
-        with torch.compiler.set_stance("force_eager"):
-            yield
-    finally:
-        for recurrent, dropout in dropouts.items():
-            recurrent.dropout = dropout
-        for module, training in modes.items():
-            module.training = training
-        for module, name, buffer, before in buffers:
-            if not torch.equal(buffer, before):
-                buffer.detach().copy_(before)
-            setattr(module, name, buffer)
+        self._note_shared(probed.find_row_examples())
+        self._is_folded |= any(call.row_examples is not None for call in probed.calls)

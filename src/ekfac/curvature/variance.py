@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from ekfac.capture.example_gradients import rotate
 from ekfac.capture.likelihood import Prediction
 from ekfac.capture.side_pass import Destination
 from ekfac.curvature.by_example import ByExample
@@ -12,6 +11,7 @@ from ekfac.curvature.parts import Part
 from ekfac.layers.block import Block
 from ekfac.linalg.precision import full_precision, working_dtype
 from ekfac.linalg.products import matmul
+from ekfac.statistics.example_gradients import rotate
 
 
 def variances(
@@ -25,7 +25,7 @@ def variances(
     if (head := _head(forward, output)) is not None:
         forward.destinations = [other for other in forward.destinations if other is not head]
         block = head.call.block
-        with full_precision(output.device):
+        with full_precision():
             total += _of_head(head, parts[block], covariances[block]).view_as(total)
     if not forward.destinations:
         return total
@@ -34,7 +34,7 @@ def variances(
     units = ((output, unit) for unit in forward.exact(Prediction("gaussian", output)))
     memos: dict[Block, dict[str, Tensor]] = {block: {} for block in parts}
     for column, recording in enumerate(forward.recordings(units)):
-        with full_precision(output.device):
+        with full_precision():
             for block, rows in recording.rows.items():
                 squares = ByExample(rows, parts[block].spectrum).squares(
                     covariances[block], memos[block]

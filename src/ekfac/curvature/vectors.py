@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ekfac.curvature.parts import Part
-from ekfac.distributed import split_like, whole
+from ekfac.distributed.shards import full_tensor, split_like
 from ekfac.options import number
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -27,7 +27,7 @@ class Vectors:
         self._given = given
         if isinstance(given, Mapping):
             self.batch = _check_named(given, shapes)
-            self.tensors = {name: whole(given[name]) for name in shapes}
+            self.tensors = {name: full_tensor(given[name]) for name in shapes}
             return
         if not hasattr(given, "shape"):
             raise TypeError(

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ekfac.optim import AutoKFAC
-from ekfac.preconditioner import EKFAC, BaseKFAC, estimator_of
+from ekfac.precondition.preconditioner import EKFAC, BaseKFAC, estimator_of
 
 
 class Driver:
@@ -38,13 +38,13 @@ class Driver:
         estimator = estimator_of(self.preconditioner)
         # With several optimisers, only the one that holds the weights may trigger a step.
         held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-        blocks = estimator.view()
+        blocks = list(estimator.view())
         if not any(id(block.weight) in held for block in blocks):
             return
         if scaler is not None:
             if estimator.settings.scaler is not scaler:
                 estimator.change(scaler=scaler)
-            if any(not block.objection and block.weight.grad is not None for block in blocks):
+            if any(not block.skip_reason and block.weight.grad is not None for block in blocks):
                 _ensure_unscaled(scaler, optimizer)
         self.preconditioner.step()
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ekfac.distributed import refuse_deepspeed
+from ekfac.distributed.unsupported import refuse_deepspeed
 from ekfac.integrations.driver import Driver, logged, unwrapped
 from ekfac.optim import AutoKFAC
 

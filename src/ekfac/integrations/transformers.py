@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ekfac.distributed import refuse_deepspeed
+from ekfac.distributed.unsupported import refuse_deepspeed
 from ekfac.integrations.driver import Driver, logged, unwrapped
 from ekfac.optim import AutoKFAC
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ekfac.layers.base import Description, Hooks, Placement, Tap
+from ekfac.layers.base import Description, HostHooks, LayerHook, Placement
 from ekfac.layers.interception import PROJECTIONS, listen, stop_listening
 from ekfac.layers.linear import Linear
 
@@ -44,8 +44,8 @@ class Projection(Linear):
     def key(self) -> Any:
         return (self.module, self._role) if self.module is self.host else self.module
 
-    def hooks(self, taps: Sequence[Tap]) -> Hooks:
-        return Hooks(partial(_after, taps), partial(_before, taps))
+    def host_hooks(self, hooks: Sequence[LayerHook]) -> HostHooks:
+        return HostHooks(partial(_after, hooks), partial(_before, hooks))
 
     def outer_axis(self, axis: int | None) -> int | None:
         return 0 if axis == 1 and self.host.batch_first else axis
@@ -55,25 +55,25 @@ class Projection(Linear):
         return 1 if leading_axes == 2 else None
 
 
-def _before(taps: Sequence[Tap], module: nn.Module, args: Any, kwargs: Any) -> None:
-    by_role = {tap.layer.description.role: tap for tap in taps}
+def _before(hooks: Sequence[LayerHook], module: nn.Module, args: Any, kwargs: Any) -> None:
+    by_role = {hook.layer.description.role: hook for hook in hooks}
 
     def report(role: str, x: Tensor, output: Tensor) -> Tensor:
         return by_role[role].record(x, output) if role in by_role else output
 
-    if any(tap.keeps and tap.accepts(module) for tap in taps):
-        listen(module, id(taps), report)
+    if any(hook.keeps and hook.accepts(module) for hook in hooks):
+        listen(module, id(hooks), report)
 
 
-def _after(taps: Sequence[Tap], module: Any, *arguments: Any) -> Any:
+def _after(hooks: Sequence[LayerHook], module: Any, *arguments: Any) -> Any:
     stop_listening(module)
     result = arguments[-1]
-    if any(tap.keeps for tap in taps) or not isinstance(result, tuple):
+    if any(hook.keeps for hook in hooks) or not isinstance(result, tuple):
         return None
     # Counting examples needs only the output's shape, and spares the interception.
-    for tap in taps:
-        if tap.in_use and tap.accepts(module):
+    for hook in hooks:
+        if hook.in_use and hook.accepts(module):
             output = result[0]
             x = output.transpose(0, 1) if module.batch_first else output
-            return tap.record(x, output), *result[1:]
+            return hook.record(x, output), *result[1:]
     return None

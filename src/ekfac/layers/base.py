@@ -51,7 +51,7 @@ class Description:
         return self.transposed, self.groups, self.one_hot
 
 
-class Tap(Protocol):
+class LayerHook(Protocol):
     """A layer's line to a recorder."""
 
     @property
@@ -71,11 +71,11 @@ class Tap(Protocol):
     def record(self, x: Tensor, output: Tensor) -> Tensor:
         """Enters a call, and returns the output that the net must go on with."""
 
-    def refuse(self) -> None:
+    def give_up(self) -> None:
         """Gives the layer up, as no plain linear map."""
 
 
-class Hooks(NamedTuple):
+class HostHooks(NamedTuple):
     """The bodies of a module's forward hooks. With a `before`, `after` runs on an error too."""
 
     after: Callable[..., Any]
@@ -90,9 +90,8 @@ class LinearMap:
         host: The module whose calls are watched.
     """
 
-    def __init__(self, module: nn.Module, placement: Placement) -> None:
-        self.module: Any = module
-        self.host = module
+    def __init__(self, module: Any, placement: Placement) -> None:
+        self.module = self.host = module
         self.placement = placement
         self.description = self.describe()
 
@@ -118,7 +117,7 @@ class LinearMap:
     def bias(self) -> Any:
         return self.module._parameters.get(self.description.bias)
 
-    def objection(self) -> str | None:
+    def skip_reason(self) -> str | None:
         """Why this module cannot be preconditioned, if it cannot."""
         if (weight := self.weight) is None:
             return "the layer's weight is computed from other parameters, or absent"
@@ -128,18 +127,20 @@ class LinearMap:
 
     # Capture
 
-    def hooks(self, taps: Sequence[Tap]) -> Hooks:
-        """The hooks by which the host reports its calls, given a tap for each of its maps."""
-        return Hooks(partial(self._report, taps[0]))
+    def host_hooks(self, hooks: Sequence[LayerHook]) -> HostHooks:
+        """Those by which the host reports its calls, given a `LayerHook` for each of its maps."""
+        return HostHooks(partial(self._report, hooks[0]))
 
-    def _report(self, tap: Tap, module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
-        if not tap.accepts(module):
+    def _report(
+        self, hook: LayerHook, module: nn.Module, args: Any, kwargs: Any, output: Any
+    ) -> Any:
+        if not hook.accepts(module):
             return None
         x = args[0] if args else next((v for v in kwargs.values() if torch.is_tensor(v)), None)
         if torch.is_tensor(x) and torch.is_tensor(output):
-            return tap.record(x, output)
-        if self.placement.plain_type is not None and tap.keeps:
-            tap.refuse()
+            return hook.record(x, output)
+        if self.placement.plain_type is not None and hook.keeps:
+            hook.give_up()
         return None
 
     def is_plain(self, x: Tensor, output: Tensor) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from ekfac.distributed import device_of
+from ekfac.distributed.shards import device_of
 from ekfac.layers.base import Description, LinearMap
 from ekfac.layers.shape import Shape
 from ekfac.linalg.precision import working_dtype
@@ -23,8 +23,7 @@ class Block:
     settings: Settings  # as they were at the start
     lookups: list[LinearMap] = field(default_factory=list)  # embeddings tied to this output head
     owns_bias: bool = True
-    disabled: str | None = None  # why the optimiser has no use for the block
-    refusal: str | None = None  # why its calls were given up, once they were seen
+    hook_fault: str | None = None  # why its calls were given up, once they were seen
     _shapes: dict[tuple[Any, ...], Shape] = field(default_factory=dict)
 
     @property
@@ -49,25 +48,28 @@ class Block:
     @property
     def bias(self) -> Any:
         """The bias, if it is trained and belongs to this block alone."""
-        bias = None if self.settings.every_matrix else self.layers[0].bias
+        bias = self.layers[0].bias
         return bias if self.owns_bias and bias is not None and bias.requires_grad else None
 
     @property
-    def objection(self) -> str | None:
+    def skip_reason(self) -> str | None:
         """Why the block is left alone at present, if it is."""
+        return self.hook_fault or self.weight_fault
+
+    @property
+    def weight_fault(self) -> str | None:
         layer = self.layers[0]
-        refusal = None if self.settings.every_matrix else self.refusal
-        reason = self.disabled or refusal or layer.objection()
-        return reason or (None if layer.weight.requires_grad else "the layer's weight is frozen")
+        frozen = "the layer's weight is frozen"
+        return layer.skip_reason() or (None if layer.weight.requires_grad else frozen)
 
     @property
     def watched(self) -> bool:
         """Whether hooks can take its statistics."""
-        return self.description.watched and not self.refusal
+        return self.description.watched and not self.hook_fault
 
-    def refuse(self, reason: str) -> None:
+    def give_up(self, reason: str) -> None:
         """Gives up the block's calls for good. The first reason stands."""
-        self.refusal = self.refusal or reason
+        self.hook_fault = self.hook_fault or reason
 
     @property
     def shape(self) -> Shape | None:
@@ -100,12 +102,12 @@ class Block:
             transposed=layer.transposed,
             sua=layer.sua,
             elementwise=layer.elementwise,
-            diagonal_input=layer.elementwise or layer.one_hot or self._too_wide(inputs, outputs),
-            diagonal_output=layer.elementwise or self._too_wide(outputs, inputs),
+            diagonal_input=layer.elementwise or layer.one_hot or self.is_too_wide(inputs, outputs),
+            diagonal_output=layer.elementwise or self.is_too_wide(outputs, inputs),
             weight_start=layer.weight_start,
             bias_start=layer.bias_start,
         )
 
-    def _too_wide(self, side: int, other: int) -> bool:
-        lopsided = side > max(2 * other, self.settings.max_lopsided_dim)
-        return lopsided or side > self.settings.max_factor_dim
+    def is_too_wide(self, side: int, other: int) -> bool:
+        """Whether a side's factor keeps only its diagonal."""
+        return side > self.settings.max_factor_dim

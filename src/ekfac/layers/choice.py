@@ -21,7 +21,7 @@ class Choice:
     def of(
         cls, net: nn.Module, settings: Settings, supported: set[nn.Module], strict: bool
     ) -> "Choice":
-        owners: dict[str, tuple[nn.Module, int]] = {
+        holders: dict[str, tuple[nn.Module, int]] = {
             name: (module, id(parameter))
             for path, module in net.named_modules(remove_duplicate=False)
             for name, parameter in module.named_parameters(path, False, remove_duplicate=False)
@@ -38,16 +38,16 @@ class Choice:
             modules = _modules(net, pattern)
             found = [
                 (module, parameter)
-                for name, (module, parameter) in owners.items()
+                for name, (module, parameter) in holders.items()
                 if module in modules or (isinstance(pattern, str) and fnmatchcase(name, pattern))
             ]
             _require(found or not strict, "only", pattern, "parameter, and no module that has one")
             included.update(module for module, _ in found)
             named.update(parameter for _, parameter in found)
-        rest = [] if settings.only is None else [o for o in owners.values() if o[1] not in named]
+        rest = [] if settings.only is None else [o for o in holders.values() if o[1] not in named]
         reasons = {module: "only= does not name it" for module, _ in rest}
         unnamed = {parameter for _, parameter in rest}
-        left_alone = {parameter for module, parameter in owners.values() if module in skipped}
+        left_alone = {parameter for module, parameter in holders.values() if module in skipped}
         reasons |= dict.fromkeys(skipped, "skip= names it")
         return cls(included, reasons, left_alone | unnamed, unnamed)
 

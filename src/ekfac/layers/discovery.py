@@ -1,16 +1,15 @@
 """Finding a net's blocks, and the reason for each parameter that is left out."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
-from ekfac.distributed import refuse_deepspeed
+from ekfac.distributed.unsupported import refuse_deepspeed
 from ekfac.layers.base import LinearMap, Placement
 from ekfac.layers.block import Block
 from ekfac.layers.choice import Choice
 from ekfac.layers.linear import Linear
-from ekfac.layers.matrix import Matrix, is_matrix
 from ekfac.layers.registry import Registry, layers_of
 from ekfac.options import Settings
 
@@ -33,13 +32,18 @@ def unwrap(net: nn.Module) -> nn.Module:
     return net if inner is None else unwrap(inner)
 
 
-def discover(
-    net: nn.Module, settings: Settings, registry: Registry, strict: bool = True
-) -> tuple[list[Block], dict[nn.Module, str]]:
-    """The blocks, and why each module that gave none was passed over.
+class Found(NamedTuple):
+    """What a net holds."""
 
-    If `strict`, an option that matches nothing is an error.
-    """
+    blocks: list[Block]
+    reasons: dict[nn.Module, str]  # why each module that gave no block was passed over
+    settled: set[int]  # the ids of supported layers' parameters, and of those that are skipped
+
+
+def discover(
+    net: nn.Module, settings: Settings, registry: Registry, strict: bool, block_type: type[Block]
+) -> Found:
+    """If `strict`, an option that matches nothing is an error."""
     layers_by_name = list(_named_layers(net, settings, registry))
     supported = {module for _, layer in layers_by_name for module in (layer.module, layer.host)}
     choice = Choice.of(net, settings, supported, strict)
@@ -48,8 +52,8 @@ def discover(
     for name, layer in layers_by_name:
         if id(layer.weight) in left_alone:
             reasons.setdefault(layer.module, "it is tied to a module that skip= names")
-        elif objection := layer.objection():
-            reasons.setdefault(layer.module, objection)
+        elif fault := layer.skip_reason():
+            reasons.setdefault(layer.module, fault)
         else:
             users.setdefault((id(layer.weight), layer.description.weight_start), {})[name] = layer
 
@@ -71,52 +75,12 @@ def discover(
             owns_bias = bias not in taken_biases and all(x.bias is lead.bias for x in layers)
             owns_bias = owns_bias and id(lead.bias) not in choice.unnamed
             taken_biases.add(bias)
-            blocks.append(Block(name, layers, settings, lookups, owns_bias))
+            blocks.append(block_type(name, layers, settings, lookups, owns_bias))
             continue
         reasons.update({layer.module: reason for layer in layers})
-    if settings.every_matrix:
-        supported_layers = (layer for _, layer in layers_by_name if not layer.objection())
-        seen = {id(p) for layer in supported_layers for p in (layer.weight, layer.bias)}
-        blocks += _other_matrices(net, settings, seen | left_alone)
-    return blocks, reasons
-
-
-def _other_matrices(net: nn.Module, settings: Settings, taken: set[int]) -> Iterable[Block]:
-    """A block for each matrix that belongs to no supported layer, lookup tables aside."""
-    modules = dict(net.named_modules())
-    for name, parameter in net.named_parameters():
-        owner = owner_of(name, modules)
-        if id(parameter) in taken or not is_matrix(parameter) or hasattr(owner, "num_embeddings"):
-            continue
-        if name in net._parameters and type(net) is nn.Module:  # given without their net
-            layer = Matrix(net, name, is_kernel=None)
-        else:
-            path, _, attribute = name.rpartition(".")
-            layer = Matrix(modules[path], attribute, is_kernel=hasattr(owner, "kernel_size"))
-        yield Block(without_wrappers(name), [layer], settings)
-
-
-def left_alone(
-    net: nn.Module, blocks: list[Block], reasons: dict[nn.Module, str]
-) -> dict[str, str]:
-    """The reason for each trainable parameter that is in no working block."""
-    covered = {id(p) for block in blocks if not block.objection for p in (block.weight, block.bias)}
-    by_parameter = {
-        id(parameter): block.objection
-        or reasons.get(layer.module, "the bias is not shared just as the weight is")
-        for block in blocks
-        for layer in block.layers
-        for parameter in (layer.weight, layer.bias)
-    }
-    skipped, modules = {}, dict(net.named_modules())
-    for name, parameter in net.named_parameters():
-        if parameter.requires_grad and id(parameter) not in covered:
-            owner = owner_of(name, modules)
-            unsupported = (
-                f"it is not the weight or bias of a supported layer ({type(owner).__name__})"
-            )
-            skipped[name] = by_parameter.get(id(parameter)) or reasons.get(owner, unsupported)
-    return skipped
+    usable = (layer for _, layer in layers_by_name if not layer.skip_reason())
+    seen = {id(parameter) for layer in usable for parameter in (layer.weight, layer.bias)}
+    return Found(blocks, reasons, seen | left_alone)
 
 
 def without_wrappers(name: str) -> str:
@@ -124,7 +88,7 @@ def without_wrappers(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
-def owner_of(name: str, modules: dict[str, nn.Module]) -> nn.Module:
+def module_of(name: str, modules: dict[str, nn.Module]) -> nn.Module:
     """The module that a parameter belongs to. A parametrisation keeps it in a child of that."""
     path = name.rpartition(".")[0].partition("parametrizations")[0].rstrip(".")
     return modules.get(path, modules[""])

@@ -20,12 +20,12 @@ class Embedding(Linear):
         # Position indices come as (T,) or (1, T), and say nothing of the batch.
         return x.ndim > 1 and x.shape[self.example_axis(x) or 0] != 1
 
-    def objection(self) -> str | None:
+    def skip_reason(self) -> str | None:
         if self.module.sparse:
             return "its gradient is sparse"
         if self.module.scale_grad_by_freq:
             return "scale_grad_by_freq makes its gradient something other than the loss's"
-        return super().objection()
+        return super().skip_reason()
 
     def input_rows(self, x: Tensor, gy: Tensor) -> Tensor:
         """Indices, (1, example, position, 1). Padding is a row of zeros, one past the end."""

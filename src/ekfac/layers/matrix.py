@@ -1,5 +1,8 @@
 """Weights that no hook can watch, whose factors come from their gradient."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
@@ -13,15 +16,30 @@ class Matrix(LinearMap):
     """A parameter as (outputs, all other axes), or as a stack of experts (expert, out, in).
 
     Args:
+        table: Where it is found by its name: a module's parameters, or an optimiser's.
         is_kernel: Whether it belongs to a convolution. None if that is not known.
     """
 
-    def __init__(self, module: nn.Module, name: str, is_kernel: bool | None) -> None:
-        self._name, self._is_kernel = name, is_kernel
+    def __init__(
+        self,
+        table: Mapping[str, Any],
+        name: str,
+        module: nn.Module | None = None,
+        is_kernel: bool | None = None,
+    ) -> None:
+        self._table, self._name, self._is_kernel = table, name, is_kernel
         super().__init__(module, Placement())
 
+    @property
+    def weight(self) -> Any:
+        return self._table.get(self._name)
+
+    @property
+    def bias(self) -> None:
+        return None
+
     def describe(self) -> Description:
-        sizes, is_kernel = self.module._parameters[self._name].shape, self._is_kernel
+        sizes, is_kernel = self.weight.shape, self._is_kernel
         is_kernel = sizes[-1] <= _LONGEST_KERNEL if is_kernel is None else is_kernel
         stacked = len(sizes) == 3 and not is_kernel
         return Description(

@@ -1,7 +1,6 @@
 """How a weight and its bias are laid out as one matrix."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -9,11 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ekfac.saved import Droppable, anything, count, listed, read
+
 # The keys of a saved shape. They are the file format, so they outlast any change to the class.
-SAVED_KEYS = (
+_SAVED_KEYS = (
     *("groups", "outputs", "channels", "kernel", "bias", "transposed", "sua", "elementwise"),
     *("diagonal_input", "diagonal_output", "weight_start", "bias_start"),
 )
+_SCHEMA = dict.fromkeys(_SAVED_KEYS, anything) | {"kernel": Droppable(listed(count), tuple)}
 
 
 @dataclass(frozen=True)
@@ -34,13 +36,13 @@ class Shape:
     bias_start: int | None
 
     def save(self) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in SAVED_KEYS}
+        return {key: getattr(self, key) for key in _SAVED_KEYS}
 
     @classmethod
-    def load(cls, saved: Mapping[str, Any]) -> "Shape":
-        # torch's full checkpoints drop an empty tuple, and turn any other into a list.
-        kernel = tuple(saved.get("kernel", ()))
-        return cls(kernel=kernel, **{key: saved[key] for key in SAVED_KEYS if key != "kernel"})
+    def load(cls, where: str, saved: Any) -> "Shape":
+        saved = read(saved, _SCHEMA, where)
+        saved["kernel"] = tuple(saved["kernel"])
+        return cls(**{key: saved[key] for key in _SCHEMA})
 
     @cached_property
     def taps(self) -> int:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ekfac.linalg.noise import probes
-from ekfac.linalg.products import is_flipped, matmul
+from ekfac.linalg.products import matmul
 
 # One Newton-Schulz step maps a singular value s to a s + b s³ + c s⁵. The coefficients are
 # those of Muon (Jordan et al. 2024).
@@ -12,13 +12,13 @@ _POLYNOMIAL = (3.4445, -4.775, 2.0315)
 # Two steps raise the small values about twelve times against the largest. `flatten_leading` lowers
 # the largest as far, starting from those whose squares are this share of the largest square.
 _FLOOR, _KNEE = 1 / 12, 1 / 72
-_LEAST_PROBES = 16
+_LEAST_PROBES, _RIDGE = 16, 1e-5
 
 
 def orthogonaliser(gram: Tensor) -> Tensor:
     """The Q for which Q X is two Newton-Schulz steps on X, from (group, n, n) X Xᵀ alone."""
     # This bounds the largest singular value far more tightly than the norm of X would.
-    gram = gram / norms(gram)
+    gram = gram / torch.linalg.matrix_norm(gram, keepdim=True).clamp_(min=least_norm(gram.dtype))
     first = _polynomial(gram)
     return matmul(first, _polynomial(matmul(matmul(first, gram), first)))
 
@@ -30,29 +30,36 @@ def _polynomial(gram: Tensor) -> Tensor:
     return result
 
 
-def flatten_leading(x: Tensor, dtype: torch.dtype) -> Tensor:
+def probes_for(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """What `flatten_leading` needs for matrices of this size. Its products will be in `dtype`."""
+    return probes(max(min(rows, columns) // 16, _LEAST_PROBES), rows, dtype, device)
+
+
+def flatten_leading(x: Tensor, probes: Tensor) -> Tensor:
     """Much the same for only the largest singular values of (group, m, n), and in place.
 
     With S the Nyström estimate of X Xᵀ from a few probes, and c the knee, X becomes
     (floor + (1 - floor) c (S + c)⁻¹) X. That costs m n times the probes, not m² n.
     """
-    if is_flipped(x):
-        return flatten_leading(x.mT, dtype).mT
-    count, narrow = max(min(x.shape[1:]) // 16, _LEAST_PROBES), x.to(dtype)
-    once = matmul(probes(count, x.shape[1], dtype, x.device).expand(len(x), -1, -1), narrow)
-    twice = matmul(once, narrow.mT)
-    thrice, once, twice = (t.to(x.dtype) for t in (matmul(twice, narrow), once, twice))
+    narrow = x.to(probes.dtype)
+    once = matmul(probes.expand(x.shape[0], -1, -1), narrow)
+    once, twice = once.to(x.dtype), matmul(once, narrow.mT).to(x.dtype)
     # Its norm is that of X Xᵀ, which is what Newton-Schulz takes for the largest square.
-    knee = norms(twice) * (_KNEE / count**0.5)
-    small = torch.baddbmm(once @ once.mT * knee, twice, twice.mT)
-    diagonal = small.diagonal(dim1=-2, dim2=-1)
+    small = (once @ once.mT).mul_(torch.linalg.matrix_norm(twice, keepdim=True))
+    small.baddbmm_(twice, twice.mT, beta=_KNEE / probes.shape[1] ** 0.5)
     # X may have a lower rank than there are probes.
-    diagonal += diagonal.mean(-1, keepdim=True) * 1e-5 + torch.finfo(x.dtype).tiny ** 0.5
-    solved = torch.linalg.solve_ex(small, twice).result
-    return x.baddbmm_(solved.mT, thrice, alpha=_FLOOR - 1)
+    diagonal = small.diagonal(dim1=-2, dim2=-1)
+    diagonal.add_(diagonal.mean(-1, keepdim=True), alpha=_RIDGE)
+    # Unlike a general solve, these two never wait for the device. If X is zero, or rounding has
+    # made the matrix indefinite after all, X stays as it is.
+    triangle, failed = torch.linalg.cholesky_ex(small)
+    leading = torch.linalg.solve_triangular(triangle, twice, upper=False)
+    leading = leading.masked_fill(failed.bool()[:, None, None], 0)
+    return x.baddbmm_(
+        leading.mT, matmul(leading.to(probes.dtype), narrow).to(x.dtype), alpha=_FLOOR - 1
+    )
 
 
-def norms(matrices: Tensor) -> Tensor:
-    """(group, 1, 1), lifted to where dividing by a square does not overflow."""
-    norm = torch.linalg.vector_norm(matrices, dim=(-2, -1), keepdim=True)
-    return norm.clamp_(min=torch.finfo(norm.dtype).tiny ** 0.5)
+def least_norm(dtype: torch.dtype) -> float:
+    """Dividing by the square of a norm that is lifted to this does not overflow."""
+    return torch.finfo(dtype).tiny ** 0.5

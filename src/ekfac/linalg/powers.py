@@ -1,11 +1,12 @@
 """Powers of a factor whose mean eigenvalue is 1, from all its eigenvalues or the largest few."""
 
-from typing import NamedTuple, TypeGuard
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ekfac.linalg.decomposer import compose
+from ekfac.linalg.eigen import Eigen
 from ekfac.linalg.products import is_flipped, matmul
 
 
@@ -20,12 +21,18 @@ class Power(NamedTuple):
     leading: Tensor | None = None
 
     @classmethod
-    def of(cls, values: Tensor, basis: Tensor | None, exponent: float, damping: float) -> "Power":
-        """The damped factor to the `exponent`, up to a positive multiple."""
-        if not _is_leading(basis):
+    def of(cls, factor: Eigen, exponent: float, damping: Tensor) -> "Power":
+        """The factor plus (group, 1) `damping`, to the `exponent`, up to a positive multiple."""
+        (values, basis), bulk = factor, factor.bulk()
+        if basis is None or bulk is None:
             return cls(compose((values + damping) ** exponent, basis))
-        gains = ((values + damping) / (bulk(values, basis) + damping)) ** exponent - 1
-        return cls((basis * gains[:, None]).mT.contiguous(), basis)
+        gains = ((values + damping) / (bulk + damping)) ** exponent - 1
+        return cls((basis * gains[:, None]).mT.contiguous(), basis.clone())
+
+    def copy_(self, other: "Power") -> None:
+        for mine, theirs in zip(self, other, strict=True):
+            if mine is not None and theirs is not None:
+                mine.copy_(theirs)
 
     def before(self, x: Tensor) -> Tensor:
         """self @ x, stored in the same order as x."""
@@ -42,24 +49,3 @@ class Power(NamedTuple):
         if self.leading is not None:
             return torch.baddbmm(x, matmul(x, self.leading), self.matrix)
         return x * self.matrix[:, None] if self.matrix.ndim == 2 else matmul(x, self.matrix)
-
-
-def _is_leading(basis: Tensor | None) -> TypeGuard[Tensor]:
-    """Whether the basis holds only the leading eigenvectors."""
-    return basis is not None and basis.shape[-1] < basis.shape[-2]
-
-
-def bulk(values: Tensor, basis: Tensor) -> Tensor:
-    """The mean of the eigenvalues that are not kept, (group, 1)."""
-    width, kept = basis.shape[-2:]
-    return (width - values.sum(-1, keepdim=True)).clamp_(min=0) / (width - kept)
-
-
-def rebuild(values: Tensor, basis: Tensor | None) -> Tensor:
-    """The factor, with the eigenvalues that are not kept all alike."""
-    if not _is_leading(basis):
-        return compose(values, basis)
-    rest = bulk(values, basis)
-    factor = compose(values - rest, basis)
-    factor.diagonal(dim1=-2, dim2=-1).add_(rest)
-    return factor

@@ -20,21 +20,32 @@ _BACKENDS: list[Any] = [
 ]
 
 
-def full_precision(device: torch.device) -> ExitStack:
+def full_precision() -> ExitStack:
     """Turns off autograd, autocast and TF32, which the caller may have on."""
-    stack = true_products(device)
+    stack = true_products()
     stack.enter_context(torch.no_grad())
     return stack
 
 
-def true_products(device: torch.device) -> ExitStack:
+def true_products() -> ExitStack:
     """Turns off autocast and TF32 alone."""
-    stack = ExitStack()
+    stack = without_autocast()
     stack.enter_context(_true_float32())
-    for device_type in {"cpu", device.type}:
-        if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
-            stack.enter_context(torch.autocast(device_type, enabled=False))
     return stack
+
+
+def without_autocast() -> ExitStack:
+    stack = ExitStack()
+    for device_type in filter(torch.is_autocast_enabled, _device_types()):
+        stack.enter_context(torch.autocast(device_type, enabled=False))
+    return stack
+
+
+@cache
+def _device_types() -> list[str]:
+    accelerator = torch.accelerator.current_accelerator()
+    found = ["cpu"] if accelerator is None else ["cpu", accelerator.type]
+    return list(filter(torch.amp.is_autocast_available, found))
 
 
 @contextmanager
@@ -65,17 +76,6 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def widened(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """The tensors in their working dtype. Those that have it are not copied."""
-    wide = [
-        t if t.dtype == (dtype := working_dtype(t.dtype)) else torch.empty_like(t, dtype=dtype)
-        for t in tensors
-    ]
-    if pairs := [pair for pair in zip(wide, tensors, strict=True) if pair[0] is not pair[1]]:
-        torch._foreach_copy_([new for new, _ in pairs], [old for _, old in pairs])
-    return wide
-
-
 def norms_of(tensors: Sequence[Tensor], order: float = 2) -> Tensor:
     """Each tensor's norm, as a vector on the first one's device. There must be one or more."""
     kinds: dict[tuple[torch.device, torch.dtype], list[int]] = {}
@@ -92,7 +92,7 @@ def norms_of(tensors: Sequence[Tensor], order: float = 2) -> Tensor:
     return torch.stack([found[index] for index in range(len(tensors))])
 
 
-def fullness(*kinds: Iterable[Tensor], order: float = 2) -> list[Tensor]:
+def overflow_ratio(*kinds: Iterable[Tensor], order: float = 2) -> list[Tensor]:
     """One number, or none for no tensors. It is below 1 if there is room to compute with them.
 
     That is, if squares of products, with one term from each kind of tensor, sum without
@@ -103,15 +103,15 @@ def fullness(*kinds: Iterable[Tensor], order: float = 2) -> list[Tensor]:
     if not totals:
         return []
     largest = min(torch.finfo(total.dtype).max for total in totals)
-    share = totals[0] / (largest**0.5 if order == 2 else largest)
+    ratio = totals[0] / (largest**0.5 if order == 2 else largest)
     for total in totals[1:]:
-        share = share * total.to(share.device)
-    return [share]
+        ratio = ratio * total.to(ratio.device)
+    return [ratio]
 
 
-def has_room(shares: Iterable[float]) -> bool:
-    """Judges what `fullness` gave, once it has been read. NaN has no room."""
-    return all(share < 1 for share in shares)
+def has_room(ratios: Iterable[float]) -> bool:
+    """Judges what `overflow_ratio` gave, once it has been read. NaN has no room."""
+    return all(ratio < 1 for ratio in ratios)
 
 
 def read_together(tensors: Sequence[Tensor]) -> list[float]:

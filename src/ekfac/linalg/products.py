@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.grad import conv2d_weight
 
-# Below this many multiplications, setting up a convolution costs more than it saves.
+# Below this many multiplications, choosing a kernel costs more than it saves.
 _LEAST_WORK = 2**24
 # torch keeps smaller images away from oneDNN.
 _LEAST_IMAGE = 20_481
@@ -45,12 +45,15 @@ def chunk_elements(device: torch.device) -> int:
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right`, for operands of two or more axes. The result may not be contiguous."""
-    if left.ndim == 3 == right.ndim and left.shape[0] == 1 == right.shape[0]:
+    if left.ndim == 3 == right.ndim and (batch := left.shape[0]) == right.shape[0]:
+        if batch != 1 or left.numel() * right.shape[2] < _LEAST_WORK:
+            return torch.bmm(left, right)  # `@` would add several views, which small work feels
         # Batched kernels copy transposed operands, which plain ones read in place.
         return matmul(left[0], right[0]).unsqueeze(0)
+    if not _is_plain_cpu_product(left, right) or torch.compiler.is_compiling():
+        return left @ right
     if (
         _CONVOLUTION_IS_FASTER
-        and _is_plain_cpu_product(left, right)
         and left.numel() * right.shape[1] >= _LEAST_WORK
         and left.numel() >= _LEAST_IMAGE
     ):
@@ -74,8 +77,7 @@ def _is_plain_cpu_product(left: Tensor, right: Tensor) -> bool:
 def _gains_from_alignment(left: Tensor, right: Tensor) -> bool:
     """MKL is a quarter slower if the result's rows are unaligned, as a bias column leaves them."""
     return (
-        _is_plain_cpu_product(left, right)
-        and right.shape[1] % _VECTOR != 0
+        right.shape[1] % _VECTOR != 0
         and min(right.shape) >= _LEAST_ALIGNED
         and not any(t.requires_grad or torch.func.debug_unwrap(t) is not t for t in (left, right))
     )

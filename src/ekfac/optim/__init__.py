@@ -1,6 +1,6 @@
 """Optimisers that are built on the curvature."""
 
-from ekfac.optim.auto.optimizer import AutoKFAC
+from ekfac.optim.autokfac.optimizer import AutoKFAC
 from ekfac.optim.sgld import SGLD
 
 __all__ = ["SGLD", "AutoKFAC"]

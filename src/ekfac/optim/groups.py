@@ -7,18 +7,23 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+Group = dict[str, Any]
+Entry = dict[str, Any]  # a parameter's tensors and its count of steps, in `optimizer.state`
 
-def members(optimizer: Optimizer) -> list[tuple[dict[str, Any], Tensor]]:
+
+def members(optimizer: Optimizer) -> list[tuple[Group, Tensor]]:
     """Each parameter, after its group."""
     return [(group, p) for group in optimizer.param_groups for p in group["params"]]
 
 
-def started(entry: dict[str, Any] | None) -> dict[str, Any]:
+def started(entry: Entry | None) -> Entry:
     """A parameter's entry, or an empty one if it holds nothing but the names of what is to come."""
     step = (entry or {}).get("step")
     return {} if entry is None or (isinstance(step, Tensor) and not step.numel()) else entry
 
 
-@torch.enable_grad()
 def evaluate(closure: Callable[[], Any] | None) -> Any:
-    return None if closure is None else closure()
+    if closure is None:
+        return None
+    with torch.enable_grad():
+        return closure()

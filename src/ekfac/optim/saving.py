@@ -1,6 +1,7 @@
 """Saving and loading for optimisers whose state is more than tensors in the parameters' dtype."""
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
@@ -8,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ekfac.distributed import split_like, whole
-from ekfac.engine.saved import require, require_tensor
+from ekfac.distributed.shards import as_shard, full_tensor, is_sharded, local, split_like
 from ekfac.linalg.precision import working_dtype
 from ekfac.optim.groups import members
 from ekfac.options import number
+from ekfac.saved import Droppable, anything, count, listed, read, tensor
 
 # Each parameter's state, complete as a step would make it. A checkpoint may be loaded into the
 # result of `state_dict()`, and then restores only what is there.
@@ -47,7 +48,7 @@ def look_started(optimizer: Optimizer, names: Iterable[str]) -> None:
 
 
 def save(optimizer: Optimizer, contents: Callable[[], tuple[Entries, dict[str, Any]]]) -> Saved:
-    """A copy with whole tensors, of the entries and the shared part. Users' hooks run around it."""
+    """A copy of the entries and the shared part. Users' hooks run around it."""
 
     def fill(_: Optimizer, saved: Saved) -> None:
         entries, shared = contents()
@@ -57,7 +58,7 @@ def save(optimizer: Optimizer, contents: Callable[[], tuple[Entries, dict[str, A
         # Frozen and lazy parameters have no entry. Naming them tells that from a truncated state.
         idle = [position for position, (_, entry) in enumerate(found) if not entry]
         groups[0][SHARED] = shared | {"idle": idle}
-        state = {i: {k: whole(t).clone() for k, t in entry.items()} for i, entry in found if entry}
+        state = {i: {k: t.clone() for k, t in entry.items()} for i, entry in found if entry}
         saved.update(state=state, param_groups=groups)
 
     with optimizer.register_state_dict_post_hook(fill, prepend=True):
@@ -75,7 +76,7 @@ def _plain(item: Any) -> Any:
 
 def load(optimizer: Optimizer, saved: Any, check: Callable[[Saved], Checked]) -> None:
     """Loads what `check` makes of a state. Users' hooks run around it."""
-    require(saved, (), "the state")
+    read(saved, {})
     checked: list[Checked] = []
 
     def before(_: Optimizer, given: Saved) -> Saved:
@@ -94,16 +95,13 @@ def load(optimizer: Optimizer, saved: Any, check: Callable[[Saved], Checked]) ->
         Optimizer.load_state_dict(optimizer, dict(saved))
 
 
-def shared_part(saved: Any) -> Any:
-    require(saved, ("state", "param_groups"), "the state")
-    first: Any = next(iter(saved["param_groups"]), {})
-    require(first, (SHARED,), "the state's first parameter group")
-    require(first[SHARED], (), "the state")
-    # torch's full checkpoints drop whatever is empty.
-    return {"idle": [], "layers": {}, "spreads": {}, "rows": {}, **first[SHARED]}
+def shared_part(saved: Any) -> dict[str, Any]:
+    groups = read(saved, {"state": {}, "param_groups": listed({})})["param_groups"]
+    schema = {SHARED: {"idle": Droppable(listed(count), list)}}
+    return read(next(iter(groups), {}), schema, "the state's first parameter group")[SHARED]
 
 
-def read(
+def read_groups(
     optimizer: Optimizer,
     saved: Any,
     bounds: Bounds,
@@ -111,16 +109,12 @@ def read(
     names: Mapping[Any, str],
 ) -> tuple[list[dict[str, Any]], Entries]:
     """Checked copies of the groups and the entries. `names` are for the messages."""
-    require(saved["state"], (), "the state's entries")
-    for group in saved["param_groups"]:
-        require(group, ("params", *optimizer.defaults.keys() - {"differentiable"}), "a saved group")
-        try:
-            check_numbers(group, bounds)
-        except TypeError as error:
-            raise ValueError(f"a saved group is damaged: {error}") from error
-        if not isinstance(group["params"], list | tuple):
-            raise ValueError("a saved group is damaged: params should be a list")
-    groups = [dict(group) for group in saved["param_groups"]]
+    keys = dict.fromkeys(optimizer.defaults.keys() - {"differentiable"}, anything)
+    groups = read(saved, {"param_groups": listed(keys | {"params": listed(anything)})})[
+        "param_groups"
+    ]
+    for group in groups:
+        read(group, lambda _, group: check_numbers(group, bounds))
     shared, groups[0][SHARED] = shared_part(saved), None
     sizes = [[len(group["params"]) for group in side] for side in (groups, optimizer.param_groups)]
     if sizes[0] != sizes[1]:
@@ -139,8 +133,7 @@ def read(
         # torch's helpers leave out a frozen parameter's entry.
         is_idle = position in shared["idle"] or not parameter.requires_grad
         needed = required.get(parameter, ()) if entry or not is_idle else ()
-        require(entry, needed, f"the state of {name}")
-        state[parameter] = read_entry(parameter, entry, f"the state of {name}")
+        state[parameter] = read_entry(parameter, entry, needed, f"the state of {name}")
     return groups, state
 
 
@@ -151,21 +144,39 @@ def check_numbers(group: Mapping[str, Any], bounds: Bounds) -> None:
         number("initial_lr", group["initial_lr"])
 
 
-def read_entry(parameter: Tensor, saved: Any, where: str) -> dict[str, Tensor]:
+def read_entry(
+    parameter: Tensor, saved: Any, needed: Iterable[str], where: str
+) -> dict[str, Tensor]:
     """A checked copy, in the parameter's place and layout, and in float32 or better."""
-    entry = {}
-    for name, tensor in saved.items():
-        tensor = whole(tensor)
-        if name == "step":
-            require_tensor(tensor, (), f"'step' in {where}")
-            entry[name] = new_counter(int(tensor))
-            continue
-        lazy = torch.nn.parameter.is_lazy(parameter)
-        sizes = getattr(tensor, "shape", ()) if lazy else parameter.shape
-        require_tensor(tensor, sizes, f"{name!r} in {where}", parameter.is_complex())
-        tensor = tensor.to(parameter.device, working_dtype(parameter.dtype), copy=True)
-        entry[name] = split_like(tensor, parameter)
-    return entry
+    names = read(saved, dict.fromkeys(needed, anything), where)
+    schema = {
+        name: _read_counter if name == "step" else partial(_read_like, parameter) for name in names
+    }
+    return read(saved, schema, where)
+
+
+def _read_counter(where: str, saved: Any) -> Tensor:
+    return new_counter(read(full_tensor(saved), tensor(()), where))
+
+
+def _read_like(parameter: Any, where: str, saved: Any) -> Tensor:
+    sizes = None if torch.nn.parameter.is_lazy(parameter) else parameter.shape
+    saved = read(saved, tensor(sizes, parameter.is_complex()), where)
+    like = parameter.device, working_dtype(parameter.dtype)
+    if not is_sharded(saved):
+        return split_like(saved.to(*like, copy=True), parameter)
+    # A shard that torch.save has written remembers the rank that it was on.
+    if not is_sharded(parameter) or _place(saved) != _place(parameter):
+        raise ValueError(
+            f"{where} is a shard from another rank or layout. Save and load with "
+            "torch.distributed.checkpoint, or with get_optimizer_state_dict(full_state_dict=True)"
+        )
+    return as_shard(local(saved).to(*like, copy=True), parameter)
+
+
+def _place(shard: Any) -> tuple[Any, ...]:
+    mesh = shard.device_mesh
+    return shard.placements, mesh.shape, tuple(mesh.get_coordinate())
 
 
 def pickled(optimizer: Optimizer, ours: tuple[str, ...], packed: dict[str, Any]) -> dict[str, Any]:
@@ -183,6 +194,6 @@ def unpickle(optimizer: Optimizer, fields: dict[str, Any], restore: Callable[[An
         restore(fields[SHARED])
 
 
-def new_counter(steps: int = 0) -> Tensor:
+def new_counter(steps: int | Tensor) -> Tensor:
     """In float32, as torch's own are. Trainers move it to the device, and MPS has no float64."""
     return torch.tensor(int(steps), dtype=torch.float32, device="cpu")

@@ -2,24 +2,18 @@
 
 import math
 from collections.abc import Callable
-from itertools import count
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
+from ekfac.capture.checks import Skips, gradient_overflow_ratio, warn_of_failures
+from ekfac.capture.guards import defer_sigint
 from ekfac.capture.hooks import outside_graphs
 from ekfac.capture.sampler import new_seed
-from ekfac.distributed import Team, device_of, local, split_like
-from ekfac.engine import checkpoint
-from ekfac.engine.diagnostics import Skips, warn_of_failures
-from ekfac.engine.estimator import Estimator
-from ekfac.engine.guards import uninterrupted
-from ekfac.engine.intake import gradient_fullness
-from ekfac.engine.saved import require_header
-from ekfac.engine.solve import observe, solve
-from ekfac.engine.stacks import Stack, rewrite, singly
+from ekfac.distributed.group import RankGroup
+from ekfac.distributed.shards import device_of, local, split_like
 from ekfac.layers.block import Block
 from ekfac.linalg.decomposer import Decomposer
 from ekfac.linalg.noise import normal
@@ -27,12 +21,18 @@ from ekfac.linalg.precision import has_room, read_together, working_dtype
 from ekfac.optim import saving
 from ekfac.optim.groups import evaluate, members
 from ekfac.options import Settings, integer, number, require_generator
-from ekfac.preconditioner import BaseKFAC, estimator_of
-from ekfac.states.fisher import FisherState
+from ekfac.precondition.estimator import Estimator
+from ekfac.precondition.preconditioner import BaseKFAC, estimator_of
+from ekfac.precondition.solve import solve
+from ekfac.precondition.stacks import Stack, rewrite, singly
+from ekfac.precondition.states.fisher import FisherState
+from ekfac.saved import anything, count, read_versioned
+from ekfac.store import saving as stores
 
 # The arguments and counters that a pickle holds. Each is an attribute, after an underscore.
 _PICKLED = ("num_data", "preconditioner", "burn_in", "generator", "process_group", "steps")
 _BOUNDS = dict.fromkeys(("lr", "prior_precision", "temperature"), math.inf)
+_SCHEMA = {"steps": count, "generator": anything, "preconditioner": anything}
 
 
 class SGLD(Optimizer):
@@ -91,7 +91,7 @@ class SGLD(Optimizer):
         self._process_group = Settings(process_group=process_group).process_group
         self._preconditioner = preconditioner
         self._steps = 0
-        self._team: Team | None = None
+        self._ranks: RankGroup | None = None
         self._check_preconditioner()
         defaults = {"lr": lr, "prior_precision": prior_precision, "temperature": temperature}
         super().__init__(params, defaults)
@@ -123,9 +123,9 @@ class SGLD(Optimizer):
             raise ValueError(
                 "SGLD takes a mean loss: leave the preconditioner's loss_reduction out"
             )
-        if not issubclass(estimator.method.state_type, FisherState):
+        if not issubclass(estimator.state_type, FisherState):
             raise TypeError("preconditioner must be a KFAC or an EKFAC, to shape the noise")
-        if self._burn_in == 0 and not any(state.life.ready for state in estimator.states.values()):
+        if self._burn_in == 0 and not any(data.ready for data in estimator.data.values()):
             raise ValueError(
                 "burn_in=0 freezes a preconditioner that has no statistics: "
                 "step it or load its state first, or raise burn_in"
@@ -152,7 +152,7 @@ class SGLD(Optimizer):
     def _pause_if_frozen(self) -> None:
         """The freeze is this sampler's own. The pause only spares passes that it would ignore."""
         if self._estimator is not None:
-            self._estimator.schedule.pause(self if self._frozen else None)
+            self._estimator.pause(self if self._frozen else None)
 
     @outside_graphs
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -160,24 +160,26 @@ class SGLD(Optimizer):
         loss = evaluate(closure)
         self._check_preconditioner()
         self._generator = self._generator_here()
-        team, estimator, parameters = self._join(), self._estimator, [p for _, p in members(self)]
+        ranks, estimator, parameters = self._join(), self._estimator, [p for _, p in members(self)]
         if estimator is None:
             gradients = [p.grad for p in parameters if p.grad is not None]
-            finite = has_room(read_together(gradient_fullness(gradients)))
-            bad, present = team.add_numbers([not finite, len(gradients)])
+            finite = has_room(read_together(gradient_overflow_ratio(gradients)))
+            bad, present = ranks.add_numbers([not finite, len(gradients)])
             if bad:
                 names = [n for group in self.param_groups for n in group.get("param_names", ())]
-                self._skips.add(zip(names or map(str, count()), parameters, strict=False))
+                names = names or list(map(str, range(len(parameters))))
+                self._skips.add(zip(names, (p.grad for p in parameters), strict=False))
             elif present:
                 self._skips.in_a_row = 0
-                with uninterrupted():
+                with defer_sigint():
                     self._move([])
             return loss
         with estimator.step(not self._frozen, parameters=parameters) as step:
             if step is not None:
-                stacks = singly(estimator.states, step.ready)
-                observe(estimator.ownership(), stacks, step.gradients, step.weight)
-                self._move([block for block in step.in_use if estimator.states[block].life.ready])
+                estimator.solve(step, rewrites=False)
+                self._move(
+                    [block for block in estimator.index.in_use() if estimator.data[block].ready]
+                )
         if self._frozen:
             self._pause_if_frozen()
         return loss
@@ -189,14 +191,14 @@ class SGLD(Optimizer):
             return old
         return torch.Generator(device).manual_seed(old.initial_seed() + self._steps)
 
-    def _join(self) -> Team:
-        if self._team is None:
-            team = Team(self._process_group, device_of(members(self)[0][1]))
-            team = team if self._estimator is None else self._estimator.join()
-            team.agree({"num_data": self._num_data, "burn_in": self._burn_in})
-            self._generator.set_state(team.gather(self._generator.get_state())[0])
-            self._team = team
-        return self._team
+    def _join(self) -> RankGroup:
+        if self._ranks is None:
+            ranks = RankGroup(self._process_group, device_of(members(self)[0][1]))
+            ranks = ranks if self._estimator is None else self._estimator.ranks
+            ranks.agree({"num_data": self._num_data, "burn_in": self._burn_in})
+            self._generator.set_state(ranks.gather(self._generator.get_state())[0])
+            self._ranks = ranks
+        return self._ranks
 
     @torch.no_grad()
     def _move(self, blocks: list[Block]) -> None:
@@ -230,7 +232,7 @@ class SGLD(Optimizer):
             # Under SUA each tap needs a bias column of its own, not one draw repeated.
             white[..., -1] = normal(white.shape[:-1], white, self._generator)
         inverse = state.inverse_spectrum(decomposer)
-        warn_of_failures([lone.blocks[0].name] * decomposer.failed)
+        warn_of_failures([lone.blocks[0]] * decomposer.failed)
         return inverse.apply(torch.sqrt, white)
 
     def _entries(self) -> saving.Entries:
@@ -248,7 +250,7 @@ class SGLD(Optimizer):
             "kind": "SGLD",
             "steps": self._steps,
             "generator": self._generator_here().get_state().to(members(self)[0][1].device),
-            "preconditioner": None if estimator is None else checkpoint.save(estimator),
+            "preconditioner": None if estimator is None else stores.save(estimator),
         }
         return self._entries(), shared
 
@@ -257,8 +259,8 @@ class SGLD(Optimizer):
         saving.load(self, state_dict, self._check_state)
 
     def _check_state(self, saved: saving.Saved) -> saving.Checked:
-        self._check_shared(shared := saving.shared_part(saved))
-        groups, state = saving.read(self, saved, _BOUNDS, self._entries(), names={})
+        shared = self._checked_shared(saving.shared_part(saved))
+        groups, state = saving.read_groups(self, saved, _BOUNDS, self._entries(), names={})
         return saving.Checked(groups, state, lambda: self._load_shared(shared))
 
     def _load_shared(self, shared: saving.Saved) -> None:
@@ -266,31 +268,33 @@ class SGLD(Optimizer):
         self._generator = self._generator_here()
         self._generator.set_state(shared["generator"].cpu())
         if self._estimator is not None:
-            checkpoint.load(self._estimator, shared["preconditioner"])
+            stores.load(self._estimator, shared["preconditioner"])
         self._pause_if_frozen()
 
-    def _check_shared(self, saved: Any) -> None:
-        require_header(saved, "SGLD", ("steps", "generator", "preconditioner"))
-        integer("steps", saved["steps"], least=0)
+    def _checked_shared(self, saved: Any) -> saving.Saved:
+        saved = read_versioned(saved, "SGLD", _SCHEMA)
         if (saved["preconditioner"] is None) != (self._estimator is None):
             raise ValueError("only one of the state and this sampler has a preconditioner")
         if self._estimator is not None:
-            checkpoint.check(self._estimator, saved["preconditioner"])
+            saved["preconditioner"] = stores.checked(self._estimator, saved["preconditioner"])
         try:
             torch.Generator(self._generator_here().device).set_state(saved["generator"].cpu())
         except (RuntimeError, AttributeError, TypeError) as error:
             raise ValueError(
                 "the state's generator is damaged, or is for another type of device"
             ) from error
+        return saved
 
     def __getstate__(self) -> dict[str, Any]:
         packed = {name: getattr(self, f"_{name}") for name in _PICKLED}
-        return saving.pickled(self, ("_team", "_skips", *(f"_{name}" for name in _PICKLED)), packed)
+        return saving.pickled(
+            self, ("_ranks", "_skips", *(f"_{name}" for name in _PICKLED)), packed
+        )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         saving.unpickle(self, state, self._restore)
 
     def _restore(self, packed: dict[str, Any]) -> None:
         vars(self).update(
-            {f"_{name}": packed[name] for name in _PICKLED}, _team=None, _skips=Skips()
+            {f"_{name}": packed[name] for name in _PICKLED}, _ranks=None, _skips=Skips()
         )

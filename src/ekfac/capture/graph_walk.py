@@ -1,0 +1,107 @@
+"""A walk through a forward pass's graph, for what the layers' hooks cannot see."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.autograd.graph import Node, get_gradient_edge
+
+from ekfac.autograd import made_by
+from ekfac.layers.block import Block
+from ekfac.statistics.calls import Call
+
+_BROADCASTING = tuple(
+    f"{name}Backward" for name in ("Add", "Sub", "Mul", "Div", "Expand", "Repeat")
+)
+_RESHAPING = tuple(f"{name}Backward" for name in ("View", "Unsqueeze", "ToCopy"))
+
+
+class _Recorded(NamedTuple):
+    call: Call
+    before: Node | None  # of its input
+    redirect: Callable[[Node], None]  # has it take the gradient of that node's result instead
+
+
+class GraphWalk:
+    """Steps over the calls that were recorded. A weight that it reaches is used in another way."""
+
+    def __init__(self) -> None:
+        self._calls: dict[Node, _Recorded] = {}  # by output
+        self._blocks: dict[int, list[Block]] = {}  # by parameter
+        self._users: dict[Node | None, set[Node]] = {}
+
+    @property
+    def calls(self) -> list[Call]:
+        return [recorded.call for recorded in self._calls.values()]
+
+    def add(self, call: Call, x: Tensor, output: Tensor, redirect: Callable[[Node], None]) -> None:
+        before = get_gradient_edge(x).node if x.requires_grad else None
+        self._calls[get_gradient_edge(output).node] = _Recorded(call, before, redirect)
+        # A tied embedding that is no plain lookup is left out by design.
+        for parameter in () if call.block.lookups else (call.block.weight, call.block.bias):
+            self._blocks.setdefault(id(parameter), []).append(call.block)
+
+    def walk(
+        self, outputs: Iterable[Tensor], examples: int, axis: int
+    ) -> tuple[set[Block], set[Block]]:
+        """The blocks whose weights are used directly, and those that all examples share a call of.
+
+        A shared lookup that is just added to the batch, as positions are, is put right instead.
+
+        Args:
+            axis: The one that holds the examples, in tensors of three or more.
+        """
+        direct, shared = set[Block](), set[Node]()
+        waiting: list[tuple[Any, bool]] = [(output.grad_fn, False) for output in outputs]
+        visited = set()
+        while waiting:
+            node, broadcast = step = waiting.pop()
+            if node is None or step in visited:
+                continue
+            visited.add(step)
+            if hasattr(node, "variable"):
+                direct.update(self._blocks.get(id(node.variable), ()))
+                continue
+            if node in self._calls:
+                call, before, _ = self._calls[node]
+                if broadcast and not (call.shows_examples and call.length == examples):
+                    shared.add(node)
+                earlier = [(before, broadcast)]
+            else:
+                earlier = [
+                    (before, broadcast or _spreads(node, before, index, examples, axis))
+                    for before, index in node.next_functions
+                    if before is not None
+                ]
+            waiting += earlier
+            for before, _ in earlier:
+                self._users.setdefault(before, set()).add(node)
+        return direct, {self._calls[n].call.block for n in shared if not self._spread(n, examples)}
+
+    def _spread(self, node: Node, examples: int) -> bool:
+        """Makes a shared lookup one for each example, if their gradients can be had apart."""
+        call, _, redirect = self._calls[node]
+        if call.x is None or not call.layer.description.one_hot:
+            return False
+        tokens, width, user = call.x.flatten(), made_by(node)[-1], node
+        while user is node or user.name().startswith(_RESHAPING):
+            if len(users := self._users.get(user, set())) != 1:
+                return False
+            (user,) = users
+        adds = getattr(user, "_saved_alpha", None) == 1 and user.name().startswith("AddBackward")
+        passes_on = adds or user.name().startswith("ExpandBackward")
+        if not passes_on or made_by(user) != (examples, len(tokens), width):
+            return False
+        call.keep(tokens.expand(examples, -1))
+        call.axis, call.length, call.shows_examples = 0, examples, True
+        redirect(user)
+        return True
+
+
+def _spreads(node: Node, before: Node, index: int, examples: int, axis: int) -> bool:
+    """Whether the operation hands one result of `before` to every example."""
+    if examples < 2 or not node.name().startswith(_BROADCASTING):
+        return False
+    result, operand = made_by(node), made_by(before, index)
+    axis, operand = axis * (len(result) > 2), (1,) * (len(result) - len(operand)) + operand
+    return len(result) > 1 and result[axis] == examples and operand[axis] == 1

@@ -1,0 +1,127 @@
+"""The hooks on the net as a whole."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ekfac.autograd import in_backward, outside_transforms, unmapped
+from ekfac.capture.checks import Findings
+from ekfac.capture.examples import count, takes_arguments, tensors_in
+from ekfac.capture.graph_walk import GraphWalk
+from ekfac.capture.hooks import Attachment, Hook
+from ekfac.layers.block import Block
+from ekfac.options import Settings
+from ekfac.statistics.calls import CallShapes, NetCall, Sizes
+
+
+class ModelHooks:
+    """Notes the shapes of each call of the net, and on request walks its graph.
+
+    Args:
+        on_start: Is called before each call that autograd records, outside compiled graphs.
+        on_end: Is given the arguments by name and the output, on steps that record. It breaks a
+            compiled graph.
+
+    Attributes:
+        findings: What the walks found. While it is None, they are made only for lookups.
+    """
+
+    def __init__(
+        self,
+        net: nn.Module | None,
+        settings: Settings,
+        on_start: Callable[[], None],
+        on_end: Callable[[Mapping[str, Any], Any], None] | None,
+    ) -> None:
+        self.findings: Findings | None = None
+        self.graph_walk: GraphWalk | None = None
+        self._settings, self._on_start, self._on_end = settings, on_start, on_end
+        given = settings.examples
+        self._count = given if callable(given) and takes_arguments(given) else None
+        self._current = NetCall()
+        self._compiled: tuple[Any, ...] | None = None  # shapes that a graph has left
+        self._before = Hook(self._start, traced=None if on_end else _nothing)
+        self._after = Hook(self._end, traced=None if on_end else self._leave_shapes)
+        self._attachment, self._names = None, list[str]()
+        if net is not None and not isinstance(net, torch.jit.ScriptModule):
+            self._names = list(inspect.signature(net.forward).parameters)
+            self._attachment = Attachment(net, self._before, self._after, first=False)
+        self.arm([], False)
+
+    def arm(self, recording: list[Block], counting: bool) -> None:
+        self._has_lookups = any(block.description.one_hot for block in recording)
+        self._after.on = on = counting or bool(recording)
+        self._before.on = on or self._on_end is None
+
+    def close(self) -> None:
+        if self._attachment is not None:
+            self._attachment.remove()
+        self._on_start, self._on_end, self.graph_walk = _nothing, None, None
+
+    def current(self) -> NetCall:
+        """The call that is under way. It takes in what a compiled one has left, first."""
+        if self._compiled is not None:
+            self._current.shapes = CallShapes(*self._compiled)
+            self._current, self._compiled = NetCall(), None
+        return self._current
+
+    def _by_name(self, args: Any, kwargs: Any) -> Mapping[str, Any]:
+        if len(args) == 1 and isinstance(args[0], Mapping):
+            return {**args[0], **kwargs}
+        return dict(zip(self._names, args, strict=False)) | kwargs
+
+    def _start(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if not torch.is_grad_enabled() or in_backward():
+            return
+        self._on_start()
+        self.current()
+        self._current = NetCall(mask=self._by_name(args, kwargs).get("attention_mask"))
+        wanted = self._has_lookups or (self.findings is not None and self._after.on)
+        self.graph_walk = GraphWalk() if wanted else None
+
+    def _leave_shapes(self, module: nn.Module, args: Any, kwargs: Any, output: Any = None) -> None:
+        self._compiled = self._shapes(args, kwargs, output, lambda tensor: tuple(tensor.shape))
+
+    def _shapes(
+        self, args: Any, kwargs: Any, output: Any, sizes_of: Callable[[Tensor], Sizes]
+    ) -> tuple[Any, ...]:
+        inputs = [sizes_of(tensor) for tensor in tensors_in((args, kwargs))]
+        outputs = [sizes_of(tensor) for tensor in tensors_in(output)]
+        outputs = [sizes for sizes in outputs if sizes not in ((), (1,))]  # those are losses
+        given = None if self._count is None else self._count(*args, **kwargs)
+        return tuple(sizes for sizes in inputs if sizes), outputs[0] if outputs else (), given
+
+    def _end(self, module: nn.Module, args: Any, kwargs: Any, output: Any = None) -> None:
+        if not torch.is_grad_enabled():  # perhaps in another thread, which must disturb nothing
+            return
+        graph_walk, self.graph_walk = self.graph_walk, None
+        if output is not None:  # which it is if the forward pass raised
+            self.current().shapes = CallShapes(*self._shapes(args, kwargs, output, _whole_sizes))
+        self._current.mask, self._current = None, NetCall()
+        with outside_transforms():
+            if graph_walk is not None and graph_walk.calls:
+                self._walk(graph_walk, output, self.findings or Findings())
+            if self._on_end is not None:
+                self._on_end(self._by_name(args, kwargs), output)
+
+    def _walk(self, graph_walk: GraphWalk, output: Any, findings: Findings) -> None:
+        outputs = [whole[0] for whole in map(unmapped, tensors_in(output)) if whole is not None]
+        examples = count(graph_walk.calls, self._settings).examples if outputs else 0
+        direct, broadcast = graph_walk.walk(outputs, examples, int(not self._settings.batch_first))
+        findings.direct |= direct
+        findings.broadcast |= broadcast
+
+
+def _nothing(*arguments: Any) -> None:
+    pass
+
+
+def _whole_sizes(tensor: Tensor) -> Sizes:
+    """With the axes that `vmap` hides in front."""
+    if tensor.is_nested:
+        return (tensor.size(0), 1)
+    whole, axes = unmapped(tensor) or (tensor, [])
+    return (*(whole.shape[axis] for axis in axes), *tensor.shape)

@@ -1,0 +1,226 @@
+"""The record of which calls are in `.grad`."""
+
+import math
+import weakref
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain, compress
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from ekfac.autograd import after_backward, retains_graph, version
+from ekfac.capture.examples import count
+from ekfac.distributed.shards import is_sharded, local, managed_by_fsdp2
+from ekfac.layers.block import Block
+from ekfac.linalg.precision import norms_of, read_together
+from ekfac.options import Settings
+from ekfac.statistics.calls import Call, Pass, Sums, add_to
+
+
+class GradientMark:
+    """Tells whether a `.grad` is as it was, without keeping it alive or reading it."""
+
+    def __init__(self, gradient: Tensor) -> None:
+        self._gradient, self._version = weakref.ref(gradient), version(gradient)
+
+    def holds_for(self, gradient: Tensor | None) -> bool:
+        then = self._gradient()
+        return then is not None and then is gradient and version(then) == self._version
+
+
+@dataclass
+class Backward:
+    """A backward pass that is under way."""
+
+    final: bool  # whether it frees its graph
+    gradients: dict[Call, Tensor | None] = field(default_factory=dict)
+    reached: set[Block] = field(default_factory=set)  # those whose .grad it has changed
+    is_running: Callable[[], bool] = bool  # no longer, once it has raised
+
+
+class _Doubt(NamedTuple):
+    """Which blocks' gradients were all zero at some moment. It waits on the device for the step."""
+
+    passes: list[Pass]  # those that were in `.grad` until then
+    places: dict[Block, int]
+    zero: Tensor
+
+
+class PassLog:
+    """Keeps the calls whose gradients are in `.grad`, by pass, and drops those that leave it.
+
+    Args:
+        on_close: Is told each pass as a backward pass through it ends.
+
+    Attributes:
+        guessed: Whether the examples of a pass had to be guessed.
+        sums: For each block, what was measured of the calls that have let go of their tensors.
+    """
+
+    def __init__(self, on_close: Callable[[Pass], None], settings: Settings) -> None:
+        self.guessed = False
+        self.passes: list[Pass] = []
+        self.sums: dict[Block, Sums] = {}
+        self._backward: Backward | None = None
+        self._shards: list[nn.Parameter] = []  # sharded weights that hold the passes' gradient
+        self._marks: dict[Block, GradientMark] = {}
+        self._doubts: list[_Doubt] = []
+        self._on_close, self._settings = on_close, settings
+
+    @property
+    def examples(self) -> int:
+        return sum(entry.examples for entry in self.passes)
+
+    @property
+    def size(self) -> int:
+        """Falls whenever calls are dropped."""
+        return sum(len(entry.calls) for entry in self.passes)
+
+    def calls(self, block: Block) -> list[Call]:
+        return [call for entry in self.passes for call in entry.calls.get(block, ())]
+
+    def latest(self, block: Block) -> Call | None:
+        """The block's last call in `.grad` that kept its tensors, lookups aside."""
+        self.settle()
+        for call in reversed(self.calls(block)):
+            kept = call.x is not None and call.gradient is not None
+            if kept and call.layer in block.layers and (call.length or call.cut is None):
+                return call
+        return None
+
+    def open(self) -> Backward:
+        """Notes that a backward pass is running, before it has changed any `.grad`."""
+        if self._backward is None or not self._backward.is_running():
+            self.forget_cleared()
+            self._doubt()
+            self._backward = Backward(final=not retains_graph())
+            self._backward.is_running = after_backward(partial(self._close, self._backward))
+        return self._backward
+
+    def receive(self, call: Call, gradient: Tensor) -> None:
+        self.open().gradients[call] = None if call.x is None else gradient
+
+    def reach(self, block: Block) -> None:
+        if self._backward is not None:
+            self._backward.reached.add(block)
+
+    def _close(self, backward: Backward) -> None:
+        self._backward = None
+        # Gradients arrive last call first, even for calls that checkpointing made again.
+        calls = [call for call in reversed(backward.gradients) if call.block in backward.reached]
+        if not calls:
+            return
+        revisited = {call.pass_token for call in calls if call.shows_examples}
+        entry = next((entry for entry in self.passes if entry.token in revisited), None)
+        if entry is None:
+            examples, is_guess = count(calls, self._settings)
+            most = self._settings.stats_examples or math.inf
+            room = most - sum(entry.measured for entry in self.passes)
+            self.passes.append(entry := Pass(examples, int(min(examples, room))))
+            self.guessed |= is_guess
+        for call in calls:
+            call.final = backward.final
+            if call.pass_token is None:
+                entry.add(call)
+            if (gradient := backward.gradients.pop(call)) is not None:
+                call.add_gradient(gradient)
+        self._mark(backward.reached)
+        self._on_close(entry)
+        # While FSDP2's gradient sync is off, nothing lands in the shards for zero_grad to clear.
+        shards = [block.weight for block in backward.reached if is_sharded(block.weight)]
+        if _hold_gradient(shards):
+            self._shards = shards
+
+    def add_sums(self, block: Block, entry: Pass, sums: Sums) -> None:
+        """Takes over what was measured of a pass, as its calls let go of their tensors."""
+        for doubt in self._doubts:
+            if block in doubt.places and entry in doubt.passes:
+                _void(sums, doubt.zero[doubt.places[block]])
+        add_to(self.sums.setdefault(block, {}), sums)
+
+    # Following zero_grad. Only a gradient's values prove that it was not zeroed, but reading them
+    # would stall the device. So they are read at once only if torch says that they were written.
+
+    def forget_cleared(self) -> None:
+        """Drops the calls whose gradient `zero_grad` has removed."""
+        self.forget_removed()
+        marks = ((block, self._marks.get(block)) for block in self._plain_blocks())
+        touched = [b for b, mark in marks if not (mark and mark.holds_for(b.weight.grad))]
+        if touched:
+            self._drop(self.passes, set(compress(touched, _are_zero(touched).tolist())))
+            self._mark(touched)
+
+    def settle(self, more: Sequence[Tensor] = ()) -> list[float]:
+        """Drops every call that has left `.grad`. It waits once, and reads `more` as it does."""
+        self.forget_removed()
+        self._doubt()
+        doubts, self._doubts = self._doubts, []
+        values = iter(read_together([doubt.zero for doubt in doubts] + list(more)))
+        for doubt in doubts:
+            self._drop(doubt.passes, {block for block in doubt.places if next(values)})
+        return list(values)
+
+    def forget_removed(self) -> None:
+        """The part of `forget_cleared` that needs no values, outside FSDP2."""
+        if self._shards and not _hold_gradient(self._shards):
+            self._shards = []
+            self._drop(self.passes, {block for entry in self.passes for block in entry.calls})
+        gone = {b for b in self._plain_blocks() if b.weight.grad is None or b.weight.grad.is_sparse}
+        self._drop(self.passes, gone)
+
+    def forget(self, blocks: Collection[Block]) -> None:
+        self._drop(self.passes, blocks)
+
+    def _doubt(self) -> None:
+        if blocks := self._plain_blocks():
+            places = {block: place for place, block in enumerate(blocks)}
+            self._doubts.append(doubt := _Doubt(list(self.passes), places, _are_zero(blocks)))
+            for block in self.sums.keys() & places:
+                _void(self.sums[block], doubt.zero[places[block]])
+
+    def _mark(self, blocks: Iterable[Block]) -> None:
+        gradients = ((block, block.weight.grad) for block in blocks)
+        self._marks |= {block: GradientMark(g) for block, g in gradients if g is not None}
+
+    def _drop(self, passes: list[Pass], blocks: Collection[Block]) -> None:
+        if not blocks:
+            return
+        for entry in passes:
+            for call in chain.from_iterable(entry.calls.pop(block, ()) for block in blocks):
+                call.pass_token = call.gy = None
+        self.passes = [entry for entry in self.passes if entry.calls]
+        self._doubts = self._doubts if self.passes else []
+        for block in self.sums.keys() & blocks:
+            if not any(call.summed for call in self.calls(block)):
+                del self.sums[block]
+
+    def clear(self) -> None:
+        """Lets go of every tensor, even if the user keeps the graph alive."""
+        for entry in self.passes:
+            for call in chain.from_iterable(entry.calls.values()):
+                call.pass_token = call.summed = None
+                call.let_go()
+        self.passes, self._shards, self._doubts, self._backward = [], [], [], None
+        self.sums, self._marks = {}, {}
+
+    def _plain_blocks(self) -> list[Block]:
+        """Those in the passes whose `.grad` FSDP2 does not manage."""
+        blocks = {block: None for entry in self.passes for block in entry.calls}
+        return [block for block in blocks if not managed_by_fsdp2(block.layers[0].module)]
+
+
+def _are_zero(blocks: list[Block]) -> Tensor:
+    # Squares could underflow.
+    return norms_of([local(block.weight.grad).detach() for block in blocks], 1) == 0
+
+
+def _void(sums: Sums, condition: Tensor) -> None:
+    for tensor in sums.values():
+        tensor.masked_fill_(condition.to(tensor.device), 0)
+
+
+def _hold_gradient(shards: list[nn.Parameter]) -> bool:
+    gradients = [local(shard.grad) for shard in shards if shard.grad is not None]
+    return bool(gradients) and bool(norms_of(gradients, 1).any())

@@ -1,0 +1,151 @@
+"""The ranks that share a batch, and the collectives among them."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+Item = TypeVar("Item")
+
+# Tensors are packed into collectives of about this size, which bounds the memory for packing.
+_BUCKET_BYTES = 2**27
+
+
+class RankGroup:
+    """The ranks of a process group. Alone, every method is free."""
+
+    def __init__(self, group: Any = False, device: torch.device | None = None) -> None:
+        self.rank, self.size = 0, 1
+        self._group, self._device = group, device
+        if group is not False and dist.is_available() and dist.is_initialized():
+            self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
+            if dist.get_backend(group) == "nccl" and (device is None or device.type != "cuda"):
+                self._device = torch.device("cuda", torch.cuda.current_device())
+
+    def gather(self, item: Item) -> list[Item]:
+        """Every rank's item."""
+        items = [item] * self.size
+        if self.size > 1:
+            # NCCL would use the current device, which is 0 on every rank unless it was set.
+            on_cuda = self._device is not None and self._device.type == "cuda"
+            with torch.cuda.device(self._device) if on_cuda else nullcontext():
+                dist.all_gather_object(items, item, group=self._group)
+        return items
+
+    @property
+    def members(self) -> list[int]:
+        """Each rank's number in the default group."""
+        return dist.get_process_group_ranks(self._group or dist.group.WORLD)
+
+    def agree(self, description: dict[str, Any]) -> None:
+        """Raises on every rank unless all give the same description."""
+        first, *others = self.gather(description)
+        for rank, other in enumerate(others, start=1):
+            for key in first | other:
+                if first.get(key) != other.get(key):
+                    raise RuntimeError(
+                        f"the ranks differ in {key}: rank 0 has {first.get(key)} and rank {rank} "
+                        f"has {other.get(key)}. Give all the same model, options and checkpoint, "
+                        "or pass process_group=False if they train apart"
+                    )
+
+    @contextmanager
+    def together(self, sums: Sequence[Tensor] = ()) -> Iterator[None]:
+        """For work without collectives. If it raises on one rank, it does on all.
+
+        The same collective then adds up `sums`, which the work may have filled.
+        """
+        if self.size == 1:
+            yield
+            return
+        failed = torch.zeros(1, dtype=sums[0].dtype if sums else torch.float32, device=self._device)
+        try:
+            yield
+        except Exception:
+            self.add([failed.fill_(1), *sums])
+            raise
+        self.add([failed, *sums])
+        if failed.item():
+            raise RuntimeError("another rank has raised an error, whose message gives the cause")
+
+    def add_numbers(self, numbers: Sequence[float]) -> Sequence[float]:
+        if self.size == 1:
+            return numbers
+        total = torch.tensor(numbers, dtype=torch.float64, device=self._device)
+        dist.all_reduce(total, group=self._group)
+        return total.tolist()
+
+    def add(self, tensors: Iterable[Tensor]) -> None:
+        """Replaces each tensor by its sum over the ranks."""
+        if self.size > 1:
+            for bucket in _buckets(tensors):
+                flat = self._pack(bucket)
+                dist.all_reduce(flat, group=self._group)
+                _unpack(flat, bucket)
+
+    def broadcast(self, tensors_of_rank: list[list[Tensor]]) -> None:
+        """Fills each rank's list of tensors from that rank."""
+        if self.size == 1:
+            return
+        for rank, tensors in enumerate(tensors_of_rank):
+            for bucket in _buckets(tensors):
+                if rank == self.rank:
+                    dist.broadcast(self._pack(bucket), group=self._group, group_src=rank)
+                else:
+                    flat = bucket[0].new_empty(sum(map(torch.numel, bucket)), device=self._device)
+                    dist.broadcast(flat, group=self._group, group_src=rank)
+                    _unpack(flat, bucket)
+
+    def swap(
+        self, outgoing: list[list[Tensor]], incoming: list[list[Tensor]], dtype: torch.dtype
+    ) -> None:
+        """Sends each rank its list, and fills the list that is expected from it, all at once."""
+        for source, target in zip(outgoing[self.rank], incoming[self.rank], strict=True):
+            target.copy_(source)
+        sent, filled = (
+            [[] if r == self.rank else part for r, part in enumerate(side)]
+            for side in (outgoing, incoming)
+        )
+        sizes_in, sizes_out = (
+            [sum(map(torch.numel, part)) for part in side] for side in (filled, sent)
+        )
+        arrived = torch.empty(sum(sizes_in), dtype=dtype, device=self._device)
+        tensors = [tensor for part in sent for tensor in part]
+        leaving = self._pack(tensors).to(dtype) if tensors else arrived.new_empty(0)
+        dist.all_to_all_single(arrived, leaving, sizes_in, sizes_out, group=self._group)
+        _unpack(arrived, [tensor for part in filled for tensor in part])
+
+    def _pack(self, tensors: list[Tensor]) -> Tensor:
+        return torch.cat([tensor.flatten().to(self._device) for tensor in tensors])
+
+
+def divide(costs: Sequence[float], ranks: int, loads: Sequence[float] = ()) -> list[int]:
+    """An owner for each job: the dearest job first, to the rank with the least work.
+
+    `loads` is the work that the ranks have already.
+    """
+    owners, loads = [0] * len(costs), list(loads) or [0.0] * ranks
+    for job in sorted(range(len(costs)), key=lambda job: -costs[job]):
+        owners[job] = loads.index(min(loads))
+        loads[owners[job]] += costs[job]
+    return owners
+
+
+def _buckets(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
+    buckets: list[list[Tensor]] = []
+    filled = 0
+    for tensor in sorted(tensors, key=lambda tensor: str(tensor.dtype)):
+        if not buckets or filled >= _BUCKET_BYTES or tensor.dtype != buckets[-1][0].dtype:
+            buckets.append([])
+            filled = 0
+        buckets[-1].append(tensor)
+        filled += tensor.nbytes
+    return buckets
+
+
+def _unpack(flat: Tensor, tensors: list[Tensor]) -> None:
+    for tensor, part in zip(tensors, flat.split([t.numel() for t in tensors]), strict=True):
+        tensor.copy_(part.view(tensor.shape))

@@ -1,0 +1,28 @@
+"""Kinds of parallelism that would leave nothing preconditioned."""
+
+from typing import Any
+
+from torch import nn
+
+
+def refuse_fsdp1(net: nn.Module) -> None:
+    if any(getattr(parameter, "_fsdp_flattened", False) for parameter in net.parameters()):
+        raise ValueError(
+            "FullyShardedDataParallel (FSDP1) flattens the weights and is not supported: "
+            "use torch.distributed.fsdp.fully_shard (FSDP2)"
+        )
+
+
+def refuse_deepspeed(*objects: Any) -> None:
+    """Looks at any of a net, an optimiser and a trainer's strategy."""
+    classes = [base for item in objects for base in type(item).__mro__]
+    names = (name for c in classes for name in (c.__module__.partition(".")[0], c.__name__))
+    nets = (item for item in objects if isinstance(item, nn.Module))
+    marks = ("ds_id", "_hp_mapping", "_z3_optimizer")
+    if any(name == "deepspeed" or "DeepSpeed" in name for name in names) or any(
+        hasattr(parameter, mark) for net in nets for parameter in net.parameters() for mark in marks
+    ):
+        raise ValueError(
+            "DeepSpeed keeps the gradients and takes the step itself, so nothing would be "
+            "preconditioned: use DDP or torch.distributed.fsdp.fully_shard (FSDP2)"
+        )

@@ -1,1 +1,0 @@
-"""One step: its schedule, agreement between ranks, refreshing, solving, saving, reporting."""

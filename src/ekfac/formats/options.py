@@ -1,0 +1,12 @@
+"""Options as pickles hold them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ekfac.options import Settings
+
+_RETIRED = ("every_matrix", "max_lopsided_dim")  # which users never set
+
+
+def settings_of(saved: Mapping[str, Any]) -> Settings:
+    return Settings(**{name: value for name, value in saved.items() if name not in _RETIRED})

@@ -1,0 +1,185 @@
+"""The blocks of what is trained, kept in line with a net that changes."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from itertools import chain
+from operator import attrgetter, is_, methodcaller
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from ekfac.distributed.shards import managed_by_fsdp2, reshard
+from ekfac.distributed.unsupported import refuse_fsdp1
+from ekfac.layers import registry
+from ekfac.layers.block import Block
+from ekfac.layers.discovery import Found, discover, module_of, unwrap
+from ekfac.options import Settings
+
+
+class BlockIndex:
+    """Some blocks, and the parameters that they are among.
+
+    Attributes:
+        blocks: It is changed in place, so others may hold on to it.
+        retired: The blocks that the last change took away. They come back if it is undone.
+        revision: Grows whenever a module or a parameter is replaced, added or removed.
+    """
+
+    net: nn.Module | None = None
+
+    def __init__(self) -> None:
+        self.blocks: list[Block] = []
+        self.retired: list[Block] = []
+        self.revision = 0
+
+    def named_parameters(self) -> Iterable[tuple[str, Tensor]]:
+        raise NotImplementedError
+
+    def skipped(self) -> dict[str, str]:
+        """The reason for each trainable parameter that is in no block that is in use."""
+        raise NotImplementedError
+
+    def follow(self, in_forward: bool = False) -> bool:
+        """Returns whether the blocks have changed. It is quick if nothing has."""
+        raise NotImplementedError
+
+    def in_use(self) -> list[Block]:
+        return [block for block in self.blocks if not (block.skip_reason or is_lazy(block.weight))]
+
+    @property
+    def device(self) -> torch.device:
+        """That of the last block in use, where the loss is as a rule."""
+        found = (block.device for block in reversed(self.blocks) if not block.skip_reason)
+        return next(found, torch.device("cpu"))
+
+    def take(self, found: Iterable[Block]) -> None:
+        """A change that is undone, as `functional_call` or a trial of pruning is, loses nothing."""
+        before = list(self.blocks)
+        known = {_identity(block): block for block in self.retired + before}
+        self.blocks.clear()
+        for new in found:
+            self.blocks.append(known.get(_identity(new), new))
+            self.blocks[-1].name = new.name
+        present = set(self.blocks)
+        self.retired = [block for block in before if block not in present]
+
+
+class LayerIndex(BlockIndex):
+    """The blocks of a net's layers.
+
+    Args:
+        layer_types: Users' types of layer. By default, those that are registered.
+
+    Attributes:
+        lost: The names of layers that a change left without a block, until they are reported.
+    """
+
+    net: nn.Module
+    block_type = Block
+
+    def __init__(
+        self, net: nn.Module, settings: Settings, layer_types: registry.Registry | None = None
+    ) -> None:
+        super().__init__()
+        self.net, self.settings, self.lost = unwrap(net), settings, list[str]()
+        self._layer_types = dict(registry.REGISTRY if layer_types is None else layer_types)
+        refuse_fsdp1(self.net)
+        reshard(self.net.modules())
+        self._rediscover(strict=True)
+        self._structure = self._look_closely()
+
+    def named_parameters(self) -> Iterable[tuple[str, Tensor]]:
+        return self.net.named_parameters()
+
+    def require_blocks(self) -> None:
+        if not self.blocks:
+            raise ValueError(
+                "net has no supported layer. It needs a Linear, convolution or attention layer "
+                "that skip= and only= leave, or a layer that include= names"
+            )
+
+    def discover(self, strict: bool) -> Found:
+        return discover(self.net, self.settings, self._layer_types, strict, self.block_type)
+
+    def follow(self, in_forward: bool = False) -> bool:
+        if in_forward and self._is_sharded:  # FSDP2 shows other parameters then
+            return False
+        if not in_forward:
+            reshard(self._modules)
+        if are_same(self._glance(), self._contents):
+            return False
+        if not in_forward:
+            reshard(self.net.modules())
+        self.revision += 1
+        before, self._structure = self._structure, self._look_closely()
+        if self._structure == before:  # parameters were swapped, and layers look those up
+            return False
+        self._rediscover(strict=False)
+        return True
+
+    def _glance(self) -> list[Any]:
+        modules = self._modules
+        return contents([*map(_CHILDREN, modules), *map(_PARAMETERS, modules)])
+
+    def _look_closely(self) -> list[Any]:
+        """Equal as long as the same modules hold parameters of the same names, tied alike."""
+        self._modules = list(self.net.modules())
+        self._contents = self._glance()
+        self._is_sharded = any(map(managed_by_fsdp2, self._modules))
+        first: dict[int, int] = {}
+        return [
+            (name, module, [(key, first.setdefault(id(p), len(first))) for key, p in parameters])
+            for name, module in self.net.named_modules()
+            for parameters in [[item for item in module._parameters.items() if item[1] is not None]]
+        ]
+
+    def _rediscover(self, strict: bool) -> None:
+        served = [
+            (b.name, b.layers[0].key) for b in self.blocks if not b.skip_reason or b.weight is None
+        ]
+        blocks, self._reasons, _ = self.discover(strict)
+        self.take(blocks)
+        keys = {layer.key for block in blocks for layer in block.layers + block.lookups}
+        names = {block.name for block in blocks}
+        gone = [name for name, key in served if key not in keys]
+        self.lost = [name for name in self.lost + gone if name not in names]
+
+    def skipped(self) -> dict[str, str]:
+        covered = {id(p) for b in self.blocks if not b.skip_reason for p in (b.weight, b.bias)}
+        by_parameter = {
+            id(parameter): block.skip_reason
+            or self._reasons.get(layer.module, "the bias is not shared just as the weight is")
+            for block in self.blocks
+            for layer in block.layers
+            for parameter in (layer.weight, layer.bias)
+        }
+        skipped, modules = {}, dict(self.net.named_modules())
+        for name, parameter in self.net.named_parameters():
+            if parameter.requires_grad and id(parameter) not in covered:
+                module = module_of(name, modules)
+                other = (
+                    f"it is not the weight or bias of a supported layer ({type(module).__name__})"
+                )
+                skipped[name] = by_parameter.get(id(parameter)) or self._reasons.get(module, other)
+        return skipped
+
+
+# These run at every step, so they leave the looping to C.
+_CHILDREN, _PARAMETERS = attrgetter("_modules"), attrgetter("_parameters")
+_VALUES = methodcaller("values")
+
+
+def contents(tables: Sequence[Any]) -> list[Any]:
+    """The keys and the values of some dicts."""
+    return [*chain.from_iterable(tables), *chain.from_iterable(map(_VALUES, tables))]
+
+
+def are_same(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    """Whether they hold the very same objects."""
+    return len(first) == len(second) and all(map(is_, first, second))
+
+
+def _identity(block: Block) -> Hashable:
+    layers = ((layer.module, layer.description) for layer in block.layers + block.lookups)
+    return tuple(layers), block.owns_bias

@@ -1,1 +1,0 @@
-"""All that is AutoKFAC's: the optimiser, its state, its algebra and its rhythm."""

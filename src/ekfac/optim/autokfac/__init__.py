@@ -1,0 +1,1 @@
+"""All that is AutoKFAC's. Start at `optimizer.py`, and then read `update.py`."""

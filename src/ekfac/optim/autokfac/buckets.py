@@ -1,0 +1,253 @@
+"""Parameters that step together, with their state in flat buffers. `optimizer.state` has views."""
+
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ekfac.capture.hooks import outside_graphs
+from ekfac.distributed.group import RankGroup
+from ekfac.distributed.route import Route
+from ekfac.distributed.shards import as_shard, device_of, is_sharded, local
+from ekfac.layers.block import Block
+from ekfac.linalg.precision import working_dtype
+from ekfac.optim.autokfac.layout import Layout
+from ekfac.optim.autokfac.stacks import Form, Stacks
+from ekfac.optim.groups import Entry
+
+
+class Member(NamedTuple):
+    """A parameter, or a buffer whose mean is kept."""
+
+    tensor: Tensor
+    entry: Entry
+    group: Mapping[str, Any] = MappingProxyType({})
+    blocks: tuple[tuple[Block, Form], ...] = ()  # several where attention packs its projections
+    owner: int | None = None  # the rank that solves for all, or None if each solves for itself
+
+
+class Scalars(NamedTuple):
+    """A bucket's numbers. On the device each is a vector: by member, or with one entry for all.
+
+    The first five are zero for a member with no gradient, and on a step that is masked.
+    """
+
+    rate: Any
+    shrink: Any  # the rate times the weight decay
+    momentum_gain: Any  # the weight of the new gradient
+    square_gain: Any
+    taken: Any  # 1 or 0
+    nesterov: Any  # the momentum's weight in Nesterov's
+    momentum: Any
+    square_memory: Any
+
+
+class Averaged:
+    """Tensors of one dtype and device, and their running mean."""
+
+    def __init__(self, members: list[Member]) -> None:
+        self.members, self.tensors = members, [member.tensor for member in members]
+        self.is_sharded = is_sharded(self.tensors[0])
+        self._parts = [local(tensor).detach() for tensor in self.tensors]
+        self.layout, first = Layout(self._parts), self._parts[0]
+        self.device, self.dtype = first.device, working_dtype(first.dtype)
+        stored = self.layout.as_stored(self._parts)
+        is_dense = all(part.is_contiguous() for part in stored)
+        # Flat views that last spare each step two calls for each tensor.
+        self._flat_parts = [part.view(-1) for part in stored] if is_dense else None
+        self.mean = self.hold("average", lambda member: member.tensor.detach())
+
+    def packed(self, name: str, start: Callable[[Member], Tensor]) -> Tensor:
+        found = (m.entry[name] if name in m.entry else start(m) for m in self.members)
+        return self.layout.pack([local(tensor).to(self.device, self.dtype) for tensor in found])
+
+    def hold(self, name: str, start: Callable[[Member], Tensor]) -> Tensor:
+        """Moves a tensor of each entry into a new buffer. `start` gives it if there is none."""
+        flat = self.packed(name, start)
+        for member, view in zip(self.members, self.layout.unpack(flat), strict=True):
+            member.entry[name] = as_shard(view, member.tensor)
+        return flat
+
+    def read(self) -> Tensor:
+        """A copy of the tensors, in float32 or better."""
+        flat = torch.cat(self._flat_parts) if self._flat_parts else self.layout.pack(self._parts)
+        return flat.to(self.dtype)
+
+    def write(self, flat: Tensor) -> Tensor:
+        """Returns what the tensors now hold, which half precision has rounded."""
+        flat = flat.to(self._parts[0].dtype)
+        if self._flat_parts:
+            torch._foreach_copy_(self._flat_parts, flat.split_with_sizes(self.layout.sizes))
+        else:
+            torch._foreach_copy_(self._parts, self.layout.unpack(flat))
+        return flat.to(self.dtype)
+
+
+class Bucket(Averaged):
+    """Parameters that move.
+
+    Attributes:
+        momentum_layout: That of the gradient and the momentum.
+        table: `Scalars`, as (scalar, member). The host writes it when a number has changed.
+        is_uniform: Whether its columns are all the same.
+        lr: The groups' rate, if that is a tensor. It is not in the table then.
+    """
+
+    momentum: Tensor
+
+    def __init__(self, members: list[Member]) -> None:
+        super().__init__(members)
+        first, places = members[0].group, dict[int, int]()
+        self.own_pace = bool(first["own_pace"])
+        self.lr = first["lr"] if isinstance(first["lr"], Tensor) else None
+        self.groups = list({id(member.group): member.group for member in members}.values())
+        self._places = [places.setdefault(id(member.group), len(places)) for member in members]
+        self.decays = any(group["weight_decay"] for group in self.groups)
+        self.table = self.mean.new_zeros(len(Scalars._fields), len(members))
+        self.is_uniform, self._written = True, object()
+        counts = [
+            torch.as_tensor(member.entry.get("step", 0), device=self.device) for member in members
+        ]
+        self.steps = torch.stack([count.float() for count in counts])
+        for member, count in zip(members, self.steps.unbind(), strict=True):
+            member.entry["step"] = count
+        self.momentum_layout = self.layout
+
+    def write_table(self, by_group: list[Scalars], absent: Sequence[int]) -> None:
+        """`absent` are the places of the members that have no gradient."""
+        if (by_group, absent) == self._written:
+            return
+        self._written, self.is_uniform = (by_group, absent), len(by_group) == 1 and not absent
+        table = torch.tensor(by_group, dtype=self.dtype, device="cpu").T
+        if not self.is_uniform:
+            table = table[:, self._places]
+            table[: Scalars._fields.index("taken") + 1, absent] = 0
+        self.table.copy_(table, non_blocking=True)
+
+    def scalars(self, taken: Tensor, schedule: Tensor) -> Scalars:
+        """For this step. `schedule` is 0 unless it is `taken`."""
+        table = self.table[:, :1] if self.is_uniform else self.table
+        taken = taken.to(self.device)
+        rates = table[:2] * (schedule.to(self.device) if self.own_pace else taken)
+        rates = rates if self.lr is None else rates * self.lr.to(self.device)
+        return Scalars(*rates.unbind(), *(table[2:5] * taken).unbind(), *table[5:].unbind())
+
+    def held(self, values: Tensor) -> Tensor:
+        """Of values by member, those of the members in `momentum_layout`."""
+        return values
+
+    def gather(self, gradients: list[Tensor]) -> Tensor:
+        """A copy, laid out as the momentum is."""
+        parts = list(map(local, gradients)) if self.is_sharded else gradients
+        return self.layout.pack(parts).to(self.dtype)
+
+
+def _zeros(member: Member) -> Tensor:
+    return torch.zeros_like(member.tensor)
+
+
+class AdamBucket(Bucket):
+    """The parameters that are no matrix.
+
+    Attributes:
+        sizes: Each member's rate, as a multiple of its group's.
+    """
+
+    def __init__(self, members: list[Member]) -> None:
+        super().__init__(members)
+        self.momentum = self.hold("momentum", _zeros)
+        # A parameter that comes to Adam late goes on from the size of its momentum.
+        self.square = self.hold(
+            "square", lambda m: m.entry["momentum"] * m.entry["momentum"].conj()
+        )
+        self.sizes = self.mean.new_ones(len(members))
+
+    def corrections(self) -> Tensor:
+        """The weight that each member's momentum has gathered so far, and that of its square."""
+        return 1 - self.table[-2:] ** self.steps
+
+
+class MatrixBucket(Bucket):
+    """Matrices, in the order of their owners. Each rank has every momentum, so it can save alone.
+
+    Attributes:
+        solved_members: Those that this rank solves for.
+        solved: Their elements in the momentum.
+        stacks: Theirs, unless there are none.
+    """
+
+    def __init__(
+        self, members: list[Member], ranks: RankGroup, matmul_dtype: torch.dtype | None
+    ) -> None:
+        super().__init__(members)
+        self.ranks = ranks
+        mine = [place for place, m in enumerate(members) if m.owner in (None, ranks.rank)]
+        self.solved_members = slice(mine[0], mine[-1] + 1) if mine else slice(0, 0)
+        blocks = [pair for member in members[self.solved_members] for pair in member.blocks]
+        self.stacks = Stacks(blocks, matmul_dtype) if blocks else None
+        for member in members:
+            member.entry.pop("square", None)
+        self.hold_momentum()
+
+    def hold_momentum(self) -> None:
+        sizes, mine = self.layout.sizes, self.solved_members
+        self.momentum = self.hold("momentum", _zeros)
+        self.solved = slice(sum(sizes[: mine.start]), sum(sizes[: mine.stop]))
+        self._sizes_by_rank = [0] * self.ranks.size
+        for member, size in zip(self.members, sizes, strict=True):
+            self._sizes_by_rank[member.owner or 0] += size
+        self._is_divided = self.members[0].owner is not None
+
+    def deliver(self, direction: Tensor) -> Tensor:
+        """Every member's direction, laid out as the weights are, from what each rank has solved."""
+        return self._broadcast(direction) if self._is_divided else direction
+
+    @outside_graphs
+    def _broadcast(self, direction: Tensor) -> Tensor:
+        self.ranks.broadcast(
+            [[part] * bool(len(part)) for part in direction.split_with_sizes(self._sizes_by_rank)]
+        )
+        return direction
+
+
+class ShardedBucket(MatrixBucket):
+    """Matrices under FSDP2. A momentum lives whole on its owner, so only gradients travel there."""
+
+    def hold_momentum(self) -> None:
+        self._route = Route(
+            self.ranks, self.tensors, [member.owner or 0 for member in self.members]
+        )
+        shapes = [tensor.shape for tensor in self.tensors[self.solved_members]]
+        self.momentum_layout = Layout([torch.empty(shape, device="meta") for shape in shapes])
+        self.solved = slice(None)
+        found = [m.entry["momentum"] if "momentum" in m.entry else _zeros(m) for m in self.members]
+        self.momentum = self.gather(found)
+        for member in self.members:  # torch's checkpoints restore only the keys that they find
+            member.entry["momentum"] = self.momentum.new_empty(0)
+        views = self.momentum_layout.unpack(self.momentum)
+        for member, view in zip(self.members[self.solved_members], views, strict=True):
+            member.entry["momentum"] = view
+
+    def held(self, values: Tensor) -> Tensor:
+        mine = values if len(values) == 1 else values[self.solved_members]
+        return mine.to(self.momentum.device)
+
+    @outside_graphs
+    def gather(self, gradients: list[Tensor]) -> Tensor:
+        size, device = sum(self.momentum_layout.sizes), device_of(self.tensors[0])
+        flat = torch.empty(size, dtype=self.dtype, device=device)
+        self._route.collect(gradients, self.momentum_layout.unpack(flat))
+        return flat
+
+    @outside_graphs
+    def deliver(self, direction: Tensor) -> Tensor:
+        flat = torch.empty_like(self.mean)
+        self._route.deliver(self.momentum_layout.unpack(direction), self.layout.unpack(flat))
+        return flat
+
+    def sharded_momenta(self) -> list[Tensor]:
+        """Copies, sharded as the parameters are. Every rank must ask."""
+        parts = self.layout.unpack(self.deliver(self.momentum))
+        return list(map(as_shard, parts, self.tensors))

@@ -1,0 +1,129 @@
+"""What the device keeps track of between refreshes, so that the host need not ask."""
+
+import math
+from collections.abc import Collection, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ekfac.capture.hooks import outside_graphs
+from ekfac.distributed.group import RankGroup
+from ekfac.distributed.shards import device_of, local
+from ekfac.layers.block import Block
+from ekfac.optim.autokfac.average import RECENCY
+from ekfac.optim.autokfac.buckets import Bucket
+from ekfac.optim.autokfac.direction import Readings
+from ekfac.optim.autokfac.step_size import OVERSHOOTING, warm_up_and_decay
+
+
+class Tick(NamedTuple):
+    """A step's scalars that follow from its number. Both are 0 if it is masked."""
+
+    schedule: Tensor
+    recency: Tensor  # its weight in the running means
+
+
+class Reading(NamedTuple):
+    """`Readings` of a block as a whole."""
+
+    gradient_norm: float
+    length: float
+    slope: float
+
+
+class Monitor:
+    """Counts the steps that are finite, and adds up how far their gradients agree with the momenta.
+
+    Attributes:
+        agreement: Since the last measurement, as `Scales.refresh` takes it.
+        largest: Since it was last zeroed, each parameter's largest norm of a gradient.
+    """
+
+    def __init__(
+        self, buckets: Sequence[Bucket], ranks: RankGroup, steps: int, agreement: float
+    ) -> None:
+        self._buckets, self._ranks = buckets, ranks
+        self.parameters = [tensor for bucket in buckets for tensor in bucket.tensors]
+        self.device = device_of(self.parameters[0]) if buckets else torch.device("cpu")
+        types = {bucket.dtype.to_real() for bucket in buckets}
+        dtype = torch.float64 if torch.float64 in types else torch.float32
+        self._limit = torch.finfo(torch.float32 if torch.float32 in types else dtype).max ** 0.5
+        self.true = torch.ones((), dtype=torch.bool, device=self.device)
+        self.steps = torch.tensor(steps, device=self.device)
+        self.agreement = torch.tensor(agreement, dtype=dtype, device=self.device)
+        self.largest = self.agreement.new_zeros(len(self.parameters))
+
+        members = [member for bucket in buckets for member in bucket.members]
+        self._blocks = [(m, block, form.shape.groups) for m in members for block, form in m.blocks]
+        owners = [member.owner for member, _, groups in self._blocks for _ in range(groups)]
+        solved = [place for place, owner in enumerate(owners) if owner in (None, ranks.rank)]
+        self._solved = torch.tensor(solved, dtype=torch.long, device=self.device)
+        # Where every rank solves for itself, the sum over the ranks has to become a mean.
+        self._copies = self.agreement.new_tensor([ranks.size if o is None else 1 for o in owners])
+        self._readings = self.agreement.new_zeros(len(Readings._fields), len(owners))
+        self._weights = self.agreement.new_zeros(len(owners))
+        self._absent: Collection[Tensor] | None = None
+
+    def write_weights(self, absent: Collection[Tensor]) -> None:
+        """Each block that has a gradient counts alike, if any of them is at AutoKFAC's own pace."""
+        if self._absent is not None and set(map(id, absent)) == set(map(id, self._absent)):
+            return
+        self._absent = absent = set(absent)
+        present = [member for member, _, _ in self._blocks if member.tensor not in absent]
+        each = 1 / len(present) if any(member.group["own_pace"] for member in present) else 0
+        weights = [
+            0 if member.tensor in absent else each / groups
+            for member, _, groups in self._blocks
+            for _ in range(groups)
+        ]
+        host = torch.tensor(weights, dtype=self._weights.dtype, device="cpu")
+        self._weights.copy_(host, non_blocking=True)
+
+    def all_finite(self, gradients: Sequence[list[Tensor]]) -> Tensor:
+        """Whether there is room for the gradients' squares, on every rank."""
+        found: list[Tensor] = []
+        for bucket, parts in zip(self._buckets, gradients, strict=True):
+            parts = list(map(local, parts)) if bucket.is_sharded else parts
+            norms = torch._foreach_norm(parts, 2, dtype=bucket.dtype)
+            found += norms if bucket.device == self.device else torch.stack(norms).to(self.device)
+        each = torch.stack(found)
+        torch.maximum(self.largest, each, out=self.largest)
+        finite = torch.linalg.vector_norm(each) < self._limit
+        return finite if self._ranks.size == 1 else self._summed((~finite).float()) == 0
+
+    def tick(self, finite: Tensor) -> Tick:
+        step = self.steps.add_(finite).to(self.agreement.dtype)
+        return Tick(warm_up_and_decay(step) * finite, finite / (step / RECENCY).clamp_(min=1))
+
+    def note(self, readings: list[Readings], finite: Tensor) -> None:
+        """Takes this rank's readings of a step, in the order of the buckets."""
+        if not self._blocks:
+            return
+        parts = [torch.stack(each).to(self._readings) for each in readings]
+        new = parts[0] if len(parts) == 1 else torch.cat([self._readings[:, :0], *parts], 1)
+        if self._ranks.size > 1:  # every rank goes by all the readings
+            spread = torch.zeros_like(self._readings).index_copy_(1, self._solved, new)
+            new = self._summed(spread) / self._copies
+        now = Readings(*torch.where(finite, new, self._readings, out=self._readings).unbind())
+        # A norm can underflow where the product with a larger tensor does not.
+        lengths = (now.gradient_norm * now.momentum_norm).clamp_(min=torch.finfo(new.dtype).tiny)
+        cosines = (now.overlap / lengths).clamp_(-1, 1)
+        self.agreement.addcmul_(cosines.sub_(OVERSHOOTING).dot(self._weights), finite)
+
+    @outside_graphs
+    def _summed(self, tensor: Tensor) -> Tensor:
+        self._ranks.add([tensor])
+        return tensor
+
+    def read(self) -> dict[Block, Reading]:
+        """The last step's, of the blocks that had a gradient. It waits for the device."""
+        gradient, _, _, length, slope = self._readings.tolist()
+        ends = accumulate(groups for _, _, groups in self._blocks)
+        return {
+            block: Reading(math.hypot(*gradient[own]), math.hypot(*length[own]), sum(slope[own]))
+            for (member, block, groups), end in zip(self._blocks, ends, strict=True)
+            for own in [slice(end - groups, end)]
+            if member.tensor not in (self._absent or ())
+        }

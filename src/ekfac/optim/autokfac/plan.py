@@ -1,0 +1,184 @@
+"""What a step needs, laid out once and kept until the net or the optimiser changes."""
+
+import math
+from collections.abc import Hashable, Mapping
+from itertools import chain, zip_longest
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ekfac.distributed.group import RankGroup
+from ekfac.distributed.shards import is_sharded, local
+from ekfac.layers.index import are_same, contents
+from ekfac.linalg.batching import bins
+from ekfac.optim.autokfac import step_size
+from ekfac.optim.autokfac.average import statistics_tables
+from ekfac.optim.autokfac.buckets import (
+    AdamBucket,
+    Averaged,
+    MatrixBucket,
+    Member,
+    Scalars,
+    ShardedBucket,
+)
+from ekfac.optim.autokfac.factors import RunningFactors
+from ekfac.optim.autokfac.monitor import Monitor
+from ekfac.optim.autokfac.step_size import Scales
+
+Gradients = list[list[Tensor]]  # by bucket and member
+
+# The most elements that a rank works on in one bucket. A CPU gains nothing from more, and an
+# accelerator has to find room for three copies.
+_CPU_ELEMENTS, _ACCELERATOR_ELEMENTS = 2**21, 2**27
+_ADAM_MEMORY = 0.99
+_GRAD, _REQUIRES_GRAD, _SHAPE = map(attrgetter, ("grad", "requires_grad", "shape"))
+
+
+class Plan:
+    """The buckets, and the numbers on the device that they step by.
+
+    Attributes:
+        unmoved: Frozen parameters and running statistics, of which only the mean is kept up.
+        is_outdated: Set by those who know of a change that `is_stale` cannot see.
+        absent: For each bucket, the places of the members that had no gradient in the last step.
+    """
+
+    def __init__(
+        self, moving: list[Member], unmoved: list[Member], factors: RunningFactors, agreement: float
+    ) -> None:
+        self.outline, self.is_outdated, ranks = outline(moving, unmoved), False, factors.ranks
+        self.matrices = [
+            (ShardedBucket if is_sharded(members[0].tensor) else MatrixBucket)(
+                members, ranks, factors.settings.matmul_dtype
+            )
+            for members in _matrix_bins([member for member in moving if member.blocks], ranks)
+        ]
+        # Neighbours of one size can share the kernels that apply their own numbers.
+        others = sorted((m for m in moving if not m.blocks), key=lambda m: local(m.tensor).numel())
+        self.adam = [AdamBucket(members) for members in bins(others, _kind, _load)]
+        self.buckets: list[MatrixBucket | AdamBucket] = [*self.matrices, *self.adam]
+        for member in unmoved:  # or their views would keep an earlier plan's buffers alive
+            member.entry.update(
+                {key: torch.as_tensor(t).clone() for key, t in member.entry.items()}
+            )
+        self.unmoved = [Averaged(members) for members in bins(unmoved, _kind, _load)]
+        self.monitor = Monitor(self.buckets, ranks, factors.steps, agreement)
+        self.absent: list[list[int]] = [[] for _ in self.buckets]
+        self._tensors = [member.tensor for member in moving + unmoved]
+        self._has_shards = any(map(is_sharded, self._tensors))
+        self._tables = statistics_tables(factors.index.net)
+
+    def remember(self, optimizer: Optimizer) -> None:
+        self._objects, self._values = self._glance(optimizer)
+
+    def is_stale(self, optimizer: Optimizer) -> bool:
+        """Whether a tensor has moved or was replaced, or a group has changed in kind."""
+        objects, values = self._glance(optimizer)
+        return self.is_outdated or values != self._values or not are_same(objects, self._objects)
+
+    def _glance(self, optimizer: Optimizer) -> tuple[list[Any], list[Any]]:
+        """It runs at every step, so it leaves the looping to C."""
+        groups, state, tensors = optimizer.param_groups, optimizer.state, self._tensors
+        rates = [group["lr"] for group in groups if isinstance(group["lr"], Tensor)]
+        objects = [*groups, *rates, *contents([state, *state.values(), *self._tables])]
+        addresses = map(Tensor.data_ptr, map(local, tensors) if self._has_shards else tensors)
+        kinds = [(group["own_pace"], not group["weight_decay"]) for group in groups]
+        return objects, [*kinds, *addresses, *map(_SHAPE, tensors), *map(_REQUIRES_GRAD, tensors)]
+
+    def gradients(self) -> Gradients | None:
+        """Zeros stand in for those that are None, and `absent` says where. None if all are."""
+        found = [list(map(_GRAD, bucket.tensors)) for bucket in self.buckets]
+        absent = [[place for place, g in enumerate(each) if g is None] for each in found]
+        if sum(map(len, absent)) == sum(map(len, found)):
+            return None
+        self.absent = absent
+        for bucket, each, places in zip(self.buckets, found, absent, strict=True):
+            for place in places:
+                each[place] = torch.zeros_like(bucket.tensors[place])
+        return [[g.to_dense() if g.is_sparse else g for g in each] for each in found]
+
+    # The host's numbers go to the device in place, since a CUDA graph holds their addresses.
+
+    def write_scalars(self, scales: Scales) -> None:
+        """Only what has changed is sent, and nothing waits for it."""
+        absent = []
+        for bucket, places in zip(self.buckets, self.absent, strict=True):
+            bucket.write_table(
+                [_scalars(group, scales.of(group)) for group in bucket.groups], places
+            )
+            absent += [bucket.tensors[place] for place in places]
+        self.monitor.write_weights(absent)
+
+    def write_roots(self, factors: RunningFactors, scales: Scales) -> None:
+        for bucket in self.matrices:
+            damping = scales.of(bucket.groups[0]).damping
+            for stack in bucket.stacks.each if bucket.stacks else ():
+                data = [factors.data[block] for block in stack.blocks]
+                stack.write_roots(data, [damping(from_gradient=not each.rows) for each in data])
+
+    def write_sizes(self, factors: RunningFactors, share: float) -> None:
+        blocks = [b for bucket in self.matrices for m in bucket.members for b, _ in m.blocks]
+        for bucket in self.matrices:
+            lengths = [
+                size * math.sqrt(form.shape.outputs * form.shape.inputs)
+                for member in bucket.members[bucket.solved_members]
+                for block, form in member.blocks
+                for size in [
+                    step_size.matrix_size(
+                        block, member.group, factors.data[block].weight_rms, share
+                    )
+                ]
+                for _ in range(form.shape.groups)
+            ]
+            if bucket.stacks is not None:
+                bucket.stacks.lengths.copy_(bucket.stacks.lengths.new_tensor(lengths))
+        biases = step_size.blocks_by_bias(blocks)
+        for adam in self.adam:
+            sizes = [
+                step_size.adam_size(biases.get(m.tensor), m.group, share) for m in adam.members
+            ]
+            adam.sizes.copy_(adam.sizes.new_tensor(sizes))
+
+    def sharded_momenta(self) -> list[tuple[Member, Tensor]]:
+        """Those that live on their owners, as shards. Every rank must ask."""
+        sharded = (bucket for bucket in self.matrices if isinstance(bucket, ShardedBucket))
+        return [pair for b in sharded for pair in zip(b.members, b.sharded_momenta(), strict=True)]
+
+
+def outline(moving: list[Member], unmoved: list[Member]) -> list[Any]:
+    """Equal for members that give the same plan."""
+    return [[(id(m.tensor), m.blocks, m.owner) for m in each] for each in (moving, unmoved)]
+
+
+def _scalars(group: Mapping[str, Any], scales: Scales) -> Scalars:
+    lr, momentum = group["lr"], scales.momentum(group["momentum"])
+    rate = (1.0 if isinstance(lr, Tensor) else lr) * scales.oscillation_scale * scales.trust_scale
+    gains = 1 - momentum, 1 - _ADAM_MEMORY
+    return Scalars(
+        rate, rate * group["weight_decay"], *gains, 1, momentum**2, momentum, _ADAM_MEMORY
+    )
+
+
+def _kind(member: Member) -> Hashable:
+    tensor, lr = member.tensor, member.group.get("lr")
+    pace = member.group.get("own_pace"), isinstance(lr, Tensor) and id(lr)
+    return is_sharded(tensor), tensor.device, tensor.dtype, pace
+
+
+def _load(member: Member) -> float:
+    room = _CPU_ELEMENTS if member.tensor.is_cpu else _ACCELERATOR_ELEMENTS
+    return member.tensor.numel() / max(room, 1)
+
+
+def _matrix_bins(members: list[Member], ranks: RankGroup) -> list[list[Member]]:
+    """Like matrices are neighbours. Each bucket has work for every owner, so they solve at once."""
+    in_order = chain.from_iterable(bins(members, lambda m: tuple(form for _, form in m.blocks)))
+    found = []
+    for alike in bins(in_order, _kind):
+        by_rank = ([m for m in alike if (m.owner or 0) == rank] for rank in range(ranks.size))
+        rounds = zip_longest(*(bins(owned, _kind, _load) for owned in by_rank), fillvalue=())
+        found += [list(chain.from_iterable(each)) for each in rounds]
+    return found

@@ -1,0 +1,138 @@
+"""A step that waits for the device: to refresh the factors, the plan and the measured scales."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.profiler import record_function
+
+from ekfac.distributed.shards import is_sharded
+from ekfac.layers.block import Block
+from ekfac.linalg.precision import full_precision
+from ekfac.optim.autokfac import step_size, trust
+from ekfac.optim.autokfac.buckets import Bucket, Member
+from ekfac.optim.autokfac.direction import Readings
+from ekfac.optim.autokfac.layout import is_channels_last
+from ekfac.optim.autokfac.plan import Gradients, Plan, outline
+from ekfac.optim.autokfac.run import Run
+from ekfac.optim.autokfac.stacks import Form, has_few_rows
+from ekfac.optim.autokfac.update import solve, update
+from ekfac.optim.groups import members, started
+
+
+def refreshing_step(optimizer: Optimizer, run: Run) -> None:
+    """Changes nothing if there is no gradient, or if anything is not finite."""
+    factors, scales = run.factors, run.scales
+    groups = {p: group for group, p in members(optimizer) if p.grad is not None}
+    dense = {p: p.grad.to_dense() for p in groups if p.grad is not None}
+    with factors.stepping():
+        run.settle()
+        if (learnt := factors.learn(dense)) is None:
+            return
+        run.ranks_differ = not learnt.gradients_agree
+        moving = [block for block in factors.index.in_use() if block.weight in dense]
+        paced = [block for block in moving if groups[block.weight]["own_pace"]]
+        if not (factors.is_refresh or any(factors.data[b].weight_rms is None for b in paced)):
+            paced = []  # only a layer that was late has been refreshed
+        for block, rms in zip(paced, step_size.weight_rms(paced, factors.ranks), strict=True):
+            factors.data[block].weight_rms = rms
+        plan = _replan(optimizer, run, dense)
+        plan.write_sizes(factors, run.share)
+        plan.write_roots(factors, scales)
+        factors.count()
+        unit = paced and trust.fall_for_one_unit(
+            factors.ranks, learnt.head, moving, dense, factors.steps
+        )
+
+    # The scales depend on this step's directions, so those come first and the weights wait.
+    gradients = plan.gradients() or [list(map(torch.zeros_like, b.tensors)) for b in plan.buckets]
+    plan.write_scalars(scales)
+    with record_function("ekfac.directions"):
+        known = _directions(plan, gradients)
+    before = scales.oscillation_scale
+    if paced:
+        readings = plan.monitor.read()
+        falls = [step_size.DEFAULT_RATE * readings[block].slope for block in paced]
+        scales.refresh(float(plan.monitor.agreement), trust.excess(falls, unit or 0))
+        plan.monitor.agreement.zero_()
+        plan.write_scalars(scales)
+    with record_function("ekfac.update"):
+        update(plan, gradients, known)
+    if scales.oscillation_scale != before:  # which the damping follows
+        with full_precision():
+            plan.write_roots(factors, scales)
+    factors.warn()
+
+
+def _directions(plan: Plan, gradients: Gradients) -> dict[Bucket, Tensor]:
+    known, readings, true = dict[Bucket, Tensor](), list[Readings](), plan.monitor.true
+    for bucket, each in zip(plan.matrices, gradients, strict=False):
+        gradient = bucket.gather(each)
+        with bucket.ranks.together():
+            known[bucket] = solve(bucket, gradient, bucket.scalars(true, true), readings)
+    plan.monitor.note(readings, true)
+    return known
+
+
+def _replan(optimizer: Optimizer, run: Run, gradients: Mapping[Tensor, Tensor]) -> Plan:
+    """Keeps the plan if it still fits. Otherwise the state moves to a new one."""
+    old = run.plan
+    is_stale = old is None or old.is_stale(optimizer)
+    moving, unmoved = _members(optimizer, run, gradients)
+    if old is None or is_stale or old.outline != outline(moving, unmoved):
+        for member, momentum in old.sharded_momenta() if old else ():
+            if "momentum" in member.entry:
+                member.entry["momentum"] = momentum
+        run.plan = old = None  # so that its buffers are freed as the entries leave them
+        for member in moving + unmoved:
+            mean = started(member.entry).get("average", member.tensor)
+            if not started(member.entry) or mean.shape != member.tensor.shape:
+                member.entry.clear()
+        run.plan = old = Plan(moving, unmoved, run.factors, run.agreement)
+        old.remember(optimizer)
+    data = run.factors.data
+    ready = {
+        member.tensor
+        for member in moving
+        for each in [[data[block] for block, _ in member.blocks]]
+        if not any(
+            d.needs_refresh or (member.group["own_pace"] and d.weight_rms is None) for d in each
+        )
+    }
+    run.waiting = [parameter for _, parameter in members(optimizer) if parameter not in ready]
+    return old
+
+
+def _members(
+    optimizer: Optimizer, run: Run, gradients: Mapping[Tensor, Tensor]
+) -> tuple[list[Member], list[Member]]:
+    """Those that move, and those that only have a mean. A parameter joins with its first step."""
+    factors, blocks_of = run.factors, dict[Tensor, list[Block]]()
+    for block in factors.index.in_use():
+        blocks_of.setdefault(block.weight, []).append(block)
+    # A CUDA graph has its kernels, whatever a later refresh finds of the rows.
+    captured = run.capture.plan.matrices if run.capture else []
+    pinned = {b: form.few_rows for each in captured for m in each.members for b, form in m.blocks}
+
+    def form_of(block: Block) -> Form:
+        shape, weight = factors.data[block].shape, block.weight
+        assert shape is not None
+        few_rows = pinned.get(block, has_few_rows(shape, factors.data[block].rows))
+        return Form(shape.unpacked, is_channels_last(weight) * weight.shape[1], few_rows)
+
+    moving, unmoved = [], [Member(*pair) for pair in run.averages.statistics(factors.index.net)]
+    for parameter, group in {p: group for group, p in members(optimizer)}.items():
+        entry, blocks = optimizer.state[parameter], blocks_of.get(parameter, [])
+        if parameter not in gradients and not started(entry):
+            continue
+        is_live = parameter.requires_grad or parameter in gradients
+        if not (is_live and all(factors.data[block].ready for block in blocks)):
+            unmoved.append(Member(parameter, entry))
+            continue
+        is_divided = is_sharded(parameter) or (factors.ranks.size > 1 and not run.ranks_differ)
+        owner = factors.owner(blocks[0]) if blocks and is_divided else None
+        moving.append(
+            Member(parameter, entry, group, tuple((b, form_of(b)) for b in blocks), owner)
+        )
+    return moving, unmoved

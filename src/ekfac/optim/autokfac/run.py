@@ -1,0 +1,123 @@
+"""All that AutoKFAC knows beside torch's groups and entries, and which kind of step comes next."""
+
+from dataclasses import dataclass, field
+from itertools import chain
+from operator import itemgetter
+from typing import NamedTuple, cast
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ekfac.layers.index import are_same
+from ekfac.linalg.precision import read_together
+from ekfac.optim import saving
+from ekfac.optim.autokfac.average import Averages
+from ekfac.optim.autokfac.factors import RunningFactors
+from ekfac.optim.autokfac.matrices import BareIndex, MatrixBlock
+from ekfac.optim.autokfac.membership import Membership
+from ekfac.optim.autokfac.plan import Plan
+from ekfac.optim.autokfac.step_size import Scales
+
+_ENTRY = ("step", "momentum", "square", "average", "remainder")  # the names that one may have
+_PARAMS = itemgetter("params")
+
+
+class Capture(NamedTuple):
+    """What a CUDA graph of the step was made with."""
+
+    plan: Plan
+    absent: list[list[int]]
+
+
+@dataclass
+class Run:
+    """It does not hold the optimiser, whose last reference must take the hooks with it.
+
+    Attributes:
+        share: Of a rate that is a number, for the whole net.
+        agreement: The monitor's, while there is no plan.
+        waiting: Parameters whose next gradient calls for a refresh.
+        ranks_differ: Whether their gradients did at the last refresh. Every step is one then,
+            since nothing else would keep the ranks' plans alike.
+    """
+
+    factors: RunningFactors
+    membership: Membership
+    share: float
+    scales: Scales = field(default_factory=Scales)
+    averages: Averages = field(default_factory=Averages)
+    agreement: float = 0.0
+    plan: Plan | None = None
+    waiting: list[Tensor] = field(default_factory=list)
+    ranks_differ: bool = False
+    capture: Capture | None = None
+    _held: list[Tensor] = field(default_factory=list)
+    _revision: int = 0
+
+    def follow(self, optimizer: Optimizer) -> None:
+        """Catches up with changes to the net and to the groups. It is quick if there are none."""
+        factors, index = self.factors, self.factors.index
+        is_same = are_same(_parameters(optimizer), self._held)
+        if not is_same and isinstance(index, BareIndex):
+            index.hold(optimizer.param_groups)
+        factors.collector.follow()
+        if is_same and self._revision == index.revision:
+            return
+        if index.net is not None:
+            self.membership.follow(optimizer, index.net)
+        self._held, self._revision = _parameters(optimizer), index.revision
+        held = set(self._held)
+        for block in cast(list[MatrixBlock], index.blocks):
+            block.in_a_group = block.weight in held
+        for gone in optimizer.state.keys() - held:
+            del optimizer.state[gone]
+        self.name_entries(optimizer)
+        if self.plan is not None:
+            self.plan.is_outdated = True
+        factors.arm()
+
+    def name_entries(self, optimizer: Optimizer) -> None:
+        saving.look_started(optimizer, _ENTRY)
+
+    def needs_refresh(self, optimizer: Optimizer) -> bool:
+        """Whether the coming step has to wait for the device. It does not wait to find out."""
+        self.follow(optimizer)
+        if self.plan is None or self.factors.is_refresh or self.ranks_differ:
+            return True
+        return self.plan.is_stale(optimizer) or self.has_newcomers()
+
+    def has_newcomers(self) -> bool:
+        return bool([parameter for parameter in self.waiting if parameter.grad is not None])
+
+    def begin_update(self, plan: Plan) -> None:
+        """The host's part of an ordinary step."""
+        factors = self.factors
+        plan.write_scalars(self.scales)
+        if factors.collector.log.passes:  # of a layer that was armed, and then got no gradient
+            factors.collector.log.clear()
+        factors.count()
+        if factors.is_refresh:
+            factors.arm()
+
+    def read(self) -> tuple[int, float]:
+        """How many of the steps that were counted the device has masked, and the agreement."""
+        if self.plan is None or self.plan.monitor.steps.is_meta:
+            return 0, self.agreement
+        monitor = self.plan.monitor
+        masked, agreement = read_together([self.factors.steps - monitor.steps, monitor.agreement])
+        return round(masked), agreement
+
+    def settle(self) -> None:
+        """Takes the masked steps out of the count, so that a bad batch costs just that batch."""
+        masked, self.agreement = self.read()
+        self.factors.count(-masked)
+        if masked > 0 and self.plan is not None:
+            monitor, skips = self.plan.monitor, self.factors.collector.skips
+            norms = dict(zip(monitor.parameters, monitor.largest.cpu().clone(), strict=True))
+            monitor.largest.zero_()
+            named = self.factors.index.named_parameters()
+            skips.add(((name, norms.get(parameter)) for name, parameter in named), steps=masked)
+
+
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return list(chain.from_iterable(map(_PARAMS, optimizer.param_groups)))

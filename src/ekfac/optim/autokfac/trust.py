@@ -1,0 +1,105 @@
+"""How far a step would move the predictions, from what a refresh has recorded.
+
+To first order a step lowers its own batch's loss by ⟨gradient, update⟩. If every output moved by
+one unit against its gradient, the loss would fall by the sum of those gradients' sizes. The ratio
+is the outputs' mean movement, whatever the loss's scale, reduction or clipping.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ekfac.distributed.group import RankGroup
+from ekfac.distributed.shards import full_tensor
+from ekfac.layers.block import Block
+from ekfac.linalg.kronecker import sandwich
+from ekfac.linalg.precision import read_together
+from ekfac.linalg.products import matmul
+from ekfac.statistics.calls import Sums
+from ekfac.statistics.grams import input_gram
+from ekfac.statistics.rows import Rows
+
+_MOST_MOVEMENT = 0.5  # in units, which for logits are nats
+_NATS_IN_SPREAD = 10  # logits that are larger than this have larger units
+# Other outputs, such as pixels or prices, have no unit but their own spread.
+_UNITS_IN_SPREAD, _LEAST_UNIT = 5, 0.2
+_SETTLING = 30  # steps. Until then the spread says more of the initial weights than of the targets
+# With no outputs to go by, the whole step may do this many times what the last matrix's does.
+_MOST_TIMES_THE_LAST = 12.0
+_MOST_BLIND_EXCESS = 8.0  # since the last matrix need not be the head
+
+
+class Head(NamedTuple):
+    """The layer that was called last on this rank, and what `measure_head` gave for it."""
+
+    block: Block
+    sums: Sums
+
+
+def excess(falls: Sequence[float], unit: float) -> float:
+    """How many times too long a full step is, from each block's part of the fall in the loss.
+
+    `unit` is that of `fall_for_one_unit`.
+    """
+    total = max(sum(falls), 0)
+    if unit:
+        return total / unit / _MOST_MOVEMENT
+    last = next((fall for fall in reversed(falls) if fall > 0), 0)
+    return min(total / last / _MOST_TIMES_THE_LAST, _MOST_BLIND_EXCESS) if last else 0
+
+
+def fall_for_one_unit(
+    ranks: RankGroup,
+    mine: Head | None,
+    moving: list[Block],
+    gradients: Mapping[Tensor, Tensor],
+    steps: int,
+) -> float:
+    """In the scale of `gradients`, which may have been unscaled or clipped. 0 if unknown."""
+    block, sums = mine or (None, {})
+    votes = ranks.add_numbers([bool(sums) and block is other for other in moving])
+    if not any(votes):
+        return 0
+    head = moving[votes.index(max(votes))]  # every rank must measure the same layer
+    sums, gradient = sums if block is head else measure_head(Rows(head, [])), gradients[head.weight]
+    assert head.shape is not None
+    ranks.add(sums.values())
+    recorded, inputs = sums["head_gradient"], sums["head_input"]
+    weight, actual = (
+        head.shape.read(full_tensor(t), None, inputs.dtype) for t in (head.weight, gradient)
+    )
+    if weight.shape[1] > 1:  # logits may share any offset
+        weight = weight - weight.mean(1, keepdim=True)
+    squares = (sandwich(None, weight, inputs) * weight).sum(-1).mean()  # of an output, over rows
+    products = torch.stack([squares, actual.norm(), recorded.norm(), (actual * recorded).sum()])
+    sizes, energy, drift, rows, squared, norm, seen, overlap = read_together(
+        [sums["head_sums"], products]
+    )
+    if not (seen and rows):
+        return 0
+    spread = max(squared / rows, 0) ** 0.5
+    # A softmax's gradients sum to zero over the classes. Rows that do not make up the gradient
+    # mean a loss of something other than the outputs, such as their derivatives.
+    if drift < 0.01 * energy or overlap < 0.99 * norm * seen:
+        unit = max(1, spread / _NATS_IN_SPREAD)
+    else:
+        unit = max(spread / _UNITS_IN_SPREAD, _LEAST_UNIT, 1 / (1 + (steps - 1) / _SETTLING))
+    return sizes * norm / seen * unit
+
+
+def measure_head(rows: Rows) -> Sums:
+    """The rows' gradient and input factor, and the sums Σ |g|, Σ g², Σ (a row's Σ g)² and Σ 1."""
+    if rows.block.description.one_hot:
+        return {}
+    gradient, sums = rows.zeros(*rows.shape.matrix), rows.zeros(4)
+    padding = rows.padding()
+    sums[3] = rows.held_counts()[0] - (0 if padding is None else padding)
+    for piece in (piece for piece in rows.own if not piece.grams):
+        for x, gy in rows.chunks(piece, max(gradient.shape[1:])):
+            for inputs, slopes in piece.layer.row_pairs(x, gy):
+                gradient += matmul(slopes.flatten(1, 2).mT, inputs.flatten(1, 2))
+                squares = (torch.linalg.vector_norm(t).square() for t in (slopes, slopes.sum(-1)))
+                sums[:3] += torch.stack([torch.linalg.vector_norm(slopes, 1), *squares])
+    return {"head_gradient": gradient, "head_input": input_gram(rows, {}), "head_sums": sums}

@@ -1,0 +1,1 @@
+"""KFAC and EKFAC: the preconditioners, which rewrite `.grad`."""

@@ -1,0 +1,197 @@
+"""Layers of one shape as one layer with more groups, so that one set of kernels serves them all."""
+
+import copy
+import math
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ekfac.distributed.shards import full_tensor, is_sharded, local, split_like
+from ekfac.layers.block import Block
+from ekfac.linalg.batching import bins, joined
+from ekfac.linalg.precision import working_dtype
+from ekfac.precondition.states.base import BaseState, with_data
+
+States = Mapping[Block, BaseState]
+Tensors = Mapping[Tensor, Tensor]  # by parameter, each in its parameter's shape
+
+# The most weights in a stack. A CPU gains nothing from more, and an accelerator's temporaries
+# have to fit.
+_CPU_ELEMENTS, _ACCELERATOR_ELEMENTS = 2**21, 2**26
+
+
+def alike(
+    states: States, blocks: Iterable[Block], key: Callable[[Block], Hashable]
+) -> list[list[Block]]:
+    """Sorts blocks into lists that may be stacked, and that agree in `key`."""
+
+    def kind(block: Block) -> Hashable:
+        state, weight = states[block], block.weight
+        if not state.stackable or state.shape.sua:  # whose groups come after the taps
+            return block
+        form = state.shape.unpacked, weight.shape[1:], weight.device, weight.dtype
+        return id(type(state)), form, key(block)
+
+    def load(block: Block) -> float:
+        room = _CPU_ELEMENTS if block.weight.is_cpu else _ACCELERATOR_ELEMENTS
+        return math.prod(states[block].shape.matrix) / max(room, 1)
+
+    return bins(blocks, kind, load)
+
+
+class Stack:
+    """Some blocks that are `alike`. Their gradients are read as one (group, output, input).
+
+    Attributes:
+        rank: The one that solves for all, or None if each solves for itself.
+    """
+
+    def __init__(self, states: States, blocks: Sequence[Block], rank: int | None = None) -> None:
+        self.rank = rank
+        self.blocks, self._members = blocks, [states[block] for block in blocks]
+        self._shapes = [state.shape for state in self._members]
+        self.shape = replace(self._shapes[0].unpacked, groups=self._shapes[0].groups * len(blocks))
+        self._tensors: dict[str, Tensor] = {}
+        self._parts: dict[str, tuple[Tensor, ...]] = {}  # what the members hold of each
+        self._derived: dict[str, Any] = {}
+        self._derived_from: list[dict[str, Any] | None] = [None] * len(blocks)
+
+    @property
+    def wants_gradients(self) -> bool:
+        return self._members[0].wants_gradients()
+
+    def fits(self, states: States, rank: int | None) -> bool:
+        shapes = zip(self.blocks, self._shapes, strict=True)
+        return rank == self.rank and all(states[block].shape is shape for block, shape in shapes)
+
+    def solver(self) -> BaseState:
+        """A state that solves for all members.
+
+        Its tensors last from step to step. The members are given views of them, so nothing is
+        held twice, and what either changes in place the other sees.
+        """
+        members = [state.layer_data for state in self._members]
+        if len(members) == 1:
+            return self._members[0]
+        if any(
+            data.derived is not old for data, old in zip(members, self._derived_from, strict=True)
+        ):
+            self._derived, self._derived_from = {}, [data.derived for data in members]
+        for name in filter(members[0].tensors.__contains__, self._members[0].decomposed):
+            held, parts = [data.tensors[name] for data in members], self._parts.get(name)
+            if parts is None or any(a is not b for a, b in zip(held, parts, strict=True)):
+                self._tensors[name] = torch.cat(held)
+                self._parts[name] = self.split(self._tensors[name])
+                self._derived.pop(name, None)
+                for data, part in zip(members, self._parts[name], strict=True):
+                    data.tensors[name] = part
+        return self._merged(self._tensors, self._derived, {})
+
+    def decomposable(self) -> BaseState:
+        """A state with copies of all that the members hold during a refresh."""
+        if len(self._members) == 1:
+            return self._members[0]
+        tensors = _joined([state.layer_data.tensors for state in self._members])
+        return self._merged(
+            tensors, {}, _joined([state.layer_data.scratch for state in self._members])
+        )
+
+    def _merged(
+        self, tensors: dict[str, Tensor], derived: dict[str, Any], scratch: dict[str, Any]
+    ) -> BaseState:
+        data = copy.copy(self._members[0].layer_data)
+        data.shape, data.tensors, data.derived, data.scratch = self.shape, tensors, derived, scratch
+        return with_data(self._members[0], data)
+
+    def release(self, kept: set[Block]) -> None:
+        """Gives members that no stack has `kept` their own copies, so that ours can be freed."""
+        for name, parts in self._parts.items():
+            for block, state, part in zip(self.blocks, self._members, parts, strict=True):
+                if block not in kept and state.tensors.get(name) is part:
+                    state.tensors[name] = part.clone()
+
+    def split(self, tensor: Tensor) -> tuple[Tensor, ...]:
+        """Each member's groups."""
+        return (tensor,) if len(self.blocks) == 1 else tensor.chunk(len(self.blocks))
+
+    def gather(self, tensors: Tensors) -> dict[Tensor, Tensor]:
+        """The members' full tensors. If they are sharded, every rank must ask."""
+        parameters = dict.fromkeys(p for block in self.blocks for p in (block.weight, block.bias))
+        return {p: full_tensor(tensors[p]) for p in parameters if p in tensors}
+
+    def read(self, gathered: Tensors, symmetric: bool = False) -> Tensor:
+        """The matrix, which may be a view. `symmetric` is that of `Shape.read`."""
+        weight, bias = (joined(parts) if parts else None for parts in self._views(gathered))
+        assert weight is not None
+        return self.shape.read(weight, bias, working_dtype(weight.dtype), symmetric)
+
+    def write(self, matrix: Tensor, gathered: Tensors, tensors: Tensors) -> None:
+        """Copies a matrix into `tensors`, by way of what was `gathered` from them."""
+        for result, parts in zip(self.shape.unread(matrix), self._views(gathered), strict=True):
+            if result is not None and parts:
+                result = result.reshape(len(parts), *parts[0].shape)
+                # An accelerator copies a list in one kernel only if the strides agree.
+                torch._foreach_copy_(
+                    parts, (result if result.is_cpu else result.contiguous()).unbind()
+                )
+        for parameter, full in gathered.items():
+            if is_sharded(target := tensors[parameter]):
+                local(target).copy_(local(split_like(full, target)))
+
+    def _views(self, gathered: Tensors) -> tuple[list[Tensor], list[Tensor]]:
+        weights, biases = [], []
+        for block, shape in zip(self.blocks, self._shapes, strict=True):
+            weights.append(shape.part(gathered[block.weight], shape.weight_start))
+            if shape.bias and (bias := gathered.get(block.bias)) is not None:
+                biases.append(shape.part(bias, shape.bias_start))
+        return weights, biases
+
+
+class StackCache:
+    """The stacks of the last step, which serve again while the same layers take part."""
+
+    def __init__(self, states: States) -> None:
+        self._states = states
+        self._stacks: dict[tuple[Block, ...], Stack] = {}
+
+    def stacks(
+        self, blocks: Sequence[Block], tensors: Tensors, rank_of: Callable[[Block], int | None]
+    ) -> list[Stack]:
+        states, old, self._stacks = self._states, self._stacks, {}
+        lists = alike(
+            states, blocks, lambda b: (states[b].mean_positions, b.bias in tensors, rank_of(b))
+        )
+        for members in map(tuple, lists):
+            rank = rank_of(members[0])
+            reusable = members in old and old[members].fits(states, rank)
+            self._stacks[members] = old.pop(members) if reusable else Stack(states, members, rank)
+        if old:
+            kept = {block for members in self._stacks if len(members) > 1 for block in members}
+            for stack in old.values():
+                stack.release(kept)
+        return list(self._stacks.values())
+
+
+def singly(states: States, blocks: Iterable[Block]) -> list[Stack]:
+    """For work that must leave the states' tensors as they are."""
+    return [Stack(states, [block]) for block in blocks]
+
+
+def rewrite(
+    stacks: Iterable[Stack],
+    tensors: Tensors,
+    function: Callable[[Stack, Tensor], Tensor | None],
+    symmetric: bool = False,
+) -> None:
+    """Replaces each stack's matrix in `tensors` by `function` of it, unless that is None."""
+    for stack in stacks:
+        gathered = stack.gather(tensors)
+        if (result := function(stack, stack.read(gathered, symmetric))) is not None:
+            stack.write(result, gathered, tensors)
+
+
+def _joined(dicts: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    return {name: torch.cat([each[name] for each in dicts]) for name in dicts[0]}

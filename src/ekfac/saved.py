@@ -1,0 +1,111 @@
+"""Reading saved data against a schema. A fault is a ValueError that says where it is.
+
+A schema is a dict from the keys that must be there to their schemas, or else a function that takes
+a place and the value there, and raises or returns the value to use.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ekfac.distributed.shards import local
+from ekfac.options import integer, number
+
+Schema = Mapping[str, Any] | Callable[[str, Any], Any]
+
+count = partial(integer, least=0)
+positive = partial(number, above=0)
+
+
+@dataclass(frozen=True)
+class Droppable:
+    """A container, which the full checkpoints of torch.distributed leave out if it is empty."""
+
+    schema: Schema
+    empty: Callable[[], Any] = dict
+
+    def __call__(self, where: str, saved: Any) -> Any:
+        return read(saved, self.schema, where)
+
+
+def read(saved: Any, schema: Schema, where: str = "the state") -> Any:
+    """A checked copy of the containers, with those that were dropped put back."""
+    if callable(schema):
+        try:
+            return schema(where, saved)
+        except TypeError as error:
+            raise ValueError(f"{error}: the state is damaged") from error
+    if not isinstance(saved, Mapping):
+        raise ValueError(f"{where} should be a dict, but is a {type(saved).__name__}")
+    saved = {k: s.empty() for k, s in schema.items() if isinstance(s, Droppable)} | dict(saved)
+    if missing := [key for key in schema if key not in saved]:
+        raise ValueError(
+            f"{where} lacks {', '.join(map(repr, missing))}: it is truncated, or of another kind"
+        )
+    return saved | {key: read(saved[key], s, f"{where}[{key!r}]") for key, s in schema.items()}
+
+
+def read_versioned(saved: Any, kind: str, schema: Schema, version: int = 1) -> Any:
+    """The same for a whole state, whose kind and version are checked first."""
+    read(saved, {"version": anything})
+    if saved.get("kind", kind) != kind:
+        raise ValueError(f"the state is of kind {saved['kind']}, but is being loaded into {kind}")
+    if saved["version"] != version:
+        raise ValueError(
+            f"the state has format version {saved['version']}, and this release reads version "
+            f"{version}: upgrade ekfac"
+        )
+    return read(read(saved, {"kind": anything}), schema)
+
+
+def anything(where: str, saved: Any) -> Any:
+    return saved
+
+
+def finite(where: str, saved: Any) -> float:
+    """A number of either sign."""
+    number(where, abs(saved))
+    return float(saved)
+
+
+def optional(schema: Schema) -> Schema:
+    return lambda where, saved: None if saved is None else read(saved, schema, where)
+
+
+def each(schema: Schema) -> Schema:
+    """A dict with any keys."""
+    return lambda where, saved: read(saved, dict.fromkeys(read(saved, {}, where), schema), where)
+
+
+def listed(schema: Schema) -> Schema:
+    """A list, or a tuple: checkpoints turn one into the other."""
+
+    def check(where: str, saved: Any) -> list[Any]:
+        if not isinstance(saved, list | tuple):
+            raise ValueError(f"{where} should be a list, but is a {type(saved).__name__}")
+        return [read(item, schema, f"{where}[{index}]") for index, item in enumerate(saved)]
+
+    return check
+
+
+def tensor(sizes: tuple[int, ...] | None = None, may_be_complex: bool = False) -> Schema:
+    """A finite floating-point tensor, of any shape if `sizes` is None."""
+
+    def check(where: str, saved: Any) -> Tensor:
+        if not (isinstance(saved, Tensor) and (saved.is_floating_point() or saved.is_complex())):
+            raise ValueError(f"{where} should be a floating-point tensor")
+        if saved.is_complex() and not may_be_complex:
+            raise ValueError(f"{where} should be real")
+        if sizes is not None and tuple(saved.shape) != tuple(sizes):
+            raise ValueError(
+                f"{where} has shape {tuple(saved.shape)}, but {tuple(sizes)} is needed"
+            )
+        if not torch.isfinite(local(saved)).all():
+            raise ValueError(f"{where} is not finite: use an earlier checkpoint")
+        return saved
+
+    return check

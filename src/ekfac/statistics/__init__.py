@@ -1,0 +1,1 @@
+"""Recorded calls become Kronecker factors and squared gradients."""

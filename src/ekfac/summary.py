@@ -1,0 +1,86 @@
+"""What is preconditioned, what it costs, what is left alone, and how each layer moves."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class LayerSummary:
+    """One preconditioned layer. A lazy layer that has not run has empty sizes and 0 bytes."""
+
+    input_factor: tuple[int, ...]
+    output_factor: tuple[int, ...]
+    bytes: int
+
+
+@dataclass(frozen=True)
+class ParameterSummary:
+    """How AutoKFAC moves one parameter."""
+
+    rule: str
+    rate: float
+
+
+@dataclass(frozen=True, repr=False)
+class Summary:
+    """A printable account of a preconditioner.
+
+    Attributes:
+        layers: For each layer's name, the sizes of its `input_factor` and `output_factor`, as
+            (group, n, n) or as (group, n) if diagonal, and the `bytes` that its state takes.
+        skipped: For each trainable parameter that is not preconditioned, the reason.
+        parameters: From `AutoKFAC` only: each parameter's `rule`, and its `rate` on the next step.
+            That is the root mean square of a matrix's step, or the learning rate of Adam's.
+    """
+
+    layers: dict[str, LayerSummary]
+    skipped: dict[str, str]
+    parameters: dict[str, ParameterSummary] | None = None
+
+    @property
+    def bytes(self) -> int:
+        """The size of the whole state."""
+        return sum(layer.bytes for layer in self.layers.values())
+
+    def __repr__(self) -> str:
+        rows = [("layer", "input factor", "output factor", "bytes")]
+        for name, layer in self.layers.items():
+            sides = _side(layer.input_factor), _side(layer.output_factor)
+            rows.append((name, *sides, f"{layer.bytes:,}"))
+        rows.append(("total", "", "", f"{self.bytes:,}"))
+        lines = _aligned(rows)
+        if self.parameters:
+            steps = [(name, f"{p.rate:.2g}", p.rule) for name, p in self.parameters.items()]
+            lines += ["", *_aligned([("parameter", "rate", "rule"), *steps])]
+        if self.skipped:
+            lines += ["", "Not preconditioned:"]
+            lines += [f"  {name}: {reason}" for name, reason in self.skipped.items()]
+        return "\n".join(lines)
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
+        for name, *cells in rows
+    ]
+
+
+def _side(sizes: tuple[int, ...]) -> str:
+    if not sizes:
+        return "lazy"
+    text = f"{sizes[1]} x {sizes[1]}" if len(sizes) == 3 else f"{sizes[1]} diagonal"
+    return text if sizes[0] == 1 else f"{sizes[0]} of {text}"
+
+
+def layer_figures(
+    name: str, size: float, weight_rms: float, cosine: float | None = None
+) -> dict[str, float]:
+    """A layer's part of `stats()`. `size` is the root mean square of its step."""
+    figures = {
+        "size": size,
+        "ratio": size / weight_rms if weight_rms else math.inf,
+        "cosine": cosine,
+    }
+    return {f"{key}/{name}": float(value) for key, value in figures.items() if value is not None}
