@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ekfac.linalg.batching import in_batches
@@ -30,15 +31,15 @@ def precondition(stacks: Stacks, nesterov: Tensor, gradient: Tensor, momentum: T
     norms = stacks.norms([*stacks.split(gradient), *stacks.split(momentum), *parts])
     gradient_norm, momentum_norm, norm = norms.chunk(3)
     norm = norm.clamp(min=least)
-    for part, divisor in zip(parts, norm[:, None].split_with_sizes(stacks.counts), strict=True):
-        part.div_(divisor)  # or the products could overflow
+    # Or the products could overflow. A compiler would copy the whole buffer for each part.
+    divide = Tensor.div if torch.compiler.is_compiling() else Tensor.div_
+    parts = list(map(divide, parts, norm[:, None].split_with_sizes(stacks.counts)))
 
     evened = _even_out(stacks.each, parts)
 
     length = (_MOST_MOMENTUM * gradient_norm / norm).clamp_(max=1).mul_(stacks.lengths)
     scales = (length / stacks.norms(evened).clamp_(min=least)).split_with_sizes(stacks.counts)
-    for stack, part, scale in zip(stacks.each, parts, scales, strict=True):
-        stack.write(evened.pop(0), scale, part)
+    stacks.write(evened, scales, nesterov)
     overlap, slope = stacks.inner(gradient, momentum), stacks.inner(gradient, nesterov)
     return Readings(gradient_norm, momentum_norm, overlap, length, slope)
 

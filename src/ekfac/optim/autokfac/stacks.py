@@ -77,16 +77,13 @@ class Stack:
         stored = part.view(self._stored)
         return stored.permute(self._order).reshape(self.sizes) if self._order else stored
 
-    def write(self, matrices: Tensor, scale: Tensor, part: Tensor) -> None:
-        """Scales each matrix on its way."""
+    def unread(self, matrices: Tensor, scale: Tensor, out: Tensor | None = None) -> Tensor:
+        """Undoes `read`, and scales each matrix on its way."""
         if self._order:
             matrices = matrices.reshape([self._stored[axis] for axis in self._order])
             matrices = matrices.movedim((0, 1, 2, 3), self._order)
-        scale, stored = scale.view(-1, *[1] * (len(self._stored) - 1)), part.view(self._stored)
-        if torch.compiler.is_compiling():  # which would give `out` the strides of `matrices`
-            stored.copy_(matrices * scale)
-        else:
-            torch.mul(matrices, scale, out=stored)
+        scale = scale.view(-1, *[1] * (len(self._stored) - 1))
+        return torch.mul(matrices, scale, out=None if out is None else out.view(self._stored))
 
     def write_roots(self, factors: Sequence[Factors], dampings: Sequence[float]) -> None:
         """In place after the first time, since a CUDA graph holds their addresses."""
@@ -133,6 +130,15 @@ class Stacks:
         """Each stack's part, as (matrix, element)."""
         parts = zip(flat.split_with_sizes(self._sizes), self.counts, strict=True)
         return [part.view(count, -1) for part, count in parts]
+
+    def write(self, matrices: list[Tensor], scales: Sequence[Tensor], flat: Tensor) -> None:
+        """Empties `matrices`, so that each is freed once it is written."""
+        if torch.compiler.is_compiling():  # which would copy all of `flat` for each part
+            parts = map(Stack.unread, self.each, matrices, scales)
+            flat.copy_(torch.cat([part.flatten() for part in parts]))
+            return
+        for stack, scale, part in zip(self.each, scales, self.split(flat), strict=True):
+            stack.unread(matrices.pop(0), scale, part)
 
     def norms(self, parts: Sequence[Tensor]) -> Tensor:
         """Of each matrix."""
