@@ -152,14 +152,14 @@ class FactorCollector:
         if bad:
             named = ((name, parameter.grad) for name, parameter in self.index.named_parameters())
             self.skips.add(named, self.settings.scaler is not None)
-            self.sampler.suspicion(0, 0)  # the evidence is spoilt
+            self.sampler.warning(0, 0)  # the evidence is spoilt
         if bad or not present:
             return None
         self.skips.in_a_row, findings = 0, None
         if recording.rows and self.findings is not None:
             findings, self.findings = self.findings, None
             scale = self.loss_gain(recording.examples) * self._counting
-            self.warn_once(self.sampler.suspicion(recording.examples, scale))
+            self.warn_once(self.sampler.warning(recording.examples, scale))
         gain = self.gain(pooled.examples / ranks.size) if pooled.counts else 1
         batches = {b: recording.batch(b, counts, gain) for b, counts in pooled.counts.items()}
         return Taken(batches, pooled.examples, pooled.marked, pooled.agree, asked, findings)

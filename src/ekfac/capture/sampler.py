@@ -38,7 +38,7 @@ class Sampler:
 
     def __init__(self, settings: Settings, seed: int | None = None) -> None:
         self._likelihood, self._class_axis = settings.likelihood, settings.class_axis
-        self._wary, self._suspicion, self._sums = True, list[str | None](), list[Tensor]()
+        self._checking, self._of_output, self._sums = True, list[str | None](), list[Tensor]()
         self.resume(seed_for(settings.likelihood) if seed is None else seed)
 
     def advance(self, steps: int = 1) -> None:
@@ -64,9 +64,9 @@ class Sampler:
         prediction = Prediction.of(self._likelihood, output, arguments, self._class_axis)
         (slope,) = prediction.sampled(self._stream[1])
         yield prediction.values, slope
-        if self._wary and not self._suspicion:
-            self._suspicion = [checks.of_output(prediction, self._class_axis is not None)]
-        if self._wary:
+        if self._checking and not self._of_output:
+            self._of_output = [checks.of_output(prediction, self._class_axis is not None)]
+        if self._checking:
             # Without its graph, which would otherwise hold itself through the hook.
             bare = Prediction(self._likelihood, prediction.values.detach(), prediction.live)
             prediction.values.register_hook(partial(self._compare, bare, slope.square().sum()))
@@ -74,10 +74,10 @@ class Sampler:
     def _compare(self, prediction: Prediction, drawn: Tensor, gradient: Tensor) -> None:
         self._sums = [sum(self._sums, checks.compare(prediction, drawn, gradient))]
 
-    def suspicion(self, examples: float, gain: float) -> str | None:
+    def warning(self, examples: float, gain: float) -> str | None:
         """What seemed wrong so far, as for `checks.of_loss`. After this it stops looking."""
-        found, sums = next(iter(self._suspicion), None), self._sums
-        self._wary, self._suspicion, self._sums = self._wary and not self._suspicion, [], []
+        found, sums = next(iter(self._of_output), None), self._sums
+        self._checking, self._of_output, self._sums = self._checking and not self._of_output, [], []
         if found or not sums:
             return found
         return checks.of_loss(sums[0], examples, gain)

@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ekfac.linalg.batching import bins
+
 Item = TypeVar("Item")
 
 # Tensors are packed into collectives of about this size, which bounds the memory for packing.
@@ -135,15 +137,7 @@ def divide(costs: Sequence[float], ranks: int, loads: Sequence[float] = ()) -> l
 
 
 def _buckets(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
-    buckets: list[list[Tensor]] = []
-    filled = 0
-    for tensor in sorted(tensors, key=lambda tensor: str(tensor.dtype)):
-        if not buckets or filled >= _BUCKET_BYTES or tensor.dtype != buckets[-1][0].dtype:
-            buckets.append([])
-            filled = 0
-        buckets[-1].append(tensor)
-        filled += tensor.nbytes
-    return buckets
+    return bins(tensors, lambda tensor: tensor.dtype, lambda tensor: tensor.nbytes / _BUCKET_BYTES)
 
 
 def _unpack(flat: Tensor, tensors: list[Tensor]) -> None:

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ekfac.linalg.batching import bins
+
 # Where torch 2.9 and later keep the precision of float32 products. Older ones have one setting.
 _BACKENDS: list[Any] = [
     backend
@@ -78,15 +80,13 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def norms_of(tensors: Sequence[Tensor], order: float = 2) -> Tensor:
     """Each tensor's norm, as a vector on the first one's device. There must be one or more."""
-    kinds: dict[tuple[torch.device, torch.dtype], list[int]] = {}
-    for index, tensor in enumerate(tensors):
-        kinds.setdefault((tensor.device, tensor.dtype), []).append(index)
     found: dict[int, Tensor] = {}
-    for (device, dtype), indices in kinds.items():
+    for indices in bins(range(len(tensors)), lambda i: (tensors[i].device, tensors[i].dtype)):
+        alike = [tensors[index] for index in indices]
         # The norm of float16 values would overflow long before float32 statistics do.
-        wide = torch.float32 if dtype == torch.float16 else None
-        norms = torch._foreach_norm([tensors[index] for index in indices], order, dtype=wide)
-        if device != tensors[0].device:
+        wide = torch.float32 if alike[0].dtype == torch.float16 else None
+        norms = torch._foreach_norm(alike, order, dtype=wide)
+        if alike[0].device != tensors[0].device:
             norms = torch.stack(norms).to(tensors[0].device).unbind()
         found.update(zip(indices, norms, strict=True))
     return torch.stack([found[index] for index in range(len(tensors))])

@@ -39,7 +39,7 @@ class Layout:
             views[index] = views[index].movedim(-1, 1)
         return views
 
-    def spread(self, values: Tensor, *flats: Tensor) -> list[tuple[Tensor, ...]]:
+    def align(self, values: Tensor, *flats: Tensor) -> list[tuple[Tensor, ...]]:
         """Parts of the values and the buffers that broadcast together, as few as may be.
 
         The last axis of `values` has an entry for each tensor, or one for all.

@@ -104,8 +104,8 @@ class Monitor:
         parts = [torch.stack(each).to(self._readings) for each in readings]
         new = parts[0] if len(parts) == 1 else torch.cat([self._readings[:, :0], *parts], 1)
         if self._ranks.size > 1:  # every rank goes by all the readings
-            spread = torch.zeros_like(self._readings).index_copy_(1, self._solved, new)
-            new = self._summed(spread) / self._copies
+            placed = torch.zeros_like(self._readings).index_copy_(1, self._solved, new)
+            new = self._summed(placed) / self._copies
         now = Readings(*torch.where(finite, new, self._readings, out=self._readings).unbind())
         # A norm can underflow where the product with a larger tensor does not.
         lengths = (now.gradient_norm * now.momentum_norm).clamp_(min=torch.finfo(new.dtype).tiny)

@@ -50,7 +50,7 @@ def solve(
     """This rank's directions, laid out as the momentum is. It adds to `readings`."""
     direction, momentum, mine = torch.empty_like(gradient), bucket.momentum, bucket.solved
     weight = bucket.held(scalars.nesterov)
-    for w, g, m, nesterov in bucket.momentum_layout.spread(weight, gradient, momentum, direction):
+    for w, g, m, nesterov in bucket.momentum_layout.align(weight, gradient, momentum, direction):
         torch.lerp(g, m, w, out=nesterov)
     if bucket.stacks is not None:
         readings.append(
@@ -62,21 +62,21 @@ def solve(
 def advance_momentum(bucket: Bucket, gradient: Tensor, scalars: Scalars) -> None:
     bucket.steps.add_(scalars.taken.real)
     gain = bucket.held(scalars.momentum_gain)
-    for w, momentum, g in bucket.momentum_layout.spread(gain, bucket.momentum, gradient):
+    for w, momentum, g in bucket.momentum_layout.align(gain, bucket.momentum, gradient):
         momentum.lerp_(g, w)
 
 
 def adam(bucket: AdamBucket, gradient: Tensor, scalars: Scalars) -> Tensor:
     """Adam's direction, once the momentum has advanced. It overwrites `gradient`."""
     squares = gradient.mul_(gradient.conj().resolve_conj())
-    for gain, square, new in bucket.layout.spread(scalars.square_gain, bucket.square, squares):
+    for gain, square, new in bucket.layout.align(scalars.square_gain, bucket.square, squares):
         square.lerp_(new, gain)
     # size (m / a) / (√(v / b) + eps), with the members' own corrections a and b in the divisor.
     terms = bucket.corrections()
     first = terms[0] / bucket.sizes
     terms = torch.stack([first * _ADAM_EPS, first / terms[1].sqrt()])
     divisor = torch.sqrt(bucket.square, out=squares)
-    for (offset, factor), part in bucket.layout.spread(terms, divisor):
+    for (offset, factor), part in bucket.layout.align(terms, divisor):
         torch.addcmul(offset, part, factor, out=part)
     return torch.div(bucket.momentum, divisor, out=divisor)
 
@@ -84,8 +84,8 @@ def adam(bucket: AdamBucket, gradient: Tensor, scalars: Scalars) -> Tensor:
 def move(bucket: Bucket, direction: Tensor, scalars: Scalars) -> Tensor:
     """Returns the new weights. They are rounded once, or a decay would vanish in half precision."""
     weights = bucket.read()
-    for shrink, part in bucket.layout.spread(scalars.shrink, weights) if bucket.decays else ():
+    for shrink, part in bucket.layout.align(scalars.shrink, weights) if bucket.decays else ():
         part.addcmul_(part, shrink, value=-1)
-    for rate, part, towards in bucket.layout.spread(scalars.rate, weights, direction):
+    for rate, part, towards in bucket.layout.align(scalars.rate, weights, direction):
         part.addcmul_(towards, rate, value=-1)
     return bucket.write(weights)
