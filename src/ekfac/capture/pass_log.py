@@ -196,6 +196,12 @@ class PassLog:
             if not any(call.summed for call in self.calls(block)):
                 del self.sums[block]
 
+    def release(self, block: Block) -> None:
+        """Lets go of a block's tensors, once a batch has them."""
+        self.sums.pop(block, None)
+        for call in self.calls(block):
+            call.let_go()
+
     def clear(self) -> None:
         """Lets go of every tensor, even if the user keeps the graph alive."""
         for entry in self.passes:

@@ -140,9 +140,10 @@ class RunningFactors(LayerStore[Factors]):
         self, blocks: list[Block], batches: dict[Block, Batch], gradients: Mapping[Tensor, Tensor]
     ) -> Results:
         def factors(block: Block) -> Sums:
-            if block in batches:
-                return batches.pop(block).factors()
-            return _factors_of_gradient(block, gradients.get(block.weight))
+            if block not in batches:
+                return _factors_of_gradient(block, gradients.get(block.weight))
+            self.collector.log.release(block)  # so that each layer's factors take its rows' room
+            return batches.pop(block).factors()
 
         return self.pooled(blocks, factors)
 
