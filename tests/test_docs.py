@@ -1,14 +1,22 @@
 """Every snippet in the docs and every example runs, and what the docs name exists."""
 
 import ast
+import copy
 import math
 import re
 import runpy
 import shlex
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
+import torch
+import torch.nn.functional as F
+from graphs import Graph, capture
+from support import close, data, mlp, run, weights
+
+from ekfac.optim import AutoKFAC
 
 pytestmark = [pytest.mark.cpu, pytest.mark.usefixtures("float32", "elsewhere")]
 
@@ -25,6 +33,24 @@ def test_python_snippets(page, one_rank):
     namespace = {}
     for snippet in snippets(page, "python"):
         exec(compile(snippet, page.name, "exec"), namespace)
+
+
+def test_the_snippet_of_a_cuda_graph(monkeypatch):
+    """On a GPU if there is one, and otherwise on the stand-in."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    stand_ins = {"CUDAGraph": Graph, "graph": capture, "stream": nullcontext}
+    for name in (*stand_ins, "Stream", "synchronize") if device == "cpu" else ():
+        monkeypatch.setattr(torch.cuda, name, stand_ins.get(name, lambda: None))
+    (snippet,) = (s for s in snippets(ROOT / "docs/tuning.md", "python") if "CUDAGraph" in s)
+    exec(snippet, namespace := {"torch": torch, "F": F, "AutoKFAC": AutoKFAC})
+    net = mlp().to(device)
+    batches = [(x.to(device), x[:, :3].argmax(1).to(device)) for x in data(16, 5, steps=20)]
+    twin = copy.deepcopy(net)
+    namespace["train_in_a_graph"](net, batches)
+    optimizer = AutoKFAC(twin)
+    run(twin, optimizer, batches, lambda net, b: F.cross_entropy(net(b[0]), b[1]).backward())
+    optimizer.eval()
+    close(weights(net), weights(twin), 1e-5)
 
 
 def run_script(monkeypatch, path, *arguments):
