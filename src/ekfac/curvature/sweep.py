@@ -80,8 +80,8 @@ class Sweep:
         if isinstance(self._objective.likelihood, str) and self._objective.samples:
             prediction, axis = forward.prediction(), self.watch.settings.class_axis
             labelled = getattr(prediction.labels, "shape", None) == prediction.targets
-            if message := checks.of_output(prediction, axis is not None or labelled):
-                warn(message)
+            if misuse := checks.of_output(prediction, axis is not None or labelled):
+                warn(misuse)
         if self._may_probe:
             device = self.watch.index.device
             with torch.random.fork_rng([device] if device.type == "cuda" else []):
