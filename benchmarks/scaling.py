@@ -27,8 +27,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from ekfac import EKFAC, KFAC
-from ekfac.distributed.group import divide
 from ekfac.distributed.shards import local
+from ekfac.layers.owners import divide
 from ekfac.optim import AutoKFAC
 
 LAYERS, WIDTH, ROWS, CYCLE = 16, 256, 1024, 10

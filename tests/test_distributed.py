@@ -7,7 +7,7 @@ import pytest
 import ranks
 import torch
 
-from ekfac.distributed.group import divide
+from ekfac.layers.owners import divide
 
 pytestmark = [pytest.mark.cpu, pytest.mark.timeout(1200)]
 

@@ -124,18 +124,6 @@ class RankGroup:
         return torch.cat([tensor.flatten().to(self._device) for tensor in tensors])
 
 
-def divide(costs: Sequence[float], ranks: int, loads: Sequence[float] = ()) -> list[int]:
-    """An owner for each job: the dearest job first, to the rank with the least work.
-
-    `loads` is the work that the ranks have already.
-    """
-    owners, loads = [0] * len(costs), list(loads) or [0.0] * ranks
-    for job in sorted(range(len(costs)), key=lambda job: -costs[job]):
-        owners[job] = loads.index(min(loads))
-        loads[owners[job]] += costs[job]
-    return owners
-
-
 def _buckets(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
     return bins(tensors, lambda tensor: tensor.dtype, lambda tensor: tensor.nbytes / _BUCKET_BYTES)
 

@@ -1,9 +1,8 @@
 """Which rank decomposes and solves each layer."""
 
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 
-from ekfac.distributed.group import divide
 from ekfac.layers.block import Block
 
 _SOLVES_A_REFRESH = 4  # in units of a decomposition's cost for each multiplication
@@ -20,6 +19,18 @@ def assign(owners: dict[Block, int], blocks: Iterable[Block], ranks: int) -> dic
         loads[rank] += _cost(block)
     chosen = divide([sum(map(_cost, job)) for job in jobs.values()], ranks, loads)
     return owners | {b: rank for job, rank in zip(jobs.values(), chosen, strict=True) for b in job}
+
+
+def divide(costs: Sequence[float], ranks: int, loads: Sequence[float] = ()) -> list[int]:
+    """An owner for each job: the dearest job first, to the rank with the least work.
+
+    `loads` is the work that the ranks have already.
+    """
+    owners, loads = [0] * len(costs), list(loads) or [0.0] * ranks
+    for job in sorted(range(len(costs)), key=lambda job: -costs[job]):
+        owners[job] = loads.index(min(loads))
+        loads[owners[job]] += costs[job]
+    return owners
 
 
 def _cost(block: Block) -> int:
