@@ -1,9 +1,15 @@
 """Decompositions that are checked, and what happens when one fails."""
 
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
 import torch
 from torch import Tensor
 
 from ekfac.linalg.products import matmul
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 class Decomposer:
@@ -41,6 +47,23 @@ class Decomposer:
             return inverse
         values, vectors = self.eigen(factor)
         return compose((values + damping[:, None]).reciprocal(), vectors)
+
+
+def together_or_alone(
+    batches: list[list[Item]], decompose: Callable[[list[Item], Decomposer], Result]
+) -> Iterator[tuple[list[Item], Result, bool]]:
+    """Each batch, its result, and whether that failed.
+
+    A batch has one check. If that fails, each of its items is tried alone.
+    """
+    waiting = list(batches)
+    while waiting:
+        items, decomposer = waiting.pop(), Decomposer()
+        result = decompose(items, decomposer)
+        if decomposer.failed and len(items) > 1:
+            waiting += ([item] for item in items)
+        else:
+            yield items, result, decomposer.failed
 
 
 def compose(values: Tensor, vectors: Tensor | None) -> Tensor:

@@ -3,7 +3,7 @@
 from functools import partial
 
 from ekfac.layers.block import Block
-from ekfac.linalg.decomposer import Decomposer
+from ekfac.linalg.decomposer import Decomposer, together_or_alone
 from ekfac.precondition.stacks import Stack, States, alike
 from ekfac.precondition.states.state_data import StateData
 from ekfac.statistics.batch import Batch
@@ -46,16 +46,17 @@ def _sent(states: States, block: Block) -> Layout:
 
 
 def _decompose(states: States, blocks: list[Block]) -> tuple[Results, set[Block]]:
-    """One decomposition and one check for each stack. If that fails, each is tried alone."""
-    results, failing = Results(), set[Block]()
-    waiting = alike(states, blocks, partial(_stage, states))
-    while waiting:
-        stack, decomposer = Stack(states, blocks := waiting.pop()), Decomposer()
+    """One decomposition for each stack."""
+
+    def decompose(members: list[Block], decomposer: Decomposer) -> Results:
+        stack = Stack(states, members)
         found = stack.decomposable().decompose(decomposer)
-        if decomposer.failed and len(blocks) > 1:
-            waiting += ([block] for block in blocks)
-            continue
-        failing.update(blocks if decomposer.failed else ())
         parts = {name: stack.split(tensor) for name, tensor in found.items()}
-        results |= {b: {name: parts[name][i] for name in parts} for i, b in enumerate(blocks)}
+        return {b: {name: parts[name][i] for name in parts} for i, b in enumerate(members)}
+
+    results, failing = Results(), set[Block]()
+    stacks = alike(states, blocks, partial(_stage, states))
+    for members, found, failed in together_or_alone(stacks, decompose):
+        results |= found
+        failing.update(members if failed else ())
     return results, failing

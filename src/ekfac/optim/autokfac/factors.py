@@ -13,7 +13,7 @@ from ekfac.distributed.shards import full_tensor, is_sharded
 from ekfac.layers.block import Block
 from ekfac.layers.shape import Shape
 from ekfac.linalg.batching import bins, joined
-from ekfac.linalg.decomposer import Decomposer
+from ekfac.linalg.decomposer import Decomposer, together_or_alone
 from ekfac.linalg.eigen import Eigen, kept_directions, running_eigen
 from ekfac.linalg.products import chunk_elements, gram
 from ekfac.optim.autokfac import trust
@@ -148,25 +148,24 @@ class RunningFactors(LayerStore[Factors]):
         return self.pooled(blocks, factors)
 
     def _decompose(self, measured: Results, blocks: list[Block]) -> tuple[Results, set[Block]]:
-        """Factors of one size go together, for one check. If that fails, each is tried alone."""
+        """Factors of one size go together."""
         factors = {(b, side): f for b in blocks for side, f in merge_lookups(measured[b]).items()}
         measured.clear()
-        results, failing = Results((block, {}) for block in blocks), set[Block]()
-        waiting = self._alike(factors)
-        while waiting:
-            sides, decomposer = waiting.pop(), Decomposer()
+
+        def decompose(sides: list[Side], decomposer: Decomposer) -> list[Eigen]:
             old = [self.data[block].eigen(side) for block, side in sides if self.data[block].ready]
             new = [factors[side] for side in sides]
             found = running_eigen(joined(new), Eigen.joined(old) if old else None, decomposer)
-            if decomposer.failed and len(sides) > 1:
-                waiting += ([side] for side in sides)
-                continue
-            for (block, side), part in zip(sides, found.split(list(map(len, new))), strict=True):
+            return found.split(list(map(len, new)))
+
+        results, failing = Results((block, {}) for block in blocks), set[Block]()
+        for sides, parts, failed in together_or_alone(self._alike(factors), decompose):
+            for (block, side), part in zip(sides, parts, strict=True):
                 del factors[block, side]
                 results[block][f"{side}_values"] = part.values
                 if part.basis is not None:
                     results[block][f"{side}_basis"] = part.basis
-                if decomposer.failed:
+                if failed:
                     failing.add(block)
         return results, failing
 
