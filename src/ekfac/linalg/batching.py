@@ -35,11 +35,8 @@ def joined(tensors: Sequence[Tensor]) -> Tensor:
 
 def in_batches(function: Callable[[Tensor], Tensor], tensors: Sequence[Tensor]) -> list[Tensor]:
     """`function` of each, with one call for all that agree in everything but their first axis."""
-    kinds: dict[tuple[torch.Size, torch.dtype], list[int]] = {}
-    for index, tensor in enumerate(tensors):
-        kinds.setdefault((tensor.shape[1:], tensor.dtype), []).append(index)
     found = list(tensors)
-    for indices in kinds.values():
+    for indices in bins(range(len(tensors)), lambda i: (tensors[i].shape[1:], tensors[i].dtype)):
         alike = [tensors[index] for index in indices]
         batch, lengths = function(joined(alike)), [tensor.shape[0] for tensor in alike]
         results = (batch,) if len(alike) == 1 else batch.split_with_sizes(lengths)
