@@ -107,7 +107,7 @@ def test_large_targets_are_not_held_back(float32):
 
 def test_without_noise_it_calms_down_and_converges():
     """The run is chaotic, so that rounding alone can decide how one start ends."""
-    losses = []
+    losses, ends = [], []
     for _ in range(5):
         net, x = nn.Sequential(nn.Linear(1, 16), nn.Tanh(), nn.Linear(16, 1)), torch.randn(64, 1)
         optimizer, calm = AutoKFAC(net), []
@@ -115,8 +115,10 @@ def test_without_noise_it_calms_down_and_converges():
             run(net, optimizer, [x] * 50, lambda net, x: F.mse_loss(net(x), x.sin()).backward())
             calm.append(optimizer.stats()["calm"])
         assert min(calm) < 0.8
+        ends.append(calm[-1])
         optimizer.eval()
         losses.append(F.mse_loss(net(x), x.sin()).item())
+    assert statistics.median(ends) < 0.8
     assert statistics.median(losses) < 1e-4
 
 
