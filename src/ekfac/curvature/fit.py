@@ -169,7 +169,7 @@ def _decomposed(
 ) -> dict[Block, Spectrum]:
     """Each block is decomposed by one rank, so that all have the very same basis."""
     owners, spectra, failed = assign({}, counts, ranks.size), {}, []
-    parcels: list[list[Tensor]] = [[] for _ in range(ranks.size)]
+    owned: list[tuple[int, Tensor]] = []
     with ranks.together():
         for block, shape in ((block, block.shape) for block in counts):
             sums, decomposer = merge_lookups(factors.pop(block)), Decomposer()
@@ -185,7 +185,7 @@ def _decomposed(
                 spectrum = Spectrum(next(bases), next(bases), sides[0].new_empty(shape.matrix[-3:]))
             spectra[block] = spectrum
             failed += [block] * decomposer.failed
-            parcels[owners[block]] += [t for t in vars(spectrum).values() if t is not None]
-    ranks.broadcast(parcels)
+            owned += [(owners[block], t) for t in vars(spectrum).values() if t is not None]
+    ranks.broadcast(owned)
     warn_of_failures(failed)
     return spectra

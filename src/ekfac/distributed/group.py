@@ -88,12 +88,12 @@ class RankGroup:
                 dist.all_reduce(flat, group=self._group)
                 _unpack(flat, bucket)
 
-    def broadcast(self, tensors_of_rank: list[list[Tensor]]) -> None:
-        """Fills each rank's list of tensors from that rank."""
+    def broadcast(self, owned: Sequence[tuple[int, Tensor]]) -> None:
+        """Fills each tensor from the rank that comes with it."""
         if self.size == 1:
             return
-        for rank, tensors in enumerate(tensors_of_rank):
-            for bucket in _buckets(tensors):
+        for rank in range(self.size):
+            for bucket in _buckets(tensor for owner, tensor in owned if owner == rank):
                 if rank == self.rank:
                     dist.broadcast(self._pack(bucket), group=self._group, group_src=rank)
                 else:

@@ -61,7 +61,7 @@ class Route:
             full = next(mine) if owner == ranks.rank else None
             if boxes is None:
                 full = _room_for(parameter) if full is None else _room_for(parameter).copy_(full)
-                ranks.broadcast([[full] * (rank == owner) for rank in range(ranks.size)])
+                ranks.broadcast([(owner, full)])
                 part.copy_(local(split_like(full, parameter)))
                 continue
             incoming[owner].append(part)

@@ -127,12 +127,12 @@ class Estimator(LayerStore[StateData]):
         else:
             observe(self.ranks, stacks, step.gradients, step.weight)
         # What the solvers have learnt goes to the others who keep it.
-        parcels: list[list[Tensor]] = [[] for _ in range(self.ranks.size)]
+        owned: list[tuple[int, Tensor]] = []
         for block in step.ready if self.ranks.size > 1 and step.weight else ():
             state, rank = self.states[block], self.solving_rank(block)
             if rank is not None and state.wants_gradients() and not self.is_private(block):
-                parcels[rank] += [state.tensors[name] for name in state.observed]
-        self.ranks.broadcast(parcels)
+                owned += [(rank, state.tensors[name]) for name in state.observed]
+        self.ranks.broadcast(owned)
 
     # The schedule
 

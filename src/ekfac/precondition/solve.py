@@ -41,11 +41,8 @@ class _Exchange:
 
     def hand_back(self) -> None:
         self._route.deliver(self._fulls, list(map(local, self._sharded)))
-        parcels: list[list[Tensor]] = [[] for _ in range(self._ranks.size)]
-        for parameter, rank in self._owner_by_parameter.items():
-            if not is_sharded(gradient := self._gradients[parameter]):
-                parcels[rank].append(gradient)
-        self._ranks.broadcast(parcels)
+        owned = ((rank, self._gradients[p]) for p, rank in self._owner_by_parameter.items())
+        self._ranks.broadcast([(rank, g) for rank, g in owned if not is_sharded(g)])
 
 
 def precondition(

@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -127,7 +128,7 @@ class LayerStore(Generic[Data]):
 
     # Ranks
 
-    @property
+    @cached_property
     def ranks(self) -> RankGroup:
         """The first to ask has all the ranks compare their set-ups."""
         return self.collector.join({"class": self.kind, "steps taken": self.steps})
@@ -145,12 +146,10 @@ class LayerStore(Generic[Data]):
         """`held`, which is of this rank's blocks, with what is `sent` of the others'."""
         if not (sent and self._owners):
             return held
-        parcels: list[list[Tensor]] = [[] for _ in range(self.ranks.size)]
         for block, layout in sent.items():
             if block not in held:
                 held[block] = {n: torch.empty(sizes, **block.like) for n, sizes in layout.items()}
-            parcels[self.owner(block)] += [held[block][name] for name in layout]
-        self.ranks.broadcast(parcels)
+        self.ranks.broadcast([(self.owner(b), held[b][name]) for b in sent for name in sent[b]])
         return held
 
     # A step with statistics

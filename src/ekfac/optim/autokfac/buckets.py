@@ -206,9 +206,8 @@ class MatrixBucket(Bucket):
 
     @outside_graphs
     def _broadcast(self, direction: Tensor) -> Tensor:
-        self.ranks.broadcast(
-            [[part] * bool(len(part)) for part in direction.split_with_sizes(self._sizes_by_rank)]
-        )
+        parts = direction.split_with_sizes(self._sizes_by_rank)
+        self.ranks.broadcast([(rank, part) for rank, part in enumerate(parts) if len(part)])
         return direction
 
 
