@@ -42,7 +42,6 @@ CONTESTANTS = {
     "EKFAC": lambda net: [EKFAC(net, update_freq=REFRESH)],
     "EKFAC ra": lambda net: [EKFAC(net, update_freq=REFRESH, ra=True)],
     "AutoKFAC": lambda net: [AutoKFAC(net)],
-    "AutoKFAC, bare": lambda net: [AutoKFAC(net.parameters())],
 }
 
 

@@ -5,6 +5,7 @@ things to step, in order.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 from unittest import mock
 
@@ -30,8 +31,8 @@ def plain_sgd(net, decay, lr):
     return [torch.optim.SGD(trained(net), lr)]
 
 
-def adamw(net, decay, lr):
-    return [torch.optim.AdamW(trained(net), lr, weight_decay=decay, fused=True)]
+def adamw(net, decay, lr, kind=torch.optim.AdamW):
+    return [kind(trained(net), lr, betas=(0.9, 0.999), eps=1e-8, weight_decay=decay, fused=True)]
 
 
 def flat_muon(weights, **options):
@@ -106,6 +107,7 @@ class Contestant(NamedTuple):
     build: Callable
     start: dict  # where the search for its settings begins
     scheduled: bool = True  # otherwise one run gives every budget
+    tuned_as: str | None = None  # the contestant whose settings it takes, in place of a search
 
 
 OPTIMIZERS = {
@@ -119,4 +121,6 @@ OPTIMIZERS = {
     "KFAC": Contestant(kfac, {"lr": 0.04, "eps": 0.01}),
     "EKFAC": Contestant(ekfac, {"lr": 0.04, "eps": 0.01}),
     "AutoKFAC": Contestant(autokfac, {}, scheduled=False),
+    # AdamW's whole script with the class changed, so eval() is not called.
+    "swap": Contestant(partial(adamw, kind=AutoKFAC), {"lr": 0.004}, tuned_as="AdamW"),
 }

@@ -1,6 +1,6 @@
 """Finding a baseline's best settings, and the smallest budget that reaches a loss."""
 
-GRID_FACTORS = {"lr": 2, "eps": 10}
+GRID_FACTORS = {"lr": 2, "eps": 10, "step_multiplier": 2}
 RUNG = 1.1  # neighbouring budgets differ by this factor
 MOST_RUNGS = 0  # no optimiser gets more steps than AdamW
 

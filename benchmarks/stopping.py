@@ -1,6 +1,6 @@
-"""Whether one run of AutoKFAC is good wherever it is stopped, and however it is called.
+"""Whether one run of AutoKFAC is good wherever it is stopped.
 
-At each length it is set beside AutoKFAC with a rate and a schedule that are tuned for that
+At each length it is set beside AutoKFAC with a schedule, and a size of step that is tuned for that
 length, on one seed.
 """
 
@@ -25,24 +25,23 @@ def main():
     start = partial(Training, workload, data, seed=0)
 
     @cache
-    def scheduled(steps, lr):
-        return start(lambda net, _: [AutoKFAC(net, lr)], budget=steps).advance(steps).result().loss
+    def scheduled(steps, step_multiplier):
+        run = start(lambda net, _: [AutoKFAC(net, step_multiplier=step_multiplier)], budget=steps)
+        return run.advance(steps).result().loss
 
     default = start(lambda net, _: [AutoKFAC(net)])
-    bare = start(lambda net, _: [AutoKFAC(net.parameters())])
-    rows, best = [], {"lr": 0.007}
+    rows, best = [], {"step_multiplier": 1.0}
     for steps in sorted(arguments.steps):
         best = tune(lambda settings, steps=steps: scheduled(steps, **settings), best)
         losses = [
             default.advance(steps).result().loss,
             scheduled(steps, **best),
-            scheduled(steps, None),
+            scheduled(steps, step_multiplier=1.0),
             evaluate(default.net, workload, data[1]),
-            bare.advance(steps).result().loss,
         ]
-        rows.append([steps, *(f"{loss:.4g}" for loss in losses), best["lr"]])
-    header = ["Steps", "Defaults", "Tuned", "Schedule on top", "No eval()", "Parameters alone"]
-    print(timing.table([*header, "Tuned rate"], rows))
+        rows.append([steps, *(f"{loss:.4g}" for loss in losses), best["step_multiplier"]])
+    header = ["Steps", "Defaults", "Tuned", "Schedule on top", "No eval()"]
+    print(timing.table([*header, "Tuned multiplier"], rows))
 
 
 if __name__ == "__main__":

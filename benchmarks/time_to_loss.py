@@ -63,7 +63,9 @@ class Race:
     def search(self, start):
         """The best settings at the budget last found, and the smallest budget for them."""
         budget = start["budget"] if self.target else self.workload.budget
-        settings = tune(lambda trial: self.run(budget, 0, **trial).loss, start["settings"])
+        settings = start["settings"]
+        if not self.contestant.tuned_as:
+            settings = tune(lambda trial: self.run(budget, 0, **trial).loss, settings)
         if self.target and self.contestant.scheduled:
             budget = smallest_budget(
                 lambda steps: self.run(steps, 0, **settings).loss <= self.target,
@@ -136,6 +138,8 @@ def main():
             found = known.get(
                 name, {"settings": race.contestant.start, "budget": workload.budget // 2}
             )
+            if race.contestant.tuned_as:
+                found["settings"] = read(SETTINGS)[title][race.contestant.tuned_as]["settings"]
             if found["settings"] and (arguments.tune or name not in known):
                 store(SETTINGS, title, name, found := race.search(found))
             store(path, title, name, race.measure(found, arguments.seeds))

@@ -14,7 +14,7 @@ loader = DataLoader(TensorDataset(x, (x[:, 0] * x[:, 1] > 0).long()), 32, shuffl
 net = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 2))
 
 accelerator = Accelerator(gradient_accumulation_steps=2)
-net, optimizer, loader = accelerator.prepare(net, AutoKFAC(net), loader)
+net, optimizer, loader = accelerator.prepare(net, AutoKFAC(net.parameters()), loader)
 losses = []
 for _ in range(3):
     for inputs, labels in loader:

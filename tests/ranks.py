@@ -13,11 +13,12 @@ from itertools import product
 from unittest import mock
 
 import pytest
+import released
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from counting import Counter
-from support import EPS, METHODS, assert_same_state, close, data, loss_of, mlp
+from support import EPS, METHODS, Wired, assert_same_state, close, data, loss_of, mlp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
@@ -237,6 +238,27 @@ def every_form_of_checkpoint(kind, form, folder):
     close(run_together(*resumed, batches[2:]), run_alone(*alone, batches[2:]))
 
 
+def a_whole_state_of_format_2(form, folder):
+    saved = torch.load(released.FIXTURES / "objects-scheduled-03a2fd9.pt", weights_only=True)
+    weights_then, state, _ = released.unpickled(saved["number"]["states"])
+    twin = released.small()
+    twin.load_state_dict(weights_then)
+    names, (group,) = [name for name, _ in twin.named_parameters()], state["param_groups"]
+    del group["initial_lr"]  # torch's helper would want the scheduler made first
+    alone, stepper = AutoKFAC(twin, process_group=False), AutoKFAC(net := shard_whole(twin))
+    alone.load_state_dict(state)
+    entries = dict(zip(names, state["state"].values(), strict=True))
+    by_name = {"state": entries, "param_groups": [group | {"params": names}]}
+    set_optimizer_state_dict(net, stepper, by_name, options=StateDictOptions(**FORMS[form]))
+    batches = data(EXAMPLES, 2, 4, 4)
+    close(run_together(net, stepper, batches), run_alone(twin, alone, batches))
+    assert "own_pace" not in stepper.param_groups[0]
+
+
+def shard_whole(net):
+    return fully_shard(copy.deepcopy(net), mesh=mesh_of(dist.get_world_size()))
+
+
 def discarded_passes_and_late_sharding(root_only, folder):
     net, batches = Net(), data(EXAMPLES, 2, 5)
     twin, stepper = copy.deepcopy(net), KFAC(net, EPS)
@@ -293,6 +315,69 @@ def averaged_weights(wrap, dtype, folder):
     stepper.train()
     close(weights(model), before, 0)
     assert_same_state(stepper.state_dict(), state)
+
+
+def an_edit_of_one_shard(when, folder):
+    """The ranks that hold none of it must start their means again too."""
+    batches = data(EXAMPLES, 2, 5, steps=24)
+    model, stepper, twin, alone = setup("auto-bare", shard)
+    for net, optimizer, run in (model, stepper, run_together), (twin, alone, run_alone):
+        run(net, optimizer, batches[:12])
+        if when == "evaluating":
+            optimizer.eval()
+        weight = net.conv.weight.detach()
+        if net is twin or dist.get_rank() == 0:
+            (weight if net is twin else weight.to_local())[0, 0, 0] = 0.5
+        optimizer.train()
+        run(net, optimizer, batches[12 : 24 if when != "last" else 12])
+        optimizer.eval()
+    close(weights(model), weights(twin))
+
+
+def batch_norm_under_ddp(folder):
+    """DDP overwrites the other ranks' statistics as a validation starts. That is no edit."""
+    net = nn.Sequential(mlp(), nn.BatchNorm1d(3))
+    model, stepper, *_ = setup("auto-bare", DistributedDataParallel, net)
+    for _ in range(2):
+        before = run_together(model, stepper, data(EXAMPLES, 5, steps=12))
+        stepper.eval()
+        with torch.no_grad():
+            model.eval()(torch.randn(4, 5))
+        assert not torch.equal(weights(model), before)
+        assert_same_on_all_ranks(weights(model))
+        stepper.train()
+        close(weights(model.train()), before, 0)
+
+
+def zero_redundancy_is_refused(folder):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    with pytest.raises(ValueError, match=r"ZeroRedundancyOptimizer.*shard_state=True"):
+        ZeroRedundancyOptimizer(mlp().parameters(), AutoKFAC, lr=1e-3)
+
+
+def hugging_face_and_a_sharded_state(folder):
+    """It is refused at the first step, and each cure that needs no GPU works."""
+    from transformers import Trainer, TrainingArguments
+
+    def train(shard_state, **given):
+        net = Wired(lambda net, x: {"loss": loss_of(net.body(x))}, body=mlp())
+        fixed = {"use_cpu": True, "remove_unused_columns": False, "disable_tqdm": True}
+        arguments = TrainingArguments(
+            folder / "trainer", max_steps=4, save_steps=2, ddp_backend="gloo", **fixed, **given
+        )
+        chosen = AutoKFAC, {"shard_state": shard_state}
+        examples = [{"x": x} for x in data(5, steps=64)]
+        Trainer(net, arguments, train_dataset=examples, optimizer_cls_and_kwargs=chosen).train()
+        assert_same_on_all_ranks(weights(net))
+
+    rank, size = str(dist.get_rank()), str(dist.get_world_size())
+    launcher = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
+    with mock.patch.dict(os.environ, launcher, MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1"):
+        with pytest.raises(ValueError, match="shard_state=True"):
+            train(True)
+        train(True, save_only_model=True)
+        train(None)
 
 
 def summed_loss(folder):
@@ -364,10 +449,10 @@ def collectives_are_few_and_outside_hooks(folder):
     assert reduce.call_args.args[0].numel() < 30
 
 
-def sharded_as_accelerate_does(folder):
+def sharded_as_accelerate_does(mode, folder):
     """Accelerate makes the optimiser first, shards the net, and swaps the groups' parameters."""
     net, batches = Net(), data(EXAMPLES, 2, 5)
-    twin, stepper = copy.deepcopy(net), AutoKFAC(net)
+    twin, stepper = copy.deepcopy(net), MODES[mode](net)
     stepper.load_state_dict(stepper.state_dict())
     stepper.param_groups[0]["params"] = list(shard(net).parameters())
     close(
@@ -565,14 +650,19 @@ SCENARIOS = (
     | named(discarded_passes_and_late_sharding, (False, True))
     | named(validation_leaves_the_root_gathered, ("kfac", "auto"))
     | named(averaged_weights, WRAPS, (torch.float64, torch.bfloat16))
+    | named(an_edit_of_one_shard, ("training", "evaluating", "last"))
+    | named(batch_norm_under_ddp)
+    | named(zero_redundancy_is_refused)
+    | named(hugging_face_and_a_sharded_state)
     | named(summed_loss)
     | named(a_layer_on_one_rank, ("kfac", "ekfac", "auto"))
     | named(a_nan_on_one_rank, ("ekfac-ra", "auto"), WRAPS)
     | named(a_failure_on_one_rank)
     | named(collectives_are_few_and_outside_hooks)
     | named(ranks_that_differ)
-    | named(sharded_as_accelerate_does)
+    | named(sharded_as_accelerate_does, ("auto", "auto-bare"))
     | named(checkpoints, ("kfac-running", "ra-sharded", "auto"))
+    | named(a_whole_state_of_format_2, ("full", "broadcast"))
     | named(every_form_of_checkpoint, ("auto", "sgld"), FORMS)
     | named(the_owner_alone_keeps_the_state, ("auto", "kfac-sharded"), [False])
     | named(rank_zero_saves_alone_under_ddp, ("ekfac-ra", "auto"))

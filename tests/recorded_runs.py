@@ -1,4 +1,4 @@
-"""Runs of AutoKFAC in float64, whose results at commit 03a2fd9 are in `fixtures/runs.pt`.
+"""Runs of AutoKFAC in float64, whose results are in `fixtures/runs.pt`.
 
 `python tests/recorded_runs.py` records them, for a change that means to alter the mathematics.
 """
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from support import Wired, weights
+from support import Wired, weights, without_its_net
 from torch import nn
 
 from ekfac.optim import AutoKFAC
@@ -77,16 +77,16 @@ def noiseless():
 def in_groups(net):
     parameters = list(net.parameters())
     groups = [
-        {"params": parameters[::3], "weight_decay": 0.3},
+        {"params": parameters[::3], "weight_decay": 3.0},
         {"params": parameters[1::3], "momentum": 0.5},
-        {"params": parameters[2::3], "lr": 0.004, "weight_decay": 0.1},
+        {"params": parameters[2::3], "lr": 4e-4, "weight_decay": 1.0, "amsgrad": True},
     ]
     return AutoKFAC(net, params=groups)
 
 
 MODELS = {make.__name__: make for make in (dense, convolutional, transformer, recurrent, experts)}
 MODELS["noiseless"] = noiseless
-OPTIMIZERS = {"net": AutoKFAC, "bare": lambda net: AutoKFAC(net.parameters()), "groups": in_groups}
+OPTIMIZERS = {"net": AutoKFAC, "bare": without_its_net, "groups": in_groups}
 
 
 def loss_of(output, x):

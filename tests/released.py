@@ -1,9 +1,11 @@
 """Programs that were run with a released version, and whose results are in `fixtures/`.
 
 `python tests/released.py NAME` records `objects-NAME.pt`. With names of cases after that, it
-records only those objects. The pickles name this module's classes, so those keep their names.
+records only those objects, and with `scheduled` the runs of `SCHEDULED`.
+The pickles name this module's classes, so those keep their names.
 """
 
+import copy
 import io
 import sys
 import zlib
@@ -12,6 +14,7 @@ from pathlib import Path
 import torch
 from support import backward, convnet, weights
 from torch import nn
+from torch.optim import lr_scheduler as schedulers
 
 import ekfac
 from ekfac import EKFAC, KFAC, BaseKFAC
@@ -195,8 +198,65 @@ def record_evaluating():
     return saved | {"pickle": pickled((net, optimizer, optimizer.summary()))}
 
 
+def doubled(optimizer):
+    optimizer.param_groups[0]["lr"] *= 2
+    return optimizer
+
+
+def in_two_groups(net):
+    groups = [{"params": net[0].parameters()}, {"params": net[1].parameters(), "lr": 0.003}]
+    return AutoKFAC(net, params=groups)
+
+
+def cosine(optimizer):
+    return schedulers.CosineAnnealingLR(optimizer, 80)
+
+
+def one_cycle(optimizer):
+    return schedulers.OneCycleLR(optimizer, 0.004, 80)
+
+
+SCHEDULED = {
+    "own": (AutoKFAC, cosine),
+    "doubled": (lambda net: doubled(AutoKFAC(net)), cosine),
+    "cycle": (AutoKFAC, one_cycle),
+    "decay": (lambda net: AutoKFAC(net, weight_decay=0.5), cosine),
+    "number": (lambda net: AutoKFAC(net, 0.02, weight_decay=0.1), cosine),
+    "small number": (lambda net: AutoKFAC(net, 1e-4), cosine),
+    "groups": (in_two_groups, cosine),
+    "bare": (lambda net: AutoKFAC(net.parameters()), cosine),
+    "bare number": (lambda net: AutoKFAC(net.parameters(), 0.005), cosine),
+}
+
+
+def scheduled_steps(net, optimizer, scheduler, batches):
+    """Each step's change to the weights."""
+    changes = []
+    for x in batches:
+        before = weights(net)
+        changes.append(step(net, optimizer, x) - before)
+        scheduler.step()
+    return torch.stack(changes)
+
+
+def record_scheduled():
+    """Runs of AutoKFAC that are saved with their schedulers, well after the warm-up."""
+    torch.set_default_dtype(torch.float64)
+    torch.manual_seed(0)
+    saved = {"batches": torch.randn(12, 4, 2, 4, 4)}
+    for name, (build, schedule) in SCHEDULED.items():
+        scheduler = schedule(optimizer := build(net := small()))
+        scheduled_steps(net, optimizer, scheduler, torch.randn(34, 4, 2, 4, 4))
+        states = copy.deepcopy([each.state_dict() for each in (net, optimizer, scheduler)])
+        changes = scheduled_steps(net, optimizer, scheduler, saved["batches"])
+        saved[name] = {"states": pickled(states), "changes": changes.float()}
+    return saved
+
+
 def record(release, names):
     with (FIXTURES / f"objects-{release}.pt").open("xb") as file:
+        if names == ["scheduled"]:
+            return torch.save(record_scheduled(), file)
         torch.save(record_cases(names) if names else record_objects(), file)
 
 

@@ -4,6 +4,7 @@ import copy
 import io
 import math
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -176,6 +177,32 @@ def run(net, optimizer, batches, loop=backward):
         loop(net, x)
         optimizer.step()
     return weights(net)
+
+
+def unlimited(net, **options):
+    """An AutoKFAC that takes full steps: its rate is below the least that the limit can be."""
+    return AutoKFAC(net, 1e-5, step_multiplier=100, **options)
+
+
+def without_its_net(net, **options):
+    """An AutoKFAC for parameters that it takes to be in no module."""
+    with mock.patch("ekfac.optim.autokfac.finding._all_modules", list):
+        return AutoKFAC(net.parameters(), **options)
+
+
+def full_step(weight, fan_in, step=1):
+    """The root mean square of a matrix's, as the manual gives it."""
+    usual, bound = max(fan_in, 64) ** -0.5, math.sqrt(3 * weight.detach().square().mean())
+    size = 0.07 * max(min(max(bound, usual / 4), usual), bound / 4)
+    return size * schedule(step)
+
+
+def schedule(step):
+    return min(step / 10, 1) / math.sqrt(1 + (step - 1) / 300)
+
+
+def size_of(change):
+    return change.square().mean().sqrt().item()
 
 
 class Wired(nn.Module):

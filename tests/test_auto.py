@@ -16,16 +16,19 @@ from support import (
     close,
     convnet,
     data,
+    full_step,
     gradients,
     hooks_on,
     loss_of,
     mlp,
     run,
+    schedule,
+    size_of,
     through_a_file,
+    unlimited,
     weights,
 )
 from torch import nn
-from torch.nn.utils import parametrizations
 from zoo import MAPS, Recurrent, inputs_for
 
 from ekfac.linalg.noise import fixed_noise, probes
@@ -59,12 +62,13 @@ def normalised(factor):
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("source", ["activations", "gradients"])
 @pytest.mark.parametrize("name", [name for name in MAPS if "embedding" not in name])
-def test_follows_its_formula(name, source):
+def test_follows_its_formula(name, source, monkeypatch):
     make, shape = MAPS[name]
     layer = make()
     if getattr(layer, "bias", None) is not None:
         layer.bias.requires_grad_(False)
-    plain, optimizer = copy.deepcopy(layer), AutoKFAC(layer, 0.03, momentum=0.7)
+    plain, optimizer = copy.deepcopy(layer), unlimited(layer, momentum=0.7)
+    monkeypatch.setattr("ekfac.optim.autokfac.step_size._CALMING_RATE", 0)  # a lone weight jumps
     momenta, factors, damping = {}, {}, 1e-4 if source == "activations" else 1e-2
     for step in range(4):  # the last is no refresh
         x = inputs_for(layer, shape)
@@ -72,6 +76,9 @@ def test_follows_its_formula(name, source):
             torch.randn(plain(x).shape),
             as_matrices(layer, layer.weight, None).detach().clone(),
         )
+        if step < 3:
+            measured = expected.clone()
+        size = full_step(measured, measured.shape[-1], step + 1)
         for group, rows in enumerate(rows_of(plain, x, g)):
             W = rows.examples.mean(0)
             new = (
@@ -84,7 +91,7 @@ def test_follows_its_formula(name, source):
             momenta[group] = 0.7 * momenta.get(group, 0) + 0.3 * W
             ahead = 0.3 * W + 0.7 * momenta[group]
             rest = min(1, 4 * W.norm() / ahead.norm())
-            expected[group] -= 0.01 * rest * expected_update(ahead, *factors[group], damping)
+            expected[group] -= size * rest * expected_update(ahead, *factors[group], damping)
         call = layer if source == "activations" else layer.forward  # which no hook sees
         run(layer, optimizer, [x], lambda net, x, g=g, call=call: call(x).backward(g / len(x)))
         close(as_matrices(layer, layer.weight, None), expected)
@@ -100,8 +107,8 @@ def with_leading_directions(factor, guess, iterations):
 
 def test_wide_sides_keep_their_leading_directions():
     layer = nn.Linear(310, 320, bias=False)
-    optimizer, sides = AutoKFAC(layer, 0.03, momentum=0), [None, None]
-    for _ in range(3):
+    optimizer, sides = unlimited(layer, momentum=0), [None, None]
+    for step in range(1, 4):
         x, g = torch.randn(1250, 310), torch.randn(1250, 320)
         for side, rows in enumerate((g, x)):
             factor = normalised(moment(rows[:, None]))
@@ -113,7 +120,7 @@ def test_wide_sides_keep_their_leading_directions():
                 guess, old = sides[side]
                 sides[side] = with_leading_directions(0.4 * factor + 0.6 * old + ties, guess, 2)
         update = expected_update(g.T @ x, sides[0][1], sides[1][1])
-        expected = layer.weight.detach() - 0.01 * math.sqrt(256 / 310) * update
+        expected = layer.weight.detach() - full_step(layer.weight, 310, step) * update
         run(layer, optimizer, [x], lambda net, x, g=g: net(x).backward(g))
         close(layer.weight, expected)
 
@@ -128,9 +135,9 @@ def test_few_rows_lower_only_the_largest_singular_values(inputs, outputs):
     drawn = probes(16, outputs, x.dtype, x.device)[0]
     knee = (drawn @ whitened @ whitened.T).norm() / 4 / 72
     update = left * values * (1 + 11 * knee / (values**2 + knee)) @ right
-    expected = layer.weight.detach() - 0.01 * update / update.square().mean().sqrt()
-    run(layer, AutoKFAC(layer, 0.03), [x], lambda net, x: net(x).backward(g))
-    close(layer.weight, expected, 1e-4)
+    expected = layer.weight.detach() - full_step(layer.weight, inputs) * update / size_of(update)
+    run(layer, unlimited(layer), [x], lambda net, x: net(x).backward(g))
+    close(layer.weight, expected, 5e-6)
 
 
 @pytest.mark.parametrize(
@@ -158,7 +165,7 @@ def test_layers_that_are_alike_step_as_they_would_alone(make, sizes, monkeypatch
 def test_fits_every_type_of_layer(name):
     make, shape = MAPS[name]
     layer, teacher = make(), make()
-    x, optimizer = inputs_for(layer, shape, 64), AutoKFAC(layer, 0.6, include=layer)
+    x, optimizer = inputs_for(layer, shape, 64), AutoKFAC(layer, include=layer, step_multiplier=30)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.96)
     before = F.mse_loss(layer(x), teacher(x))
     for _ in range(130):
@@ -177,41 +184,39 @@ def test_loops_with_singular_factors(loop):
     close(run(net, AutoKFAC(net), batches, LOOPS[loop]), run(twin, AutoKFAC(twin), batches))
 
 
-@pytest.mark.parametrize(("fan_in", "size"), [(100, 0.01), (1024, 0.005), (6400, 0.002)])
+@pytest.mark.parametrize(("fan_in", "size"), [(100, 7e-4), (1024, 7e-3 / 32), (6400, 7e-3 / 80)])
 def test_wide_layers_take_smaller_steps_and_lopsided_ones_no_basis(fan_in, size, float32):
     layer = nn.Linear(fan_in, 3, bias=False)
-    optimizer, start = AutoKFAC(layer, 0.03, matmul_dtype=torch.float32), weights(layer)
-    close((run(layer, optimizer, data(8, fan_in, steps=1)) - start).std().item(), size, 1e-4)
+    nn.init.normal_(layer.weight, std=fan_in**-0.5)
+    optimizer, start = unlimited(layer, matmul_dtype=torch.float32), weights(layer)
+    close(size_of(run(layer, optimizer, data(8, fan_in, steps=1)) - start) / size, 1.0, 1e-4)
     assert len(optimizer.summary().layers["Linear"].input_factor) == (2 if fan_in > 4608 else 3)
 
 
 @pytest.mark.parametrize(
-    ("after", "size"),
+    "options",
     [
-        (nn.ReLU, 0.01),
-        (nn.Sigmoid, 0.03),
-        (partial(nn.RMSNorm, 3), 0.03),
-        (partial(nn.BatchNorm1d, 3), 0.03),
-        (type("LlamaRMSNorm", (nn.Identity,), {}), 0.03),
-        (type("LayerNormalization", (nn.Identity,), {}), 0.03),
-        (type("Normalize", (nn.Identity,), {}), 0.01),
-        (lambda: parametrizations.weight_norm(nn.Linear(3, 3)), 0.01),
-        (lambda: parametrizations.spectral_norm(nn.Linear(3, 3)), 0.01),
+        {},
+        {"momentum": 0.9},
+        {"betas": (0.95, 0.9), "eps": 0.01},
+        {"betas": (0.0, 0.5), "amsgrad": True},
+        {"betas": (0.9, 0.999), "maximize": True},
     ],
 )
-def test_a_net_with_unbounded_activations_takes_a_third_of_the_rate(after, size):
-    net = nn.Sequential(nn.Linear(5, 3, bias=False), after())
-    start = weights(net[0])
-    run(net, AutoKFAC(net, 0.03), data(8, 5, steps=1))
-    close((weights(net[0]) - start).square().mean().sqrt().item(), size)
-
-
-def test_other_parameters_take_adams_step():
+@pytest.mark.parametrize("where", ["call", "group"])
+def test_other_parameters_take_adams_step(options, where):
     net = nn.Sequential(nn.Embedding(6, 5), nn.LayerNorm((2, 5)), nn.PReLU(), Recurrent(5, 4))
-    twin, batches = copy.deepcopy(net), torch.randint(6, (4, 8, 2))
-    optimizer = AutoKFAC(net, 0.01, weight_decay=0.4, skip=Recurrent)
-    adam = torch.optim.AdamW(twin.parameters(), 0.04, (0.8, 0.99), weight_decay=0.1)
-    close(run(net, optimizer, batches), run(twin, adam, batches))
+    twin, batches = copy.deepcopy(net), torch.randint(6, (12, 8, 2))
+    in_call, in_group = (options, {}) if where == "call" else ({}, options)
+    groups = [{"params": net.parameters()} | in_group]
+    optimizer = AutoKFAC(net, params=groups, weight_decay=4.0, skip=Recurrent, **in_call)
+    theirs = {"betas": (options.get("momentum", 0.8), 0.99)} | options
+    theirs.pop("momentum", None)
+    adam = torch.optim.AdamW(twin.parameters(), **theirs)
+    for step, x in enumerate(batches, start=1):
+        rate = 0.042 * schedule(step)
+        adam.param_groups[0].update(lr=rate, weight_decay=4e-3 / rate)
+        close(run(net, optimizer, [x]), run(twin, adam, [x]))
     assert len(optimizer.summary().skipped) == len(list(net.parameters()))
 
 
@@ -230,10 +235,10 @@ def test_groups_schedulers_closures_and_weight_decay():
     net, (x,) = mlp(), data(16, 5, steps=1)
     twin, start = copy.deepcopy(net), copy.deepcopy(net)
     groups = [
-        {"params": [net[0].weight], "weight_decay": 2.0},
-        {"params": [net[0].bias], "lr": 0.03},
+        {"params": [net[0].weight], "weight_decay": 2000.0},
+        {"params": [net[0].bias], "lr": 3e-5},
     ]
-    optimizer = AutoKFAC(net, 0.01, params=groups)
+    optimizer = unlimited(net, params=groups)
     assert "no parameter group" in optimizer.summary().skipped["2.weight"]
     optimizer.add_param_group({"params": net[2].parameters()})
     torch.optim.lr_scheduler.ConstantLR(optimizer, 0.5)
@@ -243,7 +248,7 @@ def test_groups_schedulers_closures_and_weight_decay():
         return 7
 
     assert optimizer.step(closure) == 7
-    run(twin, AutoKFAC(twin, 0.01), [x])
+    run(twin, unlimited(twin), [x])
     close(gradients(net), gradients(twin), 0)
     for name, share, decay in [
         ("0.weight", 0.5, 0.01),
@@ -289,7 +294,11 @@ def test_resumes_bit_for_bit(stop, dtype):
         (lambda state: state["state"][2].pop("momentum"), r"2\.weight"),
         (lambda state: state["state"].pop(2), r"2\.weight"),
         (lambda state: state["param_groups"][0].pop("ekfac"), "another kind"),
-        (lambda state: state["param_groups"][0]["ekfac"].update(version=3), "version 3"),
+        (lambda state: state["param_groups"][0]["ekfac"].update(version=4), "version 4"),
+        (lambda state: state["param_groups"][0]["ekfac"].update(age=-2), "age"),
+        (lambda state: state["param_groups"][0]["ekfac"].update(seen='{"a": [1, 2, 3]}'), "seen"),
+        (lambda state: state["param_groups"][0].update(peak=-1), "peak"),
+        (lambda state: state["param_groups"][0].pop("cohort"), "cohort"),
         (lambda state: state["param_groups"][0]["ekfac"]["pace"].update(calm=0), "calm"),
         (lambda state: state["state"][2].pop("average"), r"2\.weight"),
         (lambda state: state["param_groups"][0]["params"].pop(), "sizes"),
@@ -341,12 +350,16 @@ def test_extreme_gradients_and_failed_decompositions_stay_finite(
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("eps", 1e-8),
+        ("eps", -1),
         ("lr", -1),
         ("momentum", 1),
         ("weight_decay", math.nan),
         ("likelihood", "x"),
         ("betas", 0),
+        ("betas", (0.9, 1)),
+        ("amsgrad", "yes"),
+        ("differentiable", True),
+        ("step_multiplier", -1),
     ],
 )
 def test_a_bad_option_is_named(name, value):
@@ -361,16 +374,9 @@ def test_products_in_bfloat16_give_nearly_the_same_step(width, float32):
     """The factors are singular, and one input direction is far larger than the rest."""
     net = nn.Linear(width, 150, bias=False)
     twin, start, batches = copy.deepcopy(net), weights(net), [x + 3 for x in data(64, width)]
-    ours = run(net, AutoKFAC(net, 1e-5, matmul_dtype=torch.bfloat16), batches) - start
-    exact = run(twin, AutoKFAC(twin, 1e-5, matmul_dtype=torch.float32), batches) - start
+    ours = run(net, AutoKFAC(net, 3e-5, matmul_dtype=torch.bfloat16), batches) - start
+    exact = run(twin, AutoKFAC(twin, 3e-5, matmul_dtype=torch.float32), batches) - start
     assert 0 < (ours - exact).norm() < 0.1 * exact.norm()
-
-
-def test_adamws_options_are_told_what_to_use():
-    with pytest.raises(TypeError, match="betas=: pass the first of them as momentum="):
-        AutoKFAC(mlp(), betas=(0.9, 0.99))
-    with pytest.raises(TypeError, match=r"eps=: leave it out.*pass lr="):
-        AutoKFAC(mlp(), eps=1e-8)
 
 
 def test_a_convolutions_state_is_two_copies_and_its_patches_basis():

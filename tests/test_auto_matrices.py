@@ -5,7 +5,17 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from support import backward, close, data, loss_of, mlp, run, through_a_file, weights
+from support import (
+    backward,
+    close,
+    data,
+    loss_of,
+    mlp,
+    run,
+    unlimited,
+    weights,
+    without_its_net,
+)
 from torch import nn
 from torch.nn.utils import parametrizations
 from zoo import Recurrent, Standardised, WithActivation
@@ -57,7 +67,7 @@ def test_a_matrix_that_no_hook_sees_steps_as_a_bare_one(name):
     optimizer.load_state_dict(state)
     close(
         run(net, optimizer, batches[3:], loop),
-        run(twin, AutoKFAC(twin.parameters()), batches, loop),
+        run(twin, without_its_net(twin), batches, loop),
     )
     for key, parameter in net.named_parameters():
         is_matrix = parameter.ndim == 2 and parameter.shape[1] > 1
@@ -68,51 +78,19 @@ def test_a_matrix_that_no_hook_sees_steps_as_a_bare_one(name):
 
 def test_fused_experts_are_one_matrix_each():
     net, batches = Experts(), data(16, 5)
+    net.weight.data /= 8  # so that all have the usual size, and take steps of one size
     apart = nn.ParameterList(expert.detach().clone() for expert in net.weight)
 
     def loop(experts, x):
         loss_of(torch.stack([x @ expert.T for expert in experts], 1)).backward()
 
-    close(run(net, AutoKFAC(net, 0.01), batches), run(apart, AutoKFAC(apart, 0.01), batches, loop))
+    close(run(net, unlimited(net), batches), run(apart, unlimited(apart), batches, loop))
 
 
 def test_a_parametrised_kernel_is_one_matrix():
     net = parametrizations.weight_norm(nn.Conv1d(2, 3, 9))
     (layer,) = AutoKFAC(net).summary().layers.values()
     assert (layer.input_factor, layer.output_factor) == ((1, 18, 18), (1, 3, 3))
-
-
-@pytest.mark.parametrize("form", ["named", "groups", "added", "resumed", "copied"])
-def test_parameters_come_in_every_form_that_torch_takes(form):
-    net, batches = mlp(), data(16, 5, steps=6)
-    twin = copy.deepcopy(net)
-    expected = run(twin, AutoKFAC(twin.parameters()), batches)
-    if form == "named":
-        optimizer = AutoKFAC(net.named_parameters())
-        assert list(optimizer.summary().layers) == ["0.weight", "2.weight", "4.weight"]
-    elif form == "groups":
-        optimizer = AutoKFAC([{"params": module.parameters()} for module in net[::2]])
-    else:
-        optimizer = AutoKFAC(net[:2].parameters())
-        optimizer.add_param_group({"params": net[2:].parameters()})
-    run(net, optimizer, batches[:4])
-    if form == "resumed":
-        state = through_a_file(optimizer.state_dict())
-        optimizer = AutoKFAC([{"params": part.parameters()} for part in (net[:2], net[2:])])
-        optimizer.load_state_dict(state)
-    if form == "copied":
-        net, optimizer = copy.deepcopy((net, optimizer))
-    close(run(net, optimizer, batches[4:]), expected)
-
-
-def test_a_group_added_later_keeps_the_others_state():
-    net, batches = mlp(), data(16, 5, steps=6)
-    twin, extra = copy.deepcopy(net), nn.Linear(2, 2)
-    optimizer = AutoKFAC(net.parameters())
-    run(net, optimizer, batches[:3])
-    optimizer.add_param_group({"params": extra.parameters()})
-    close(run(net, optimizer, batches[3:]), run(twin, AutoKFAC(twin.parameters()), batches), 0)
-    assert len(optimizer.summary().layers) == 4
 
 
 def test_a_plain_module_as_the_net_is_not_changed():
@@ -139,17 +117,10 @@ def test_plain_tensors_and_sparse_gradients():
     ]
 
 
-@pytest.mark.parametrize("option", [{"likelihood": "gaussian"}, {"skip": "0"}, {"params": []}])
-def test_options_that_need_the_net_say_so(option):
-    with pytest.raises(TypeError, match="need the net"):
-        AutoKFAC(mlp().parameters(), **option)
-
-
-@pytest.mark.parametrize("lr", [None, 0.007])
 @pytest.mark.parametrize("case", ["layer", "expert"])
-def test_a_matrix_whose_gradient_is_zero_stays_where_it_is(case, lr):
+def test_a_matrix_whose_gradient_is_zero_stays_where_it_is(case):
     net = Experts() if case == "expert" else nn.ModuleList(nn.Linear(5, 4, False) for _ in range(3))
-    optimizer, mask = AutoKFAC(net, lr), torch.ones(3, 1)
+    optimizer, mask = AutoKFAC(net), torch.ones(3, 1)
 
     def loop(net, x):
         outputs = net(x) if case == "expert" else torch.stack([layer(x) for layer in net], 1)

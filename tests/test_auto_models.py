@@ -13,9 +13,13 @@ from support import (
     close,
     convnet,
     data,
+    full_step,
     loss_of,
     mlp,
+    schedule,
+    size_of,
     train,
+    unlimited,
     weights,
 )
 from torch import nn
@@ -34,20 +38,20 @@ def test_a_side_over_max_factor_dim_has_no_basis():
 def test_separate_biases_of_a_tied_weight_take_adams_step():
     net = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
     net[2].weight = net[0].weight
-    optimizer, before = AutoKFAC(net, 0.01), net[0].bias.detach().clone()
+    optimizer, before = unlimited(net), net[0].bias.detach().clone()
     backward(net, torch.randn(8, 4))
     optimizer.step()
-    close(net[0].bias, before - 0.04 * net[0].bias.grad.sign(), 1e-6)
+    close(net[0].bias, before - 0.0042 * net[0].bias.grad.sign(), 1e-6)
     assert set(optimizer.summary().skipped) == {"0.bias", "2.bias"}
 
 
 def test_a_head_and_its_embedding_take_one_step():
     net = nn.Sequential(nn.Embedding(6, 3), nn.LayerNorm(3), nn.Linear(3, 6, bias=False))
     net[2].weight = net[0].weight
-    optimizer, before = AutoKFAC(net, 0.01), weights(net[0])
+    optimizer, before = unlimited(net), weights(net[0])
     backward(net, torch.randint(6, (10, 4)))
     optimizer.step()
-    close((weights(net[0]) - before).square().mean().sqrt().item(), 0.01)
+    close(size_of(weights(net[0]) - before), full_step(before, 3))
     assert list(optimizer.summary().layers) == ["2"]
 
 
@@ -55,7 +59,7 @@ def test_a_head_and_its_embedding_take_one_step():
 def test_a_layer_that_starts_late_steps_as_a_new_one(why):
     net = nn.ModuleList([nn.Linear(5, 3), nn.Linear(5, 3)])
     twin, (x, *earlier) = copy.deepcopy(net[1]), data(16, 5)
-    optimizer = AutoKFAC(net, 0.01)
+    optimizer, start = unlimited(net), weights(twin)
     net[1].requires_grad_(why != "frozen")
     for batch in earlier:  # the fourth step is no refresh
         optimizer.zero_grad()
@@ -63,17 +67,17 @@ def test_a_layer_that_starts_late_steps_as_a_new_one(why):
         optimizer.step()
     close(weights(net[1]), weights(twin), 0)
     net[1].requires_grad_(True)
-    for layer, stepper in ((net[1], optimizer), (twin, AutoKFAC(twin, 0.01))):
+    for layer, stepper in ((net[1], optimizer), (twin, unlimited(twin))):
         stepper.zero_grad()
         backward(layer, x)
         stepper.step()
-    close(weights(net[1]), weights(twin))
+    close((weights(net[1]) - start) / schedule(4), (weights(twin) - start) / schedule(1))
 
 
 def test_an_expert_steps_as_it_would_alone():
     net = nn.ModuleList([nn.Linear(5, 4), nn.Linear(5, 3)])
     expert, batches = copy.deepcopy(net[1]), data(8, 3, 5)
-    together, alone = AutoKFAC(net, 0.01), AutoKFAC(expert, 0.01)
+    together, alone = unlimited(net), unlimited(expert)
     for x in batches:
         routed = x.flatten(0, 1)[:7]
         for optimizer in (together, alone):
@@ -104,7 +108,7 @@ def test_low_precision_keeps_float32_state(how, dtype, float32, device):
     net, (x,) = convnet(), data(64, 2, 4, 4, steps=1)
     twin, start = copy.deepcopy(net), weights(net)
     net.to(dtype if how == "model" else torch.float32)
-    optimizers = AutoKFAC(net, 0.1), AutoKFAC(twin, 0.1)
+    optimizers = [AutoKFAC(each, step_multiplier=100) for each in (net, twin)]
     backward(twin, x)
     optimizers[1].step()
     with torch.autocast(device.type, dtype, enabled=how == "autocast"):

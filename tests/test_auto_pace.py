@@ -1,4 +1,4 @@
-"""The size of AutoKFAC's steps when no rate is given, and what it reports of them."""
+"""The size of AutoKFAC's steps at the default rate, and what it reports of them."""
 
 import copy
 import math
@@ -7,22 +7,30 @@ import statistics
 import pytest
 import torch
 import torch.nn.functional as F
-from support import backward, close, data, every_method, gradients, loss_of, mlp, run, weights
+from support import (
+    backward,
+    close,
+    data,
+    every_method,
+    gradients,
+    loss_of,
+    mlp,
+    run,
+    size_of,
+    weights,
+    without_its_net,
+)
 from torch import nn
 
 from ekfac import BaseKFAC
 from ekfac.optim import AutoKFAC
 
 
-def size_of(change):
-    return change.square().mean().sqrt().item()
-
-
 def test_it_warms_up_and_decays():
     net = nn.Linear(64, 3, bias=False)
     nn.init.constant_(net.weight, 0.2)
     optimizer = AutoKFAC(net)
-    assert optimizer.param_groups[0]["lr"] == 0.007
+    assert optimizer.param_groups[0]["lr"] == 1e-3
     for step, x in enumerate(data(16, 64, steps=40), start=1):
         before, announced = weights(net), optimizer.summary().parameters["weight"].rate
         run(net, optimizer, [0.1 * x], lambda net, x: net(x).backward(torch.randn(16, 3)))
@@ -70,7 +78,7 @@ def test_the_limit_is_the_mean_movement_of_the_predictions(scale, clip):
 @pytest.mark.parametrize("bare", [False, True])
 def test_a_deep_net_with_no_norm_trains(bare, float32):
     net, teacher = deep_net(), torch.randn(48, 5)
-    optimizer = AutoKFAC(net.parameters() if bare else net)
+    optimizer = without_its_net(net) if bare else AutoKFAC(net)
 
     def loss(net, x):
         return F.cross_entropy(net(x), (x @ teacher).argmax(1))
@@ -130,30 +138,16 @@ def test_steps_are_proportional_to_a_schedulers_rate():
     close(run(net, optimizer, batches) - start, 0.25 * (run(twin, AutoKFAC(twin), batches) - start))
 
 
-@pytest.mark.parametrize("lr", [None, 0.03])
-def test_a_number_in_a_group_keeps_its_meaning(lr):
-    net = nn.Sequential(nn.Linear(5, 4), nn.Sigmoid(), nn.Linear(4, 3))
-    rates = (0.02, None) if lr else (0.02,)
-    groups = [{"params": layer.parameters()} for layer in net[::2]]
-    for group, rate in zip(groups, rates, strict=False):
-        group["lr"] = rate
-    optimizer, start = AutoKFAC(net, lr, params=groups), copy.deepcopy(net)
-    run(net, optimizer, data(8, 5, steps=1))
-    close(size_of(weights(net[0]) - weights(start[0])), 0.02, 1e-6)
-    assert size_of(net[2].weight - start[2].weight) < 0.002  # warming up
-    assert [group["own_pace"] for group in optimizer.param_groups] == [False, True]
-
-
 def test_summary_gives_each_parameters_rule_and_rate():
     net = nn.Sequential(nn.Linear(5, 4), nn.LayerNorm(4), nn.Linear(4, 3).requires_grad_(False))
-    summary = AutoKFAC(net, 0.01).summary()
-    assert {name: (p.rule, p.rate) for name, p in summary.parameters.items()} == {
-        "0.weight": ("curvature from activations", 0.01),
-        "0.bias": ("Adam", 0.01),
-        **dict.fromkeys(["1.weight", "1.bias"], ("Adam", 0.04)),
+    nn.init.constant_(net[0].weight, 0.1)
+    summary = AutoKFAC(net, 5e-4).summary()
+    assert {name: (p.rule, round(p.rate, 12)) for name, p in summary.parameters.items()} == {
+        "0.weight": ("curvature from activations", 0.0004375),
+        **dict.fromkeys(["0.bias", "1.weight", "1.bias"], ("Adam", 0.0021)),
         **dict.fromkeys(["2.weight", "2.bias"], ("not trained", 0)),
     }
-    assert "0.weight   0.01  curvature from activations" in str(summary)
+    assert "0.weight   0.00044  curvature from activations" in str(summary)
     assert summary.skipped["0.bias"] == "a bias takes Adam's step"
 
 

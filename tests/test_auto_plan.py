@@ -20,11 +20,15 @@ from support import (
     close,
     convnet,
     data,
+    full_step,
     loss_of,
     mlp,
     run,
+    size_of,
     through_a_file,
+    unlimited,
     weights,
+    without_its_net,
 )
 from torch import nn
 
@@ -44,11 +48,11 @@ def batches_of(draw, steps):
 
 
 @pytest.mark.parametrize("scale", [1, math.nan])
-@pytest.mark.parametrize("bare", [False, True])
+@pytest.mark.parametrize(("bare", "lr"), [(False, None), (True, None), (False, 0.01)])
 @pytest.mark.parametrize("model", MODELS)
-def test_an_ordinary_step_reads_nothing_back(model, bare, scale, device):
+def test_an_ordinary_step_reads_nothing_back(model, bare, lr, scale, device):
     net, draw = MODELS[model]()
-    optimizer = AutoKFAC(net.parameters() if bare else net)
+    optimizer = without_its_net(net) if bare else AutoKFAC(net, lr and torch.tensor(lr))
     run(net, optimizer, batches_of(draw, 20), fitting)
     optimizer.zero_grad()
     optimizer.param_groups[0]["lr"] /= 2
@@ -98,7 +102,10 @@ def test_a_masked_step_leaves_the_mean_of_spoilt_statistics():
     run(net, optimizer, data(8, 5, steps=ORDINARY))
     before = optimizer.state_dict()
     run(net, optimizer, [torch.full((8, 5), math.nan)])
-    assert_same_state(optimizer.state_dict(), before)
+    after = optimizer.state_dict()
+    for state in (before, after):  # the net's own statistics have changed
+        del state["param_groups"][0]["ekfac"]["seen"]
+    assert_same_state(after, before)
 
 
 def test_masked_steps_are_reported_at_the_next_refresh():
@@ -142,9 +149,9 @@ def test_mixed_dtypes_step_as_they_would_apart():
         for layer in layers:
             backward(layer, x.to(layer.weight.dtype))
 
-    run(net, AutoKFAC(net, 0.01), data(16, 5, steps=8), loop)
+    run(net, unlimited(net), data(16, 5, steps=8), loop)
     for layer, twin in zip(net, twins, strict=True):
-        run(twin, AutoKFAC(twin, 0.01), data(16, 5, steps=8), lambda twin, x: loop([twin], x))
+        run(twin, unlimited(twin), data(16, 5, steps=8), lambda twin, x: loop([twin], x))
         close(weights(layer), weights(twin), 64 * torch.finfo(layer.weight.dtype).eps)
 
 
@@ -170,7 +177,7 @@ CHANGES = {
     "new buffer": lambda net, _: setattr(net[7], "running_var", net[7].running_var.clone()),
     "assigned": lambda net, _: net.load_state_dict(copy.deepcopy(net.state_dict()), assign=True),
     "moved state": lambda _, optimizer: moved_state(optimizer),
-    "tensor rate": lambda _, optimizer: optimizer.param_groups[0].update(lr=torch.tensor(0.007)),
+    "tensor rate": lambda _, optimizer: optimizer.param_groups[0].update(lr=torch.tensor(0.001)),
 }
 
 
@@ -187,7 +194,19 @@ def test_the_plan_follows_a_change_between_refreshes(name):
     close(net.state_dict(), twin.state_dict())
 
 
-@pytest.mark.parametrize("change", [{"weight_decay": 3.0}, {"momentum": 0.2}, {"lr": 0.02}, None])
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"weight_decay": 3.0},
+        {"momentum": 0.2},
+        {"lr": 2e-4},
+        {"betas": (0.1, 0.5)},
+        {"maximize": True},
+        {"eps": 1.0},
+        {"step_multiplier": 2},
+        None,
+    ],
+)
 def test_edits_of_the_groups_and_the_state_take_effect_at_once(change):
     net, batches = mlp(), data(16, 5, steps=ORDINARY + 1)
     optimizer = AutoKFAC(net)
@@ -221,9 +240,9 @@ def test_a_pickle_does_not_repeat_the_buffers():
 
 def test_a_failed_cholesky_leaves_the_whitened_step(monkeypatch):
     net = nn.Linear(130, 140, bias=False)
-    optimizer, start = AutoKFAC(net, 0.03), weights(net)
+    optimizer, start = unlimited(net), weights(net)
     monkeypatch.setattr(torch.linalg, "cholesky_ex", lambda m: (m * math.nan, torch.ones(len(m))))
-    close((run(net, optimizer, data(8, 130, steps=1)) - start).square().mean().sqrt().item(), 0.01)
+    close(size_of(run(net, optimizer, data(8, 130, steps=1)) - start), full_step(start, 130))
 
 
 # torch.compile
@@ -291,7 +310,7 @@ def test_replays_equal_eager_steps(model, warm_up, rate):
     twin, batches = copy.deepcopy(net), batches_of(draw, 30)
     if model == "dense":
         batches[10] = batches[10] * math.nan
-    optimizer, eager = (AutoKFAC(n, rate and rate(), capturable=n is net) for n in (net, twin))
+    optimizer, eager = (AutoKFAC(n, rate and rate(), capturable=True) for n in (net, twin))
     graph, closure = captured(net, optimizer, x := draw().clone(), batches[:warm_up])
     run(twin, eager, batches[:warm_up], fitting)
     for batch in batches[warm_up:]:

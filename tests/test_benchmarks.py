@@ -96,7 +96,7 @@ def training(name, budget):
     return Training(workload, (pair, pair), build, 0, budget if contestant.scheduled else None)
 
 
-@pytest.mark.parametrize("name", ["AdamW", "SGD", "KFAC", "EKFAC", "AutoKFAC"])
+@pytest.mark.parametrize("name", ["AdamW", "SGD", "KFAC", "EKFAC", "AutoKFAC", "swap"])
 def test_a_run_learns(name):
     run = training(name, 400)
     assert run.advance(200).result().loss > run.advance(400).result().loss

@@ -44,6 +44,16 @@ def test_a_copy_has_no_hook_of_ours(method, duplicate):
 
 
 @every_class
+@pytest.mark.filterwarnings("ignore:.*torch.jit.")
+def test_the_net_itself_is_scripted_and_traced(method):
+    net, batches = mlp(), data(16, 5)
+    twin, stepper = copy.deepcopy(net), method(net)
+    for export in (torch.jit.script, lambda net: torch.jit.trace(net, batches[0])):
+        close(export(net)(batches[1]), twin(batches[1]))
+    close(train(net, stepper, batches), train(twin, method(twin), batches))
+
+
+@every_class
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
 def test_inference_in_another_thread(method, mode):
     def served(net, x):

@@ -3,6 +3,7 @@
 import pytest
 import released
 import torch
+import torch.distributed.checkpoint as dcp
 from released import CASES, FIXTURES, step, unpickled
 from support import assert_same_state, close, weights
 from torch import nn
@@ -14,7 +15,7 @@ from ekfac.optim import AutoKFAC
 pytestmark = pytest.mark.cpu
 
 RELEASES = ["1", "03a2fd9"]
-FORMATS = [*RELEASES, "2"]  # the last has AutoKFAC's objects alone
+FORMATS = [*RELEASES, "2", "3"]  # the last two have AutoKFAC's objects alone
 every_release = pytest.mark.parametrize("release", RELEASES)
 
 
@@ -35,32 +36,58 @@ def version_of(state):
     return state["param_groups"][0]["ekfac"]["version"]
 
 
-def assert_migrated(net, optimizer, state, x, expected):
-    """AutoKFAC's recipe has changed since format 1. Its momentum and its size of step have not."""
+def assert_same_pace(net, ours, theirs):
+    """Of changes to the weights. A group's matrices keep their size together, and roughly each."""
+    sizes = [p.numel() for p in net.parameters()]
+    pairs = zip(net.parameters(), ours.split(sizes, -1), theirs.split(sizes, -1), strict=True)
+    matrices = []
+    for parameter, now, then in pairs:
+        assert now.any() == then.any()
+        if parameter.ndim > 1 and then.any():
+            assert 0.7 < now.norm() / then.norm() < 1.4
+            assert (now * then).sum() > 0
+            matrices.append([now.norm(), then.norm()])
+    now, then = torch.tensor(matrices).norm(dim=0)
+    assert 0.8 < now / then < 1.25
+
+
+def assert_carried_over(optimizer, state):
+    """All that an earlier format had, and that has kept its meaning."""
+    now, shared = optimizer.state_dict(), state["param_groups"][0]["ekfac"]
     for index, entry in as_saved_today(state)["state"].items():
-        now = optimizer.state_dict()["state"][index]
-        assert_same_state({name: now[name] for name in entry}, entry)
-    assert optimizer.stats()["steps"] == 3
-    before = {name: p.detach().clone() for name, p in net.named_parameters()}
-    then = dict(zip(before, expected.split([p.numel() for p in before.values()]), strict=True))
-    step(net, optimizer, x)
-    for name, parameter in net.named_parameters():
-        ours, theirs = ((t.flatten() - before[name].flatten()) for t in (parameter, then[name]))
-        if parameter.ndim > 1 and theirs.any():
-            assert 0.8 < ours.norm() / theirs.norm() < 1.25
-            assert ours @ theirs > 0
-        elif name.startswith("0.") or not theirs.any():  # Adam's step, or none
-            close(ours, theirs)
-        else:  # a bias, which was a column of its matrix
-            rate = optimizer.summary().parameters[name.replace("bias", "weight")].rate
-            assert 0 < ours.abs().max() < 1.5 * rate
+        kept = {name: tensor for name, tensor in entry.items() if name != "remainder"}
+        assert_same_state({name: now["state"][index][name] for name in kept}, kept)
+    assert optimizer.stats()["steps"] == shared["steps"]
+    if shared["version"] == 2:
+        ours = now["param_groups"][0]["ekfac"]
+        for key in ("pace", "spreads", "rows", "layers"):
+            assert_same_state(*(by_module(each[key]) for each in (ours, shared)))
+        assert ours["evaluating"] == shared["evaluating"]
+
+
+def by_module(table):
+    """A bare matrix was named after its parameter, and a layer is named after its module."""
+    return {name.removesuffix(".weight"): item for name, item in table.items()}
+
+
+def assert_migrated(net, optimizer, state, x, expected):
+    assert_carried_over(optimizer, state)
+    before, group = weights(net), state["param_groups"][0]
+    after = step(net, optimizer, x)
+    if not group.get("own_pace"):
+        assert_same_pace(net, after - before, expected - before)
+    else:  # exactly, except that the decay no longer waits for the warm-up
+        decay = optimizer.param_groups[0]["weight_decay"]
+        decay -= group["weight_decay"] * optimizer.stats()["pace"]
+        assert abs(decay) < 0.6 * group["weight_decay"] + 1e-12
+        close(after + group["lr"] * decay * before, expected, 1e-7)
     fresh = AutoKFAC(net, params=optimizer.param_groups[0]["params"])
     fresh.load_state_dict(optimizer.state_dict())
-    assert not fresh.param_groups[0]["own_pace"]
+    assert fresh.summary() == optimizer.summary()
 
 
 def assert_continues(net, stepper, saved, name):
-    if name.startswith("AutoKFAC") and version_of(saved[name]["state"]) == 1:
+    if name.startswith("AutoKFAC") and version_of(saved[name]["state"]) < 3:
         first = saved["batches"][0], saved[name]["next"][0]
         return assert_migrated(net, stepper, saved[name]["state"], *first)
     if name != "held":
@@ -94,6 +121,39 @@ def test_a_pickle_resumes(version, name):
     saved = objects(version)
     net, stepper = unpickled(saved[name]["pickle"])
     assert_continues(net, stepper, saved, name)
+
+
+def resumed_with_its_scheduler(name, load=AutoKFAC.load_state_dict):
+    saved, (build, schedule) = objects("scheduled-03a2fd9"), released.SCHEDULED[name]
+    scheduler = schedule(optimizer := build(net := released.small()))
+    states = unpickled(saved[name]["states"])
+    net.load_state_dict(states[0])
+    load(optimizer, states[1])
+    scheduler.load_state_dict(states[2])
+    changes = released.scheduled_steps(net, optimizer, scheduler, saved["batches"])
+    return net, changes, saved[name]["changes"].double()
+
+
+@pytest.mark.parametrize("name", released.SCHEDULED)
+def test_a_run_with_a_saved_scheduler_keeps_its_pace(name):
+    net, changes, expected = resumed_with_its_scheduler(name)
+    if name in ("own", "doubled", "cycle"):
+        close(changes, expected)
+    for part in (slice(1), slice(None)):
+        assert_same_pace(net, changes[part], expected[part])
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("name", ["own", "number"])
+def test_a_distributed_checkpoint_of_format_2(name, tmp_path):
+    def load(optimizer, state):
+        dcp.save({"optimizer": state}, checkpoint_id=tmp_path)
+        fresh = {"optimizer": optimizer.state_dict()}
+        planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
+        dcp.load(fresh, checkpoint_id=tmp_path, planner=planner)
+        optimizer.load_state_dict(fresh["optimizer"])
+
+    close(resumed_with_its_scheduler(name, load)[1], resumed_with_its_scheduler(name)[1], 0)
 
 
 FIRST_STATES = {
@@ -182,6 +242,6 @@ def test_autokfac_that_was_saved_in_eval_and_half_precision(form):
     if form == "state":
         optimizer = AutoKFAC(net)
         optimizer.load_state_dict(saved["state"])
-    assert_same_state(optimizer.state_dict(), saved["state"])
+    assert_carried_over(optimizer, saved["state"])
     optimizer.train()
     close(weights(net), saved["weights"], 0)

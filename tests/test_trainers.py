@@ -12,10 +12,10 @@ import safetensors.torch
 import torch
 import torch.nn.functional as F
 import transformers
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
-from support import close, hooks_on, mlp, weights
+from support import close, data, hooks_on, mlp, run, weights
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -194,6 +194,23 @@ def test_accelerate(tmp_path):
     close(run(Model("auto"), STEPS), expected, 1e-6)
 
 
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_accelerate_prepares_it_without_making_its_state(device):
+    """Under FSDP2 that comes before the sharding, so each device would hold the whole of it."""
+    accelerate.state.AcceleratorState._reset_state(True)
+    with torch.device(device):
+        net = mlp()
+    optimizer, sent = AutoKFAC(net.parameters()), []
+    optimizer.load_state_dict(optimizer.state_dict())
+    optimizer.register_load_state_dict_pre_hook(lambda _, state: sent.append(state["state"]))
+    accelerator = accelerate.Accelerator(cpu=True, device_placement=device == "cpu")
+    prepared = accelerator.prepare(optimizer)
+    assert not any(sent)
+    assert not any(t.numel() for entry in optimizer.state.values() for t in entry.values())
+    net.to_empty(device="cpu").load_state_dict((twin := mlp()).state_dict())
+    close(run(net, prepared, data(8, 5)), run(twin, AutoKFAC(twin), data(8, 5)), 0)
+
+
 def test_the_callback_wants_a_maker_not_a_preconditioner():
     with pytest.raises(TypeError, match="make must be"):
         LightningCallback(EKFAC(mlp()))
@@ -212,6 +229,7 @@ def test_hugging_face_builds_an_autokfac_that_obeys_its_arguments(how, rate, tmp
 
     def run(folder, resume=None):
         given = {"weight_decay": 0.5, "warmup_steps": 2, "save_steps": 10, "logging_steps": 4}
+        given |= {"adam_beta1": 0.7, "adam_epsilon": 1e-6}
         given |= {"learning_rate": rate} if rate else {}
         parts = copy.deepcopy(original), hugging_face_arguments(tmp_path / folder, **given)
         if how == "use_autokfac":
@@ -227,9 +245,8 @@ def test_hugging_face_builds_an_autokfac_that_obeys_its_arguments(how, rate, tmp
         {"params": [p for p in model.parameters() if p.ndim == ndim], "weight_decay": decay}
         for ndim, decay in ((2, 0.5), (1, 0))
     ]
-    optimizer = (
-        AutoKFAC(model, rate, params=groups) if how == "use_autokfac" else AutoKFAC(groups, rate)
-    )
+    given = (rate or 5e-5, (0.7, 0.999), 1e-6) if how == "use_autokfac" else (rate,)
+    optimizer = AutoKFAC(groups, *given)
     schedule = transformers.get_linear_schedule_with_warmup(optimizer, 2, 12)
     for batch in DataLoader(examples(), BATCH):
         optimizer.train()
@@ -279,6 +296,21 @@ def test_lightning_saves_and_ends_with_the_averaged_weights(tmp_path):
         assert "ekfac/pace" in Path(logger.log_dir, "metrics.csv").read_text()
     twin.load_state_dict(torch.load(tmp_path / "step=12.ckpt")["state_dict"])
     close(weights(twin), averaged[11], 1e-6)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    "theirs", [WeightAveraging, partial(StochasticWeightAveraging, 5e-4, 2, 1, device=None)]
+)
+def test_lightnings_own_averaging_is_left_to_it(theirs, order, tmp_path):
+    original, loader, ends = Model("auto"), DataLoader(examples(), BATCH), []
+    for folder, callbacks in ("with", [AutoKFACCallback()]), ("without", []):
+        model, callbacks = copy.deepcopy(original), [theirs(), *callbacks][::order]
+        lightning_trainer(tmp_path / folder, *callbacks, max_epochs=4).fit(model, loader)
+        saved = torch.load(tmp_path / folder / "step=36.ckpt", weights_only=False)
+        ends.append((weights(model), saved["state_dict"]))
+    close(*ends, 0)
+    assert not torch.equal(weights(model), weights(original))
 
 
 class Adversaries(lightning.LightningModule):

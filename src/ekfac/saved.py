@@ -104,7 +104,7 @@ def tensor(sizes: tuple[int, ...] | None = None, may_be_complex: bool = False) -
             raise ValueError(
                 f"{where} has shape {tuple(saved.shape)}, but {tuple(sizes)} is needed"
             )
-        if not torch.isfinite(local(saved)).all():
+        if not saved.is_meta and not torch.isfinite(local(saved)).all():
             raise ValueError(f"{where} is not finite: use an earlier checkpoint")
         return saved
 

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, ValuesView
 from typing import Any, TypeVar, cast
 
 import torch
@@ -50,7 +50,7 @@ class Hook:
         self._layer = layer
 
     def __call__(self, module: nn.Module, *arguments: Any) -> Any:
-        if not self.on:
+        if not self.on or torch.jit.is_tracing():  # type: ignore[attr-defined]
             return None
         compiling = torch.compiler.is_compiling()
         if compiling and (not torch.is_grad_enabled() or _is_exporting()):
@@ -64,14 +64,14 @@ class Hook:
 
 
 class Attachment:
-    """Hooks on one module, which its deep copies and pickles do not get.
+    """Hooks on one module, which its deep copies, pickles and scripts do not get.
 
     Args:
         first: Whether `after` comes before the module's other hooks.
     """
 
     def __init__(self, module: nn.Module, before: Hook | None, after: Hook, first: bool) -> None:
-        always = before is not None
+        always, self._hooks = before is not None, [hook for hook in (before, after) if hook]
         self._handles = [
             module.register_forward_hook(after, prepend=first, with_kwargs=True, always_call=always)
         ]
@@ -79,6 +79,7 @@ class Attachment:
             self._handles.append(module.register_forward_pre_hook(before, with_kwargs=True))
         for table, key in self._entries():
             vars(table).setdefault("__reduce_ex__", _Filter(table)).hidden.add(key)
+            table.values = table.__reduce_ex__.values
 
     def _entries(self) -> list[tuple[Any, int]]:
         """Each of the module's tables that lists a hook, with the hook's key."""
@@ -90,10 +91,12 @@ class Attachment:
         ]
 
     def remove(self) -> None:
+        for hook in self._hooks:  # the collector may be freed in the middle of a call that has them
+            hook.on = False
         for table, key in self._entries():
             del table[key]
             if not table.__reduce_ex__.hidden & table.keys():
-                del table.__reduce_ex__
+                del table.__reduce_ex__, table.values
 
 
 class _Filter:
@@ -103,5 +106,11 @@ class _Filter:
         self._table, self.hidden = weakref.ref(table), set[int]()
 
     def __call__(self, protocol: int) -> tuple[Any, ...]:
-        kept = (item for item in (self._table() or {}).items() if item[0] not in self.hidden)
-        return OrderedDict, (), None, None, kept
+        return OrderedDict, (), None, None, iter(self._shown().items())
+
+    def values(self) -> ValuesView[Any]:
+        """What torch.jit.script compiles. A call of the module goes by the table's `items`."""
+        return self._shown().values()
+
+    def _shown(self) -> dict[int, Any]:
+        return {key: hook for key, hook in (self._table() or {}).items() if key not in self.hidden}

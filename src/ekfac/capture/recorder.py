@@ -109,10 +109,10 @@ class Recorder:
         with self._sampler.draw(arguments, output, device, passes) as seed:
             self.side_pass.differentiate(destinations, [seed], retain_graph=True)
 
-    def accepts(self, layer: LinearMap, module: nn.Module) -> bool:
+    def accepts(self, block: Block, layer: LinearMap, module: nn.Module) -> bool:
         """Whether this call can end in `.grad`. Also keeps the log abreast of backward."""
         if module is not layer.host:  # a shallow copy shares the original's hooks
-            if getattr(module, "_is_replica", False):
+            if block.needs_calls and getattr(module, "_is_replica", False):
                 raise RuntimeError(DATA_PARALLEL)
             return False
         self._follow_backward()
@@ -277,7 +277,7 @@ class _PlainHook:
         return self.block in self.recorder.recording and self.in_use
 
     def accepts(self, module: nn.Module) -> bool:
-        return self.recorder.accepts(self.layer, module)
+        return self.recorder.accepts(self.block, self.layer, module)
 
     @outside_graphs  # attention's interception calls it, which older compilers would trace
     def record(self, x: Tensor, output: Tensor) -> Tensor:

@@ -21,6 +21,8 @@ __all__ = ["AutoKFACCallback", "PreconditionerCallback"]
 class AutoKFACCallback(Callback):
     """Has each `AutoKFAC` of the module evaluate and save its averaged weights, and log `stats()`.
 
+    Beside Lightning's own `WeightAveraging` or `StochasticWeightAveraging`, it only logs.
+
     Args:
         log_layers: Log each layer's figures too, and not just the overall ones.
     """
@@ -55,6 +57,8 @@ class AutoKFACCallback(Callback):
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
+        if _has_its_own_mean(trainer):
+            return
         # The checkpoint is already made, from weights that may have been those in training.
         _average(trainer)
         checkpoint["state_dict"] = trainer.strategy.lightning_module_state_dict()
@@ -68,8 +72,14 @@ def _optimizers(trainer: Trainer) -> list[AutoKFAC]:
 
 
 def _average(trainer: Trainer) -> None:
-    for optimizer in _optimizers(trainer):
+    for optimizer in () if _has_its_own_mean(trainer) else _optimizers(trainer):
         optimizer.eval()
+
+
+def _has_its_own_mean(trainer: Trainer) -> bool:
+    kinds = (kind for callback in trainer.callbacks for kind in type(callback).__mro__)  # type: ignore[attr-defined]
+    # By name, since older releases of Lightning lack the first.
+    return any(kind.__name__ in ("WeightAveraging", "StochasticWeightAveraging") for kind in kinds)
 
 
 class PreconditionerCallback(Driver, Callback):

@@ -10,7 +10,7 @@ from ekfac.integrations.driver import Driver, logged, unwrapped
 from ekfac.optim import AutoKFAC
 
 try:
-    from transformers import Trainer, TrainerCallback, TrainingArguments
+    from transformers import Trainer, TrainerCallback
 except ImportError as error:
     raise ImportError(
         "ekfac.integrations.transformers needs transformers: install ekfac's [transformers] extra"
@@ -26,14 +26,13 @@ _ORIGIN = "ekfac"
 def use_autokfac(trainer: Trainer, *, log_layers: bool = False, **options: Any) -> Trainer:
     """Has the trainer build an `AutoKFAC`, and evaluate and save its averaged weights.
 
-    The trainer's `weight_decay`, its groups without decay and its schedule all hold. So does a
-    `learning_rate` other than its default, as `AutoKFAC`'s `lr`. Otherwise that sets its own pace.
+    The trainer's rate, schedule, betas, epsilon and weight decay hold as they do for AdamW.
 
     Args:
         trainer: One that has no optimiser yet. It is returned.
         log_layers: Log each layer's `stats()` too, and not just the overall ones.
         **options: Passed to `AutoKFAC`, as are those in the trainer's `optimizer_cls_and_kwargs`.
-            `lr=` overrides the trainer's.
+            They override the trainer's.
     """
     kind, chosen = trainer.optimizer_cls_and_kwargs or (AutoKFAC, {})
     if trainer.optimizer is not None or kind is not AutoKFAC:
@@ -46,9 +45,12 @@ def use_autokfac(trainer: Trainer, *, log_layers: bool = False, **options: Any) 
         if trainer.optimizer is None:
             model, arguments = trainer.model if model is None else model, trainer.args
             decaying = set(trainer.get_decay_parameter_names(model))
-            given: dict[str, Any] = {"weight_decay": arguments.weight_decay} | options
-            if arguments.learning_rate != TrainingArguments.learning_rate:
-                given.setdefault("lr", arguments.learning_rate)
+            given: dict[str, Any] = {
+                "lr": arguments.learning_rate,
+                "betas": (arguments.adam_beta1, arguments.adam_beta2),
+                "eps": arguments.adam_epsilon,
+                "weight_decay": arguments.weight_decay,
+            } | options
             trained = [(n in decaying, p) for n, p in model.named_parameters() if p.requires_grad]
             groups: list[dict[str, Any]] = [
                 {"params": [p for decays, p in trained if decays]},

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.nn.parameter import is_lazy
@@ -25,6 +25,7 @@ class Block:
     owns_bias: bool = True
     hook_fault: str | None = None  # why its calls were given up, once they were seen
     _shapes: dict[tuple[Any, ...], Shape] = field(default_factory=dict)
+    needs_calls: ClassVar[bool] = True  # or else its gradient will do where none is seen
 
     @property
     def description(self) -> Description:

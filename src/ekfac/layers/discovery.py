@@ -32,6 +32,11 @@ def unwrap(net: nn.Module) -> nn.Module:
     return net if inner is None else unwrap(inner)
 
 
+def is_built(module: nn.Module) -> bool:
+    """False while it or a part of it is still being unpickled."""
+    return bool(vars(module)) and all(map(is_built, module.children()))
+
+
 class Found(NamedTuple):
     """What a net holds."""
 

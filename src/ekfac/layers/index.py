@@ -86,7 +86,7 @@ class LayerIndex(BlockIndex):
         self._layer_types = dict(registry.REGISTRY if layer_types is None else layer_types)
         refuse_fsdp1(self.net)
         reshard(self.net.modules())
-        self._rediscover(strict=True)
+        self.rediscover(strict=True)
         self._structure = self._look_closely()
 
     def named_parameters(self) -> Iterable[tuple[str, Tensor]]:
@@ -115,7 +115,7 @@ class LayerIndex(BlockIndex):
         before, self._structure = self._structure, self._look_closely()
         if self._structure == before:  # parameters were swapped, and layers look those up
             return False
-        self._rediscover(strict=False)
+        self.rediscover(strict=False)
         return True
 
     def _glance(self) -> list[Any]:
@@ -134,7 +134,7 @@ class LayerIndex(BlockIndex):
             for parameters in [[item for item in module._parameters.items() if item[1] is not None]]
         ]
 
-    def _rediscover(self, strict: bool) -> None:
+    def rediscover(self, strict: bool) -> None:
         served = [
             (b.name, b.layers[0].key) for b in self.blocks if not b.skip_reason or b.weight is None
         ]
@@ -155,7 +155,7 @@ class LayerIndex(BlockIndex):
             for parameter in (layer.weight, layer.bias)
         }
         skipped, modules = {}, dict(self.net.named_modules())
-        for name, parameter in self.net.named_parameters():
+        for name, parameter in self.named_parameters():
             if parameter.requires_grad and id(parameter) not in covered:
                 module = module_of(name, modules)
                 other = (

@@ -11,8 +11,7 @@ from torch.optim import Optimizer
 
 from ekfac.distributed.shards import as_shard, full_tensor, is_sharded, local, split_like
 from ekfac.linalg.precision import working_dtype
-from ekfac.optim.groups import members
-from ekfac.options import number
+from ekfac.optim.groups import Group, members
 from ekfac.saved import Droppable, anything, count, listed, read, tensor
 
 # Each parameter's state, complete as a step would make it. A checkpoint may be loaded into the
@@ -24,7 +23,6 @@ Entries = Mapping[Tensor, dict[str, Tensor]]
 SHARED = "ekfac"
 
 Saved = dict[str, Any]
-Bounds = Mapping[str, float]  # each number in a group, and what it must stay below
 
 
 class Checked(NamedTuple):
@@ -104,7 +102,7 @@ def shared_part(saved: Any) -> dict[str, Any]:
 def read_groups(
     optimizer: Optimizer,
     saved: Any,
-    bounds: Bounds,
+    check: Callable[[Group], Group],
     required: Mapping[Tensor, Iterable[str]],
     names: Mapping[Any, str],
 ) -> tuple[list[dict[str, Any]], Entries]:
@@ -113,8 +111,7 @@ def read_groups(
     groups = read(saved, {"param_groups": listed(keys | {"params": listed(anything)})})[
         "param_groups"
     ]
-    for group in groups:
-        read(group, lambda _, group: check_numbers(group, bounds))
+    groups = [read(group, lambda _, group: check(group)) for group in groups]
     shared, groups[0][SHARED] = shared_part(saved), None
     sizes = [[len(group["params"]) for group in side] for side in (groups, optimizer.param_groups)]
     if sizes[0] != sizes[1]:
@@ -135,13 +132,6 @@ def read_groups(
         needed = required.get(parameter, ()) if entry or not is_idle else ()
         state[parameter] = read_entry(parameter, entry, needed, f"the state of {name}")
     return groups, state
-
-
-def check_numbers(group: Mapping[str, Any], bounds: Bounds) -> None:
-    for name, bound in bounds.items():
-        number(name, group[name], below=bound)
-    if "initial_lr" in group:
-        number("initial_lr", group["initial_lr"])
 
 
 def read_entry(

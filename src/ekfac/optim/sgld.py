@@ -1,6 +1,5 @@
 """Stochastic gradient Langevin dynamics, with drift and noise preconditioned alike."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -31,7 +30,7 @@ from ekfac.store import saving as stores
 
 # The arguments and counters that a pickle holds. Each is an attribute, after an underscore.
 _PICKLED = ("num_data", "preconditioner", "burn_in", "generator", "process_group", "steps")
-_BOUNDS = dict.fromkeys(("lr", "prior_precision", "temperature"), math.inf)
+
 _SCHEMA = {"steps": count, "generator": anything, "preconditioner": anything}
 
 
@@ -103,7 +102,7 @@ class SGLD(Optimizer):
         self._pause_if_frozen()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        saving.check_numbers(self.defaults | param_group, _BOUNDS)
+        _checked(self.defaults | param_group)
         super().add_param_group(param_group)
         saving.look_started(self, ("step",))
 
@@ -260,7 +259,7 @@ class SGLD(Optimizer):
 
     def _check_state(self, saved: saving.Saved) -> saving.Checked:
         shared = self._checked_shared(saving.shared_part(saved))
-        groups, state = saving.read_groups(self, saved, _BOUNDS, self._entries(), names={})
+        groups, state = saving.read_groups(self, saved, _checked, self._entries(), names={})
         return saving.Checked(groups, state, lambda: self._load_shared(shared))
 
     def _load_shared(self, shared: saving.Saved) -> None:
@@ -298,3 +297,9 @@ class SGLD(Optimizer):
         vars(self).update(
             {f"_{name}": packed[name] for name in _PICKLED}, _ranks=None, _skips=Skips()
         )
+
+
+def _checked(group: dict[str, Any]) -> dict[str, Any]:
+    for name in ("lr", "prior_precision", "temperature", "initial_lr"):
+        number(name, group.get(name, 0))
+    return group

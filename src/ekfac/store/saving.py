@@ -9,9 +9,9 @@ from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
 
 from ekfac.layers.block import Block
+from ekfac.layers.discovery import is_built
 from ekfac.layers.registry import registrations_behind
 from ekfac.layers.shape import Shape
 from ekfac.saved import Droppable, anything, count, each, positive, read, read_versioned, tensor
@@ -30,17 +30,19 @@ _HEADER = {
 _LAYER = dict.fromkeys(LayerData().save(), anything) | {"tensors": Droppable(each(tensor()))}
 
 
-def save(store: LayerStore[Any]) -> dict[str, Any]:
+def header(store: LayerStore[Any]) -> dict[str, Any]:
     return {
         "version": store.version,
         "kind": store.kind,
         "steps": store.steps,
         "seed": store.collector.sampler.seed,
         "options": {name: getattr(store.settings, name) for name in _SCHEDULED},
-        "layers": {
-            b.name: _save_layer(store, b, data) for b, data in store.gathered_view().items()
-        },
     }
+
+
+def save(store: LayerStore[Any]) -> dict[str, Any]:
+    layers = {b.name: _save_layer(store, b, data) for b, data in store.gathered_view().items()}
+    return header(store) | {"layers": layers}
 
 
 def _save_layer(store: LayerStore[Any], block: Block, data: LayerData) -> dict[str, Any]:
@@ -126,16 +128,12 @@ def unpack(packed: Mapping[str, Any], build: Callable[[], Store]) -> Callable[[]
     A copy works on its own copy of the net. If it is a part of that net, which is then still being
     unpickled, it is built when first asked for, and has no hooks.
     """
-    is_part = packed["net"] is not None and not _is_unpickled(packed["net"])
+    is_part = not is_built(packed["net"])
 
     @cache
     def restored() -> Store:
-        store, saved = build(), packed["state"]
-        # Nothing is refused: if the net had changed, the layers that still fit carry on.
-        for block in store.index.blocks:
-            block.hook_fault = packed["layers"].get(block.name, {}).get("refusal")
-        store.restart(saved["steps"], saved["layers"])
-        if is_part or packed["closed"]:
+        store = resumed(build(), packed)
+        if is_part:
             store.collector.close()
         return store
 
@@ -144,5 +142,11 @@ def unpack(packed: Mapping[str, Any], build: Callable[[], Store]) -> Callable[[]
     return restored
 
 
-def _is_unpickled(module: nn.Module) -> bool:
-    return bool(vars(module)) and all(map(_is_unpickled, module.children()))
+def resumed(store: Store, packed: Mapping[str, Any]) -> Store:
+    """Nothing is refused: if the net had changed, the layers that still fit carry on."""
+    for block in store.index.blocks:
+        block.hook_fault = packed["layers"].get(block.name, {}).get("refusal")
+    store.restart(packed["state"]["steps"], packed["state"]["layers"])
+    if packed["closed"]:
+        store.collector.close()
+    return store

@@ -1,123 +1,133 @@
 """A running mean of the weights, which stands in for the end of a decaying schedule.
 
-The mean is under "average" in a tensor's entry. To evaluate, the two change places.
+The mean is under "average" in a tensor's entry. To evaluate, the two change places. A tensor in
+half precision has its exact values under "master".
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
-from torch.optim import Optimizer
+from torch import Tensor
 
 from ekfac.distributed.shards import local
-from ekfac.layers.discovery import without_wrappers
 from ekfac.linalg.precision import working_dtype
-from ekfac.optim.groups import Entry, members, started
+from ekfac.optim.autokfac.edits import Seen, Sight
+from ekfac.optim.autokfac.running_statistics import Statistic
+from ekfac.optim.groups import Entry
 from ekfac.optim.saving import new_counter, read_entry
-from ekfac.saved import Droppable, anything, read
+from ekfac.options import integer
+from ekfac.saved import Droppable, anything, count, optional, read
 
 RECENCY = 8  # a step has the weight 8 / t, so the mean lags by a ninth of the run
+# The age that an edit leaves. A step that finds the edit itself ends at 0, and so does the next
+# step from here, so the run does not depend on who finds it.
+VOID = -1
+
+
+def exact(stored: Tensor, master: Tensor | None) -> Tensor:
+    """The master's values, except where the user has written others into the net."""
+    if master is None or stored.itemsize != 2:
+        return stored.to(torch.promote_types(stored.dtype, torch.float32))
+    # By their bits, or a compiler might leave out the rounding.
+    agree = master.to(stored.dtype).view(torch.int16) == stored.view(torch.int16)
+    return torch.where(agree, master, stored)
 
 
 def fitted(entry: Entry, tensor: Tensor) -> Entry:
-    """The entry with a mean, which starts from the tensor, and follows it to its device."""
-    mean = entry["average"] if "average" in entry else tensor.detach().clone()
-    return entry | {"average": mean.to(tensor.device, working_dtype(tensor.dtype))}
+    """The entry with a mean and any master. They start from the tensor, and follow it."""
+    dtype = working_dtype(tensor.dtype)
+    return {key: item for key, item in entry.items() if key != "master"} | {
+        key: entry.get(key, tensor.detach()).to(tensor.device, dtype, copy=key not in entry)
+        for key in (("average",) if tensor.dtype == dtype else ("average", "master"))
+    }
 
 
-def to_save(entry: Entry, tensor: Tensor) -> Entry:
-    """The same keys in both modes, since a sharded checkpoint loads into a fresh optimiser's."""
-    if "step" in entry:
-        entry = entry | {"step": new_counter(entry["step"])}
-    if "average" not in entry or tensor.dtype == working_dtype(tensor.dtype):
-        return entry
-    return {"remainder": torch.zeros_like(entry["average"])} | entry
+def to_save(entry: Entry) -> Entry:
+    return entry | {"step": new_counter(entry["step"])} if "step" in entry else entry
+
+
+def swap(tensor: Tensor, entry: Entry, is_statistic: bool = False) -> None:
+    entry.update(fitted(entry, tensor))
+    stored, mean = local(tensor), local(entry["average"])
+    master = local(entry["master"]) if "master" in entry else None
+    outgoing = exact(stored, master).clone()
+    if is_statistic:  # which one bad batch spoils for good
+        outgoing = torch.where(outgoing.isfinite(), outgoing, mean)
+    stored.copy_(mean)
+    if master is not None:
+        master.copy_(mean)
+    mean.copy_(outgoing)
 
 
 @dataclass
 class Averages:
-    """Swaps the means with the net's tensors.
+    """What goes with the means.
 
     Attributes:
-        evaluating: Whether the net holds the means.
+        evaluating: Whether `eval()` was the last to be called.
         buffers: The entries of the buffers, by name. The parameters' are in the optimiser's state.
+        age: The steps in the mean, while there is no plan to count them. With none the mean is
+            void, and the net stays as it is in either mode.
+        last_stray: The last step whose gradient was taken at the mean.
     """
 
     evaluating: bool = False
     buffers: dict[str, Entry] = field(default_factory=dict)
+    age: int = 0
+    seen: Seen = field(default_factory=Seen)
+    last_stray: int | None = None
 
-    def statistics(self, net: nn.Module | None) -> list[tuple[Tensor, Entry]]:
-        """Each buffer that has a mean, or is to have one, with its entry."""
-        return [
-            (t, self.buffers.setdefault(name, {})) for name, t in _running_statistics(net).items()
-        ]
+    def entries(self, statistics: Mapping[str, Statistic]) -> list[tuple[Tensor, Entry]]:
+        """Each buffer with its entry. Those of any others go."""
+        self.buffers = {name: self.buffers.get(name, {}) for name in statistics}
+        return [(each.values, self.buffers[name]) for name, each in statistics.items()]
 
-    @torch.no_grad()
-    def swap(self, optimizer: Optimizer, net: nn.Module | None) -> None:
-        """Nothing is lost to a model's half precision: what it rounds off a mean is kept aside."""
-        for tensor, entry in self._pairs(optimizer, net):
-            incoming, remainder = entry["average"], entry.pop("remainder", None)
-            outgoing = local(tensor).to(incoming.dtype, copy=True)
-            local(tensor).copy_(local(incoming))
-            if not self.evaluating and tensor.dtype != incoming.dtype:
-                entry["remainder"] = incoming - tensor.to(incoming.dtype)
-            elif self.evaluating and remainder is not None:
-                outgoing += local(remainder).to(outgoing)
-            local(incoming).copy_(outgoing)
-        self.evaluating = not self.evaluating
+    def edited(self, sight: Sight, after_a_pass: bool) -> set[str]:
+        """The tensors that the mean does not belong with. A buffer that has no mean is one."""
+        unknown = {name for name in sight.statistics if not self.buffers.get(name)}
+        return unknown | self.seen.edited(sight, after_a_pass)
 
-    def _pairs(self, optimizer: Optimizer, net: nn.Module | None) -> Iterator[tuple[Tensor, Entry]]:
-        """Each tensor with its entry. A parameter that has never moved needs no mean."""
-        pairs = [
-            (p, optimizer.state[p])
-            for _, p in members(optimizer)
-            if started(optimizer.state.get(p))
-        ]
-        for tensor, entry in pairs + self.statistics(net):
-            mean = entry.get("average")
-            like = tensor.device, working_dtype(tensor.dtype)
-            if mean is not None and mean.shape != tensor.shape:  # its layer was replaced
-                entry.clear()
-            if not entry or mean is None or (mean.device, mean.dtype) != like:
-                entry.update(fitted(entry, tensor))
-            yield tensor, entry
+    def swap(
+        self,
+        parameters: Iterable[tuple[Tensor, Entry]],
+        statistics: Mapping[str, Statistic],
+        edited: Collection[str],
+    ) -> None:
+        for parameter, entry in parameters:
+            swap(parameter, entry)
+        for name, (buffer, _) in statistics.items():
+            if name in self.buffers and name not in edited:
+                swap(buffer, self.buffers[name], is_statistic=True)
+            elif name in self.buffers:  # the mean goes on from what was written
+                self.buffers[name].get("average", buffer).copy_(buffer)
+        torch.clear_autocast_cache()  # which holds casts of the other weights
 
-    def save(self, net: nn.Module | None) -> dict[str, Any]:
+    def save_buffers(self, statistics: Mapping[str, Statistic]) -> dict[str, Entry]:
+        """The same keys in both modes, since a sharded checkpoint loads into a fresh state's."""
         buffers = {}
-        for name, buffer in _running_statistics(net).items():
-            entry = to_save(fitted(self.buffers.get(name, {}), buffer), buffer)
-            buffers[name] = {key: tensor.clone() for key, tensor in entry.items()}
-        return {"evaluating": self.evaluating, "buffers": buffers}
+        for name, (buffer, _) in statistics.items():
+            entry = dict(self.buffers.get(name, {}))
+            if not self.evaluating:
+                entry.pop("master", None)
+            buffers[name] = {key: tensor.clone() for key, tensor in fitted(entry, buffer).items()}
+        return buffers
 
     @classmethod
-    def read(cls, saved: Any, net: nn.Module | None) -> "Averages":
-        """Undoes `save`, and raises if that does not fit the net."""
-        present, buffers = _running_statistics(net, lazy=True), {}
-        saved = read(saved, {"evaluating": anything, "buffers": {} if present else Droppable({})})
-        for name in present.keys() & saved["buffers"].keys():
-            where = f"the state of buffer {name!r}"
-            buffers[name] = read_entry(present[name], saved["buffers"][name], ["average"], where)
-        return cls(bool(saved["evaluating"]), buffers)
-
-
-def statistics_tables(net: nn.Module | None) -> list[Any]:
-    """Where the running statistics are found, so that a change to them can be seen."""
-    return [module._buffers for _, module in _trackers(net)]
-
-
-def _trackers(net: nn.Module | None) -> list[tuple[str, nn.Module]]:
-    modules = () if net is None else net.named_modules()
-    return [(path, module) for path, module in modules if vars(module).get("track_running_stats")]
-
-
-def _running_statistics(net: nn.Module | None, lazy: bool = False) -> dict[str, Tensor]:
-    """The buffers that belong with the weights. Masks, caches and counters are left alone."""
-    return {
-        without_wrappers(name): buffer
-        for path, module in _trackers(net)
-        for name, buffer in module.named_buffers(path, recurse=False)
-        if buffer.is_floating_point() and (lazy or not is_lazy(buffer))
-    }
+    def read(cls, saved: Any, statistics: Mapping[str, Statistic]) -> "Averages":
+        """Raises if the state does not fit the net."""
+        schema = {
+            "evaluating": anything,
+            "buffers": {} if statistics else Droppable({}),
+            "age": partial(integer, least=VOID),
+            "seen": Seen.read,
+            "last_stray": optional(count),
+        }
+        saved, buffers = read(saved, schema), {}
+        for name in statistics.keys() & saved["buffers"].keys():
+            buffer, where = statistics[name].values, f"the state of buffer {name!r}"
+            buffers[name] = read_entry(buffer, saved["buffers"][name], ["average"], where)
+        evaluating, age = bool(saved["evaluating"]), saved["age"]
+        return cls(evaluating, buffers, age, saved["seen"], saved["last_stray"])

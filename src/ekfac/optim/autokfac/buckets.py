@@ -13,6 +13,7 @@ from ekfac.distributed.route import Route
 from ekfac.distributed.shards import as_shard, device_of, is_sharded, local
 from ekfac.layers.block import Block
 from ekfac.linalg.precision import working_dtype
+from ekfac.optim.autokfac.fingerprint import column_sums, padding_for
 from ekfac.optim.autokfac.layout import Layout
 from ekfac.optim.autokfac.stacks import Form, Stacks
 from ekfac.optim.groups import Entry
@@ -35,11 +36,12 @@ class Scalars(NamedTuple):
     """
 
     rate: Any
-    shrink: Any  # the rate times the weight decay
+    shrink: Any  # `lr` times the weight decay
     momentum_gain: Any  # the weight of the new gradient
     square_gain: Any
     taken: Any  # 1 or 0
     nesterov: Any  # the momentum's weight in Nesterov's
+    eps: Any
     momentum: Any
     square_memory: Any
 
@@ -57,7 +59,8 @@ class Averaged:
         is_dense = all(part.is_contiguous() for part in stored)
         # Flat views that last spare each step two calls for each tensor.
         self._flat_parts = [part.view(-1) for part in stored] if is_dense else None
-        self.mean = self.hold("average", lambda member: member.tensor.detach())
+        self.mean = self.hold("average", _values)
+        self._padding = first.new_zeros(padding_for(len(self.mean)))
 
     def packed(self, name: str, start: Callable[[Member], Tensor]) -> Tensor:
         found = (m.entry[name] if name in m.entry else start(m) for m in self.members)
@@ -71,18 +74,25 @@ class Averaged:
         return flat
 
     def read(self) -> Tensor:
-        """A copy of the tensors, in float32 or better."""
-        flat = torch.cat(self._flat_parts) if self._flat_parts else self.layout.pack(self._parts)
-        return flat.to(self.dtype)
+        """A copy of the tensors, with the zeros after it that `column_sums` needs."""
+        return torch.cat([*(self._flat_parts or [self.layout.pack(self._parts)]), self._padding])
 
-    def write(self, flat: Tensor) -> Tensor:
-        """Returns what the tensors now hold, which half precision has rounded."""
-        flat = flat.to(self._parts[0].dtype)
+    def unpadded(self, flat: Tensor) -> Tensor:
+        return flat[: len(self.mean)]
+
+    def write(self, flat: Tensor) -> None:
         if self._flat_parts:
             torch._foreach_copy_(self._flat_parts, flat.split_with_sizes(self.layout.sizes))
         else:
             torch._foreach_copy_(self._parts, self.layout.unpack(flat))
-        return flat.to(self.dtype)
+
+    def sums_now(self) -> Tensor | None:
+        """`column_sums` of the tensors wherever they have moved. None if a shape has changed."""
+        parts = [local(tensor).detach() for tensor in self.tensors]
+        if any(now.shape != then.shape for now, then in zip(parts, self._parts, strict=True)):
+            return None
+        flat = self.layout.pack([part.to(self._padding) for part in parts])
+        return column_sums(torch.cat([flat, self._padding]))
 
 
 class Bucket(Averaged):
@@ -92,21 +102,21 @@ class Bucket(Averaged):
         momentum_layout: That of the gradient and the momentum.
         table: `Scalars`, as (scalar, member). The host writes it when a number has changed.
         is_uniform: Whether its columns are all the same.
-        lr: The groups' rate, if that is a tensor. It is not in the table then.
+        master: The weights in float32, if the net has them in half precision.
     """
 
     momentum: Tensor
 
     def __init__(self, members: list[Member]) -> None:
         super().__init__(members)
-        first, places = members[0].group, dict[int, int]()
-        self.own_pace = bool(first["own_pace"])
-        self.lr = first["lr"] if isinstance(first["lr"], Tensor) else None
+        is_half, places = self.tensors[0].dtype != self.dtype, dict[int, int]()
+        self.master = self.hold("master", _values) if is_half else None
         self.groups = list({id(member.group): member.group for member in members}.values())
         self._places = [places.setdefault(id(member.group), len(places)) for member in members]
         self.decays = any(group["weight_decay"] for group in self.groups)
         self.table = self.mean.new_zeros(len(Scalars._fields), len(members))
-        self.is_uniform, self._written = True, object()
+        self.is_uniform = True
+        self._written: object = None
         counts = [
             torch.as_tensor(member.entry.get("step", 0), device=self.device) for member in members
         ]
@@ -117,22 +127,27 @@ class Bucket(Averaged):
 
     def write_table(self, by_group: list[Scalars], absent: Sequence[int]) -> None:
         """`absent` are the places of the members that have no gradient."""
-        if (by_group, absent) == self._written:
+        on_device = [each for each in by_group if isinstance(each.rate, Tensor)]
+        if not on_device and (by_group, absent) == self._written:
             return
-        self._written, self.is_uniform = (by_group, absent), len(by_group) == 1 and not absent
-        table = torch.tensor(by_group, dtype=self.dtype, device="cpu").T
+        self._written = None if on_device else (by_group, absent)
+        self.is_uniform = len(by_group) == 1 and not absent
+        known = [(1, 1, *each[2:]) if on_device else each for each in by_group]
+        table = torch.tensor(known, dtype=self.dtype, device="cpu").T
         if not self.is_uniform:
             table = table[:, self._places]
             table[: Scalars._fields.index("taken") + 1, absent] = 0
         self.table.copy_(table, non_blocking=True)
+        if on_device:
+            like: dict[str, Any] = {"dtype": self.dtype, "device": self.device}
+            rates = [torch.as_tensor(x, **like).reshape(()) for e in by_group for x in e[:2]]
+            self.table[:2] *= torch.stack(rates).view(-1, 2).T[:, self._places]
 
     def scalars(self, taken: Tensor, schedule: Tensor) -> Scalars:
         """For this step. `schedule` is 0 unless it is `taken`."""
         table = self.table[:, :1] if self.is_uniform else self.table
-        taken = taken.to(self.device)
-        rates = table[:2] * (schedule.to(self.device) if self.own_pace else taken)
-        rates = rates if self.lr is None else rates * self.lr.to(self.device)
-        return Scalars(*rates.unbind(), *(table[2:5] * taken).unbind(), *table[5:].unbind())
+        rate, gains = table[0] * schedule.to(self.device), table[1:5] * taken.to(self.device)
+        return Scalars(rate, *gains.unbind(), *table[5:].unbind())
 
     def held(self, values: Tensor) -> Tensor:
         """Of values by member, those of the members in `momentum_layout`."""
@@ -144,6 +159,10 @@ class Bucket(Averaged):
         return self.layout.pack(parts).to(self.dtype)
 
 
+def _values(member: Member) -> Tensor:
+    return member.tensor.detach()
+
+
 def _zeros(member: Member) -> Tensor:
     return torch.zeros_like(member.tensor)
 
@@ -152,7 +171,7 @@ class AdamBucket(Bucket):
     """The parameters that are no matrix.
 
     Attributes:
-        sizes: Each member's rate, as a multiple of its group's.
+        max_square: AMSGrad's largest square so far, if the groups ask for it.
     """
 
     def __init__(self, members: list[Member]) -> None:
@@ -162,7 +181,9 @@ class AdamBucket(Bucket):
         self.square = self.hold(
             "square", lambda m: m.entry["momentum"] * m.entry["momentum"].conj()
         )
-        self.sizes = self.mean.new_ones(len(members))
+        self.max_square = None
+        if members[0].group["amsgrad"]:
+            self.max_square = self.hold("max_square", lambda m: m.entry["square"])
 
     def corrections(self) -> Tensor:
         """The weight that each member's momentum has gathered so far, and that of its square."""
@@ -189,6 +210,7 @@ class MatrixBucket(Bucket):
         self.stacks = Stacks(blocks, matmul_dtype) if blocks else None
         for member in members:
             member.entry.pop("square", None)
+            member.entry.pop("max_square", None)
         self.hold_momentum()
 
     def hold_momentum(self) -> None:

@@ -1,7 +1,6 @@
-"""AutoKFAC's state as plain data, and inside a pickle. docs/checkpoints.md describes the format."""
+"""AutoKFAC's state as plain data. docs/checkpoints.md describes the format."""
 
-from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -10,23 +9,17 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from ekfac.formats import autokfac as formats
-from ekfac.formats.options import settings_of
 from ekfac.linalg.precision import working_dtype
 from ekfac.optim import saving
-from ekfac.optim.autokfac import average
+from ekfac.optim.autokfac import average, callers, hyperparameters, migration, modes, rate
 from ekfac.optim.autokfac.average import Averages
-from ekfac.optim.autokfac.factors import RunningFactors
-from ekfac.optim.autokfac.matrices import BareIndex, MatrixIndex
-from ekfac.optim.autokfac.membership import Membership
 from ekfac.optim.autokfac.run import Run
 from ekfac.optim.autokfac.step_size import Scales
-from ekfac.optim.groups import Entry, members, started
+from ekfac.optim.groups import Entry, Group, members, started
 from ekfac.options import number
-from ekfac.saved import Droppable, each, finite, optional, read
+from ekfac.saved import Droppable, anything, count, each, finite, optional, read
 from ekfac.store import saving as stores
 
-BOUNDS = {"lr": float("inf"), "momentum": 1, "weight_decay": float("inf")}
 _MEASURED = {
     "pace": {"excess": number, "calm": partial(number, above=0, at_most=1), "agreement": finite},
     "spreads": Droppable(each(optional(number))),
@@ -36,13 +29,15 @@ _MEASURED = {
 
 def contents(optimizer: Optimizer, run: Run) -> tuple[saving.Entries, dict[str, Any]]:
     """Each parameter's entry as its next step would find it, and the rest."""
-    entries = _completed(_entries(optimizer, run), run)
-    factors, measured = _measured(run)
-    shared = factors | measured | run.averages.save(run.factors.index.net)
-    return {p: average.to_save(entry, p) for p, entry in entries.items()}, shared
+    entries = entries_of(optimizer, run)
+    # Zeros for all that is to come would be as large as the net that FSDP2 has yet to shard.
+    if any(entries.values()) or not callers.is_accelerate_moving_the_state():
+        entries = _completed(optimizer, entries, run)
+    factors, rest = shared_of(optimizer, run)
+    return {p: average.to_save(entry) for p, entry in entries.items()}, factors | rest
 
 
-def _entries(optimizer: Optimizer, run: Run) -> dict[Tensor, Entry]:
+def entries_of(optimizer: Optimizer, run: Run) -> dict[Tensor, Entry]:
     entries = {p: dict(started(optimizer.state.get(p))) for _, p in members(optimizer)}
     for member, momentum in run.plan.sharded_momenta() if run.plan else ():
         if entries.get(member.tensor) and optimizer.state[member.tensor] is member.entry:
@@ -50,29 +45,34 @@ def _entries(optimizer: Optimizer, run: Run) -> dict[Tensor, Entry]:
     return entries
 
 
-def _completed(entries: dict[Tensor, Entry], run: Run) -> dict[Tensor, Entry]:
+def _completed(optimizer: Optimizer, entries: dict[Tensor, Entry], run: Run) -> dict[Tensor, Entry]:
     matrices = {block.weight for block in run.factors.index.in_use()}
-    for parameter, entry in entries.items():
+    for group, parameter in members(optimizer):
+        entry = entries[parameter]
         if is_lazy(parameter) or not parameter.requires_grad:
             continue
         like = parameter.device, working_dtype(parameter.dtype)
         momentum = (
             entry["momentum"].to(*like) if entry else torch.zeros_like(parameter, dtype=like[1])
         )
-        entry |= average.fitted(entry, parameter) | {
+        entry = entries[parameter] = average.fitted(entry, parameter) | {
             "momentum": momentum,
             "step": entry.get("step", 0),
         }
         if parameter in matrices:
             entry.pop("square", None)
+            entry.pop("max_square", None)
         else:
             square = entry["square"] if "square" in entry else momentum * momentum.conj()
             entry["square"] = square.to(*like)
+            if group["amsgrad"]:
+                entry.setdefault("max_square", square)
+                entry["max_square"] = entry["max_square"].to(*like)
     return entries
 
 
-def _measured(run: Run) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The factors, and all else that the refreshes have measured."""
+def shared_of(optimizer: Optimizer, run: Run) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The factors, and all else that is not of one parameter."""
     factors, (masked, agreement) = stores.save(run.factors), run.read()
     factors |= {"steps": factors["steps"] - masked, "seed": factors["seed"] - masked}
     scales, data = run.scales, run.factors.data
@@ -80,10 +80,12 @@ def _measured(run: Run) -> tuple[dict[str, Any], dict[str, Any]]:
         "pace": {"excess": scales.excess, "calm": scales.oscillation_scale, "agreement": agreement},
         "spreads": {block.name: each.weight_rms for block, each in data.items()},
         "rows": {block.name: each.rows for block, each in data.items()},
+        "order": migration.order_of(optimizer, run.factors.index),
+        **modes.save(run),
     }
 
 
-def _load_measured(optimizer: Optimizer, run: Run, saved: Mapping[str, Any]) -> None:
+def load_measured(optimizer: Optimizer, run: Run, saved: Mapping[str, Any]) -> None:
     run.scales = Scales(saved["pace"]["excess"], saved["pace"]["calm"])
     run.plan, run.agreement = None, saved["pace"]["agreement"]
     for block, data in run.factors.data.items():
@@ -95,65 +97,33 @@ def _load_measured(optimizer: Optimizer, run: Run, saved: Mapping[str, Any]) -> 
 
 
 def checked(optimizer: Optimizer, run: Run, saved: saving.Saved) -> saving.Checked:
-    index, optional_keys = run.factors.index, {"square"}
-    if formats.is_first(saving.shared_part(saved)):
-        saved = formats.migrated(saved, [block.name for block in index.blocks])
-        optional_keys.add("average")
-    shared = read(stores.checked(run.factors, saving.shared_part(saved)), _MEASURED)
-    averages = Averages.read(shared, index.net)
-    needed = {"step", "momentum", "average"} - optional_keys
+    index = run.factors.index
+    saved, version = migration.in_todays_format(optimizer, run.factors, saved)
+    shared = saving.shared_part(saved)
+    had_net = not migration.was_without_net(optimizer, index, shared)
+    shared = migration.renamed(optimizer, index, shared)
+    shared = read(stores.checked(run.factors, shared), _MEASURED)
+    needed = ["step", "momentum"] if version in (None, 1) else ["step", "momentum", "average"]
+    averages = Averages.read(shared, run.statistics(lazy=True))
     required = {p: needed for _, p in members(optimizer) if p.requires_grad and not is_lazy(p)}
     names = {parameter: name for name, parameter in index.named_parameters()}
+    groups, entries = saving.read_groups(optimizer, saved, _checked_group, required, names)
+    migration.require_order(optimizer, index, migration.saved_order(shared))
+    rate.raise_peaks(groups)
+    for group, present in zip(groups, optimizer.param_groups, strict=True):
+        group["capturable"] = present["capturable"]  # which is of the program, not of the run
+        if version in (1, 2) and group["peak"] is None:
+            own = {parameter: entries[parameter] for parameter in present["params"]}
+            migration.keep_size_of_steps(group, own, index, had_net)
 
     def finish() -> None:
         stores.load(run.factors, shared)
-        _load_measured(optimizer, run, shared)
+        load_measured(optimizer, run, shared)
         run.averages = averages
 
-    return saving.Checked(*saving.read_groups(optimizer, saved, BOUNDS, required, names), finish)
+    return saving.Checked(groups, entries, finish)
 
 
-def pack(optimizer: Optimizer, run: Run) -> tuple[dict[Tensor, Entry], dict[str, Any]]:
-    """For a pickle: torch's `state`, and the rest. Each view would take its whole buffer along."""
-
-    def copied(entry: Entry) -> Entry:
-        return {key: item.clone() if torch.is_tensor(item) else item for key, item in entry.items()}
-
-    state = {p: copied(e or optimizer.state[p]) for p, e in _entries(optimizer, run).items()}
-    factors, measured = _measured(run)
-    return defaultdict(dict, state), measured | {
-        "estimator": stores.pack(run.factors, factors),
-        "share": run.share,
-        "evaluating": run.averages.evaluating,
-        "buffers": {name: copied(entry) for name, entry in run.averages.buffers.items()},
-        "names": run.membership.names,
-        "whole": run.membership.trains_all,
-    }
-
-
-def unpack(optimizer: Optimizer, packed: dict[str, Any]) -> Callable[[Optimizer], Run]:
-    """A function that gives the run, as in `store.saving.unpack`."""
-    groups = optimizer.param_groups
-    packed = formats.upgraded_pickle(packed, [optimizer.defaults, *groups])
-    store = packed["estimator"]
-
-    def build() -> RunningFactors:
-        net, settings = store["net"], settings_of(store["options"])
-        index = (
-            BareIndex(groups, settings)
-            if net is None
-            else MatrixIndex(net, settings, store["layer_types"])
-        )
-        return RunningFactors(index, settings, store["state"]["seed"])
-
-    factors = stores.unpack(store, build)
-
-    def restored(optimizer: Optimizer) -> Run:
-        membership = Membership.of(factors().index.net, packed["whole"])
-        membership.names = packed["names"] or membership.names
-        run = Run(factors(), membership, packed["share"])
-        run.averages = Averages(packed["evaluating"], packed["buffers"])
-        _load_measured(optimizer, run, packed)
-        return run
-
-    return restored
+def _checked_group(group: Group) -> Group:
+    group.pop("own_pace", None)  # see formats.with_room_for_format_2
+    return hyperparameters.checked(read(group, {"peak": anything, "cohort": count}, "a group"))

@@ -17,6 +17,7 @@ from ekfac.linalg.decomposer import Decomposer, together_or_alone
 from ekfac.linalg.eigen import Eigen, kept_directions, running_eigen
 from ekfac.linalg.products import chunk_elements, gram
 from ekfac.optim.autokfac import trust
+from ekfac.optim.autokfac.matrices import MatrixIndex
 from ekfac.statistics.batch import Batch
 from ekfac.statistics.calls import Pass, Sums
 from ekfac.statistics.grams import merge_lookups
@@ -63,7 +64,8 @@ class Learnt(NamedTuple):
 class RunningFactors(LayerStore[Factors]):
     """Its `steps` includes those that the device has masked, until `Run.settle` finds them."""
 
-    kind, version = "AutoState", 2
+    kind, version = "AutoState", 3
+    index: MatrixIndex
 
     def new_data(self, block: Block) -> Factors:
         return Factors()
@@ -82,6 +84,14 @@ class RunningFactors(LayerStore[Factors]):
         """Under FSDP2 the optimiser's queries are collective in any case."""
         chosen = self.settings.shard_state
         return is_sharded(block.weight) if chosen is None else chosen
+
+    def carry_on(self, old: "RunningFactors") -> None:
+        """Takes over the count of steps, and the factors of the layers that both have."""
+        self.steps, self.refreshes = old.steps, old.refreshes
+        self.collector.skips = old.collector.skips
+        shared = {(b.weight, b.shape): d for b, d in old.data.items() if not old.is_private(b)}
+        self.data = {b: shared.get((b.weight, b.shape), new) for b, new in self.data.items()}
+        self.arm()
 
     @property
     def is_refresh(self) -> bool:

@@ -1,4 +1,4 @@
-"""Which parameters are matrices: in a net, or among parameters that were given without one."""
+"""Which parameters are matrices: in a net, or among those that belong to no module."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,8 +8,10 @@ from torch import Tensor, nn
 
 from ekfac.layers.block import Block
 from ekfac.layers.discovery import Found, module_of, without_wrappers
-from ekfac.layers.index import BlockIndex, LayerIndex
+from ekfac.layers.index import LayerIndex, are_same, contents
 from ekfac.layers.matrix import Matrix, is_matrix
+from ekfac.layers.registry import Registry
+from ekfac.optim.autokfac.finding import find_net
 from ekfac.optim.groups import Group
 from ekfac.options import Settings
 
@@ -23,6 +25,7 @@ class MatrixBlock(Block):
     """A weight alone. Where its calls cannot be used, its factors come from its gradient."""
 
     in_a_group: bool = True
+    needs_calls = False
 
     @property
     def bias(self) -> None:
@@ -59,53 +62,65 @@ class MatrixIndex(LayerIndex):
         return found
 
 
-class BareIndex(BlockIndex):
-    """The matrices in an optimiser's groups, under their names or else their positions."""
+class GroupIndex(MatrixIndex):
+    """For an optimiser that was given parameters. Their net is found, and may hold others too."""
 
-    def __init__(self, groups: list[Group], settings: Settings) -> None:
-        super().__init__()
-        self._settings, self._table = settings, dict[str, Tensor]()
+    def __init__(
+        self, groups: list[Group], settings: Settings, saved_types: Registry | None = None
+    ) -> None:
+        """`saved_types` are a pickle's types of layer. Its options may match nothing."""
+        self._loose: dict[str, Tensor] = {}  # those that are in no module
+        self._is_outdated, self._is_strict = False, saved_types is None
+        names = given_names(groups)
+        self.net = find_net(list(names), names)
         self.hold(groups)
-        self.follow()
-        for pattern in settings.only or ():
-            if not any(_matches(name, pattern) for name in self._table):
-                raise ValueError(f"only={pattern!r} matches no parameter: give the net itself")
+        super().__init__(self.net, settings, saved_types)
+
+    @property
+    def has_loose_parameters(self) -> bool:
+        return bool(self._loose)
 
     def hold(self, groups: list[Group]) -> None:
-        parameters = [parameter for group in groups for parameter in group["params"]]
-        names = [name for group in groups for name in group.get("param_names", ())]
-        if len(set(names)) != len(parameters):
-            names = list(map(str, range(len(parameters))))
-        self._table.clear()
-        self._table.update(zip(names, parameters, strict=True))
-        self._is_followed = False
+        in_net = set(self.net.parameters())
+        loose = {name: p for p, name in given_names(groups).items() if p not in in_net}
+        if not are_same(contents([loose]), contents([self._loose])):
+            self._is_outdated |= list(loose) != list(self._loose)
+            self._loose.clear()  # its layers look their weights up in it
+            self._loose.update(loose)
 
     def follow(self, in_forward: bool = False) -> bool:
-        if self._is_followed:
-            return False
-        self._is_followed, self.revision = True, self.revision + 1
-        self.take(
-            MatrixBlock(without_wrappers(name), [Matrix(self._table, name)], self._settings)
-            for name, parameter in self.named_parameters()
-            if is_matrix(parameter) and self._is_named(name)
-        )
+        has_changed = super().follow(in_forward)
+        if not self._is_outdated:
+            return has_changed
+        self.revision += 1
+        self.rediscover(strict=False)
         return True
 
-    def _is_named(self, name: str) -> bool:
-        only = self._settings.only
-        return only is None or any(_matches(name, pattern) for pattern in only)
+    def discover(self, strict: bool) -> Found:
+        self._is_outdated, only = False, self.settings.only
+        named = {name for name in self._loose if any(_matches(name, p) for p in only or ())}
+        found = super().discover(strict and self._is_strict and not named)
+        found.blocks.extend(
+            MatrixBlock(name, [Matrix(self._loose, name)], self.settings)
+            for name, parameter in self._loose.items()
+            if is_matrix(parameter) and (only is None or name in named)
+        )
+        return found
 
     def named_parameters(self) -> Iterable[tuple[str, Tensor]]:
-        names = {parameter: name for name, parameter in reversed(self._table.items())}
-        return [(name, p) for name, p in self._table.items() if names[p] == name]
+        return [*super().named_parameters(), *self._loose.items()]
 
-    def skipped(self) -> dict[str, str]:
-        covered = {block.weight for block in self.blocks}
-        return {
-            name: "it is not a matrix" if self._is_named(name) else "only= does not name it"
-            for name, parameter in self.named_parameters()
-            if parameter.requires_grad and parameter not in covered
-        }
+
+def given_names(groups: list[Group]) -> dict[Tensor, str]:
+    """The names that the parameters came with, or else their positions."""
+    parameters = [parameter for group in groups for parameter in group["params"]]
+    names = [without_wrappers(name) for group in groups for name in group.get("param_names", ())]
+    if len(set(names)) != len(parameters):
+        names = list(map(str, range(len(parameters))))
+    found: dict[Tensor, str] = {}
+    for parameter, name in zip(parameters, names, strict=True):
+        found.setdefault(parameter, name)
+    return found
 
 
 def _matches(name: str, pattern: object) -> bool:

@@ -24,9 +24,8 @@ class Membership:
     trains_all: bool
 
     @classmethod
-    def of(cls, net: nn.Module | None, trains_all: bool) -> "Membership":
-        named = () if net is None else net.named_parameters()
-        return cls({p: without_wrappers(name) for name, p in named}, trains_all)
+    def of(cls, net: nn.Module, trains_all: bool) -> "Membership":
+        return cls({p: without_wrappers(name) for name, p in net.named_parameters()}, trains_all)
 
     def follow(self, optimizer: Optimizer, net: nn.Module) -> None:
         """A new parameter takes the place of the one that had its name."""

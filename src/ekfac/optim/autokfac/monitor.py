@@ -38,11 +38,13 @@ class Monitor:
 
     Attributes:
         agreement: Since the last measurement, as `Scales.refresh` takes it.
+        age: The steps in the running mean.
+        sums: The `column_sums` of the weights, as the optimiser left them.
         largest: Since it was last zeroed, each parameter's largest norm of a gradient.
     """
 
     def __init__(
-        self, buckets: Sequence[Bucket], ranks: RankGroup, steps: int, agreement: float
+        self, buckets: Sequence[Bucket], ranks: RankGroup, steps: int, age: int, agreement: float
     ) -> None:
         self._buckets, self._ranks = buckets, ranks
         self.parameters = [tensor for bucket in buckets for tensor in bucket.tensors]
@@ -51,7 +53,10 @@ class Monitor:
         dtype = torch.float64 if torch.float64 in types else torch.float32
         self._limit = torch.finfo(torch.float32 if torch.float32 in types else dtype).max ** 0.5
         self.true = torch.ones((), dtype=torch.bool, device=self.device)
-        self.steps = torch.tensor(steps, device=self.device)
+        self._counts = torch.tensor([steps, age], device=self.device)
+        self.steps, self.age = self._counts.unbind()
+        self._has_shards = any(bucket.is_sharded for bucket in buckets)
+        self.sums = self.sums_now()
         self.agreement = torch.tensor(agreement, dtype=dtype, device=self.device)
         self.largest = self.agreement.new_zeros(len(self.parameters))
 
@@ -67,14 +72,13 @@ class Monitor:
         self._absent: Collection[Tensor] | None = None
 
     def write_weights(self, absent: Collection[Tensor]) -> None:
-        """Each block that has a gradient counts alike, if any of them is at AutoKFAC's own pace."""
+        """Each block that has a gradient counts alike."""
         if self._absent is not None and set(map(id, absent)) == set(map(id, self._absent)):
             return
         self._absent = absent = set(absent)
         present = [member for member, _, _ in self._blocks if member.tensor not in absent]
-        each = 1 / len(present) if any(member.group["own_pace"] for member in present) else 0
         weights = [
-            0 if member.tensor in absent else each / groups
+            0 if member.tensor in absent else 1 / len(present) / groups
             for member, _, groups in self._blocks
             for _ in range(groups)
         ]
@@ -94,8 +98,23 @@ class Monitor:
         return finite if self._ranks.size == 1 else self._summed((~finite).float()) == 0
 
     def tick(self, finite: Tensor) -> Tick:
-        step = self.steps.add_(finite).to(self.agreement.dtype)
-        return Tick(warm_up_and_decay(step) * finite, finite / (step / RECENCY).clamp_(min=1))
+        step, age = self._counts.add_(finite).to(self.agreement.dtype).unbind()
+        return Tick(warm_up_and_decay(step) * finite, finite / (age / RECENCY).clamp_(min=1))
+
+    def sums_now(self) -> Tensor:
+        found = (bucket.sums_now() for bucket in self._buckets)
+        return self._joined([sums for sums in found if sums is not None])
+
+    def look_for_edits(self, sums: list[tuple[Tensor, Tensor]]) -> None:
+        """Takes each bucket's from before and after a step. An edit empties the mean."""
+        edited = (self._joined([before for before, _ in sums]) != self.sums).any()
+        if self._has_shards:
+            edited = self._summed(edited.float()) > 0
+        self._counts[1].masked_fill_(edited, 0)
+        self.sums.copy_(self._joined([after for _, after in sums]))
+
+    def _joined(self, sums: list[Tensor]) -> Tensor:
+        return torch.cat([each.to(self.device) for each in sums] or [self.true[None]])
 
     def note(self, readings: list[Readings], finite: Tensor) -> None:
         """Takes this rank's readings of a step, in the order of the buckets."""

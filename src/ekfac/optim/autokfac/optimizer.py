@@ -1,41 +1,38 @@
 """An optimiser that needs no tuning."""
 
+import copy
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cached_property, partial
 from typing import Any, Unpack
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from ekfac.capture.guards import defer_sigint
 from ekfac.capture.hooks import is_capturing, outside_graphs
+from ekfac.formats.autokfac import with_room_for_format_2
 from ekfac.layers.discovery import unwrap
-from ekfac.layers.index import BlockIndex
 from ekfac.linalg.precision import without_autocast
 from ekfac.optim import saving
-from ekfac.optim.autokfac import checkpoint, report
+from ekfac.optim.autokfac import callers, checkpoint, hyperparameters, modes, pickling, rate, report
+from ekfac.optim.autokfac.average import to_save
 from ekfac.optim.autokfac.factors import RunningFactors
-from ekfac.optim.autokfac.matrices import BareIndex, MatrixIndex
+from ekfac.optim.autokfac.finding import Parts
+from ekfac.optim.autokfac.matrices import GroupIndex, MatrixIndex
 from ekfac.optim.autokfac.membership import Membership
 from ekfac.optim.autokfac.plan import Gradients, Plan
 from ekfac.optim.autokfac.refresh import refreshing_step
 from ekfac.optim.autokfac.run import Capture, Run
-from ekfac.optim.autokfac.step_size import DEFAULT_RATE, given_share
 from ekfac.optim.autokfac.update import update
-from ekfac.optim.groups import evaluate
+from ekfac.optim.groups import evaluate, started
 from ekfac.options import Likelihood, ModelOptions, Settings, known, spelled_out
 from ekfac.summary import Summary
 
-_FROM_ADAMW = {
-    "betas": "pass the first of them as momentum=, or leave it out. There is no second",
-    "eps": "leave it out, since the damping sets itself. For smaller steps, pass lr=",
-}
-
 
 class AutoKFAC(Optimizer):
-    """A replacement for AdamW that needs no rate and no schedule.
+    """A replacement for AdamW, with the same arguments. It needs no tuned rate and no schedule.
 
     For each matrix, with M its Nesterov momentum and G and A its running Kronecker factors, the
     update is
@@ -47,20 +44,28 @@ class AutoKFAC(Optimizer):
     the gradient. The orthogonalisation is a short form of Muon's (Jordan et al. 2024). Every other
     parameter takes an Adam step. A step whose gradients are not finite is skipped.
 
-    Call `eval()` before you evaluate or export the net, for a running mean of its weights.
+    With no schedule that decays, call `eval()` before you evaluate or export the net, for a running
+    mean of its weights.
 
     Args:
-        net: The model. Parameters or groups will do too, as for any optimiser, but without the net
-            there are no hooks, and training takes more steps.
-        lr: With None, it warms up, decays and limits its steps itself. `param_groups` then holds
-            `lr=0.007`, and steps are proportional to that. A number, here or in a group, is the
-            root mean square of each layer's update, and wants a schedule. A layer with a fan-in
-            over 256 takes `sqrt(256 / fan_in)` of it, and a net with no norm layer or `nn.Sigmoid`
-            a third of that. Adam's step takes four times `lr`.
+        net: The model, or its parameters or groups of them, from which the model is found.
+        lr: AdamW's. AutoKFAC's own step is scaled by `min(limit * lr / peak, lr / 1e-3)`, where
+            `limit` is measured and `peak` is the largest rate so far. So a rate above 1e-3 gives
+            only its schedule's shape.
+        betas: Of the parameters that take Adam's step. A first one below `momentum` lowers that
+            too. None is `(momentum, 0.99)`.
+        eps: Of Adam's step. None is 1e-8.
+        weight_decay: As in AdamW, each step multiplies the weights by `1 - lr * weight_decay`.
+        amsgrad: As in AdamW, for Adam's step.
+        params: The parameters to train, or groups of them. By default, all of the net's. A group
+            may set any of AdamW's options, `momentum` and `step_multiplier`.
+        maximize: Go up the gradient.
+        foreach: Ignored, since it only chooses a kernel.
+        fused: The same.
+        capturable: Allow `step()` in a CUDA graph. Call `refresh()` before each replay.
+        differentiable: Must be False.
         momentum: The weight of the old momentum, in [0, 1).
-        weight_decay: Decoupled, as in AdamW: each step multiplies by 1 - rate * weight_decay.
-        params: The parameters to train, or groups of them that may set `lr`, `momentum` and
-            `weight_decay`. By default, all of the net's.
+        step_multiplier: Scales every step, for larger ones than `lr` can ask for.
         likelihood: Take the factors from the model's own Fisher, as in `BaseKFAC`.
         update_freq: The most steps between two refreshes of the factors. Early ones are closer.
         matmul_dtype: The precision of the largest products with the momentum. By default, large
@@ -69,7 +74,6 @@ class AutoKFAC(Optimizer):
         ignore_padding: Leave out a linear layer's positions whose gradient is exactly zero.
         shard_state: Have each layer's owner alone keep its curvature, so that every rank must call
             `state_dict()`. By default that is so under FSDP2.
-        capturable: Allow `step()` in a CUDA graph. Call `refresh()` before each replay.
         **options: `batch_first`, `skip`, `only`, `examples`, `class_axis`, `max_factor_dim` and
             `process_group`, as in `BaseKFAC`. What `skip` and `only` leave takes Adam's step.
             `include` gives embeddings curvature; norm layers always take Adam's step. A side wider
@@ -79,37 +83,39 @@ class AutoKFAC(Optimizer):
     Examples:
         >>> import torch
         >>> net = torch.nn.Linear(4, 2)
-        >>> optimizer = AutoKFAC(net)
+        >>> optimizer = AutoKFAC(net.parameters())
         >>> net(torch.randn(8, 4)).square().mean().backward()
         >>> optimizer.step()
         >>> optimizer.eval()
     """
 
-    _capturable = False
-
     @spelled_out(ModelOptions)
     def __init__(
         self,
-        net: nn.Module | ParamsT,
-        lr: float | None = None,
-        *,
-        momentum: float = 0.8,
+        net: nn.Module | ParamsT | None = None,
+        lr: float | Tensor | None = 1e-3,
+        betas: tuple[float, float] | None = None,
+        eps: float | None = None,
         weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        *,
         params: ParamsT | None = None,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        momentum: float = 0.8,
+        step_multiplier: float = 1.0,
         likelihood: Likelihood | None = None,
         update_freq: int = 100,
         matmul_dtype: torch.dtype | None = None,
         stats_examples: int | None = None,
         ignore_padding: bool = True,
         shard_state: bool | None = None,
-        capturable: bool = False,
         **options: Unpack[ModelOptions],
     ) -> None:
-        if capturable not in (True, False):
-            raise TypeError(f"capturable must be True or False, not {capturable!r}")
-        for name, cure in _FROM_ADAMW.items():
-            if name in options:
-                raise TypeError(f"AutoKFAC takes no {name}=: {cure}")
+        callers.refuse_zero_redundancy()
         settings = Settings(
             update_freq=update_freq,
             likelihood=likelihood,
@@ -119,28 +125,37 @@ class AutoKFAC(Optimizer):
             shard_state=shard_state,
             **known(options, ModelOptions),
         )
-        trains_all = isinstance(net, nn.Module) and params is None
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "amsgrad": amsgrad,
+            "maximize": maximize,
+            "capturable": capturable,
+            "differentiable": differentiable,
+            "momentum": momentum,
+            "step_multiplier": step_multiplier,
+        }
+        super().__init__(_to_train(net, params), hyperparameters.completed(defaults))
+        rate.raise_peaks(self.param_groups)
         if isinstance(net, nn.Module):
-            params = unwrap(net).parameters() if params is None else params
-        elif params is not None or likelihood or settings.skip or settings.include:
-            raise TypeError("params=, likelihood=, skip= and include= need the net itself as net")
+            index = MatrixIndex(net, settings)
         else:
-            params = net
-        defaults = {"lr": DEFAULT_RATE if lr is None else lr, "own_pace": lr is None}
-        super().__init__(params, defaults | {"momentum": momentum, "weight_decay": weight_decay})
-        self._capturable = capturable
-        if isinstance(net, nn.Module):
-            index: BlockIndex = MatrixIndex(net, settings)
-        else:
-            index = BareIndex(self.param_groups, settings)
-        membership = Membership.of(index.net, trains_all)
-        self._run = Run(RunningFactors(index, settings), membership, given_share(index.net))
+            index = GroupIndex(self.param_groups, settings)
+            if isinstance(index.net, Parts) and likelihood:
+                raise TypeError(
+                    "likelihood= needs the net's output, and no one module holds these parameters: "
+                    "give the net itself, and params="
+                )
+        membership = Membership.of(index.net, isinstance(net, nn.Module) and params is None)
+        self._run = Run(RunningFactors(index, settings), membership)
         self._run.follow(self)
 
     @cached_property
     def _run(self) -> Run:
         """Only a pickle's is not there from the start."""
-        return vars(self).pop("_unpickled")(self)
+        return vars(self).pop("_unpickled").run(self)
 
     def _followed(self) -> Run:
         self._run.follow(self)
@@ -148,13 +163,15 @@ class AutoKFAC(Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds parameters, for example those of layers that are thawed."""
-        if "lr" in param_group:
-            param_group.setdefault("own_pace", param_group["lr"] is None)
-            param_group["lr"] = DEFAULT_RATE if param_group["lr"] is None else param_group["lr"]
-        saving.check_numbers(self.defaults | param_group, checkpoint.BOUNDS)
+        is_late = "_run" in vars(self) or "_unpickled" in vars(self)
+        param_group.update(hyperparameters.completed(self.defaults | param_group))
+        # The groups that it is made with are one cohort, which shares a peak. A late one is alone.
+        cohort = 1 + max(group["cohort"] for group in self.param_groups) if is_late else 0
+        param_group.update(peak=0.0, cohort=cohort)
         super().add_param_group(param_group)
-        if "_run" in vars(self):
-            self._run.follow(self)
+        if is_late:
+            rate.raise_peaks([param_group])
+            self._run.add_group(self)
 
     # torch.compile leaves this frame to Python, and makes one graph of `update`.
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
@@ -172,6 +189,8 @@ class AutoKFAC(Optimizer):
 
     @outside_graphs
     def _enter(self, closure: Callable[[], Any] | None) -> tuple[Any, ExitStack]:
+        if closure is None and self._run.averages.evaluating:
+            modes.return_for_a_step(self, self._run)
         self.train()
         loss, guards = evaluate(closure), without_autocast()
         guards.enter_context(torch.no_grad())
@@ -188,12 +207,12 @@ class AutoKFAC(Optimizer):
         if gradients is None or run.plan is None:
             refreshing_step(self, run)
             return None
-        run.begin_update(run.plan)
+        run.begin_update(self, run.plan)
         return run.plan, gradients
 
     def _begin_capture(self) -> tuple[Plan, Gradients]:
         """Nothing is counted or sent: the graph is not run yet, and would always send the same."""
-        if not self._capturable:
+        if not all(group["capturable"] for group in self.param_groups):
             raise RuntimeError(
                 "step() is being captured in a CUDA graph: pass capturable=True, and call "
                 "refresh() before each replay"
@@ -237,7 +256,7 @@ class AutoKFAC(Optimizer):
             return True
         plan = run.capture.plan
         plan.absent = run.capture.absent
-        run.begin_update(plan)
+        run.begin_update(self, plan)
         return False
 
     @outside_graphs
@@ -247,18 +266,15 @@ class AutoKFAC(Optimizer):
         super().zero_grad(set_to_none)
 
     def eval(self) -> None:
-        """Puts the running means of the weights and of batch norm's statistics in the net."""
-        self._switch(evaluating=True)
+        """Puts the running means of the weights and of batch norm's statistics in the net.
+
+        They go back no further than the last time that you wrote into the net yourself.
+        """
+        modes.switch(self, self._run, evaluating=True)
 
     def train(self) -> None:
-        """Puts back the weights that are being trained. So does `step()`."""
-        self._switch(evaluating=False)
-
-    def _switch(self, evaluating: bool) -> None:
-        if evaluating != self._run.averages.evaluating:
-            run = self._followed()
-            with defer_sigint():
-                run.averages.swap(self, run.factors.index.net)
+        """Puts back the weights that are being trained, unless you have written others since."""
+        modes.switch(self, self._run, evaluating=False)
 
     def summary(self) -> Summary:
         """The layers that have curvature, and in `parameters` each one's rule and rate."""
@@ -280,18 +296,36 @@ class AutoKFAC(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the state, as plain data. Under FSDP2 each rank calls it for its shards."""
-        return saving.save(self, partial(checkpoint.contents, self, self._followed()))
+        if shared := "_unpickled" in vars(self) and self._unpickled.shared():
+            entries = {p: to_save(started(entry)) for p, entry in self.state.items()}
+            return saving.save(self, lambda: (entries, copy.deepcopy(shared)))
+        saved = saving.save(self, partial(checkpoint.contents, self, self._followed()))
+        return with_room_for_format_2(saved) if callers.is_torch_merging_a_state() else saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Resumes bit for bit. A state that does not fit is refused before anything changes."""
+        """Resumes bit for bit, or goes on from a state of AdamW.
+
+        A state that does not fit is refused before anything changes.
+        """
         saving.load(self, state_dict, partial(checkpoint.checked, self, self._followed()))
 
     def __getstate__(self) -> dict[str, Any]:
-        state, packed = checkpoint.pack(self, self._followed())
+        state, packed = pickling.pack(self, self._followed())
         return saving.pickled(self, ("_run",), packed) | {"state": state}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         saving.unpickle(self, state, self._restore)
 
     def _restore(self, packed: dict[str, Any]) -> None:
-        self._unpickled = checkpoint.unpack(self, packed)
+        self._unpickled = pickling.Unpickled(self, packed)
+        if self._unpickled.is_ready:  # so that the hooks are there for the next pass
+            _ = self._run
+
+
+def _to_train(net: nn.Module | ParamsT | None, params: ParamsT | None) -> ParamsT:
+    if isinstance(net, nn.Module):
+        return unwrap(net).parameters() if params is None else params
+    given = [each for each in (net, params) if each is not None]
+    if len(given) != 1:
+        raise TypeError("give the net, its parameters, or the net itself and params=")
+    return given[0]

@@ -1,7 +1,7 @@
 """What a step needs, laid out once and kept until the net or the optimiser changes."""
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from itertools import chain, zip_longest
 from operator import attrgetter
 from typing import Any
@@ -12,10 +12,10 @@ from torch.optim import Optimizer
 
 from ekfac.distributed.group import RankGroup
 from ekfac.distributed.shards import is_sharded, local
+from ekfac.layers.discovery import without_wrappers
 from ekfac.layers.index import are_same, contents
 from ekfac.linalg.batching import bins
-from ekfac.optim.autokfac import step_size
-from ekfac.optim.autokfac.average import statistics_tables
+from ekfac.optim.autokfac import rate, step_size
 from ekfac.optim.autokfac.buckets import (
     AdamBucket,
     Averaged,
@@ -25,15 +25,18 @@ from ekfac.optim.autokfac.buckets import (
     ShardedBucket,
 )
 from ekfac.optim.autokfac.factors import RunningFactors
+from ekfac.optim.autokfac.hyperparameters import adam_betas, matrix_momentum
 from ekfac.optim.autokfac.monitor import Monitor
+from ekfac.optim.autokfac.running_statistics import Snapshot, Statistic, statistics_tables
 from ekfac.optim.autokfac.step_size import Scales
+from ekfac.optim.groups import Group
 
 Gradients = list[list[Tensor]]  # by bucket and member
 
 # The most elements that a rank works on in one bucket. A CPU gains nothing from more, and an
 # accelerator has to find room for three copies.
 _CPU_ELEMENTS, _ACCELERATOR_ELEMENTS = 2**21, 2**27
-_ADAM_MEMORY = 0.99
+_LEAST_EPS = 1e-30  # or a member with no gradient yet would take 0 / 0
 _GRAD, _REQUIRES_GRAD, _SHAPE = map(attrgetter, ("grad", "requires_grad", "shape"))
 
 
@@ -42,12 +45,20 @@ class Plan:
 
     Attributes:
         unmoved: Frozen parameters and running statistics, of which only the mean is kept up.
+        names: Of the parameters that move.
+        snapshot: The running statistics, as the last step left them.
         is_outdated: Set by those who know of a change that `is_stale` cannot see.
         absent: For each bucket, the places of the members that had no gradient in the last step.
     """
 
     def __init__(
-        self, moving: list[Member], unmoved: list[Member], factors: RunningFactors, agreement: float
+        self,
+        moving: list[Member],
+        unmoved: list[Member],
+        factors: RunningFactors,
+        statistics: Mapping[str, Statistic],
+        age: int,
+        agreement: float,
     ) -> None:
         self.outline, self.is_outdated, ranks = outline(moving, unmoved), False, factors.ranks
         self.matrices = [
@@ -65,11 +76,22 @@ class Plan:
                 {key: torch.as_tensor(t).clone() for key, t in member.entry.items()}
             )
         self.unmoved = [Averaged(members) for members in bins(unmoved, _kind, _load)]
-        self.monitor = Monitor(self.buckets, ranks, factors.steps, agreement)
+        self.monitor = Monitor(self.buckets, ranks, factors.steps, age, agreement)
+        self.snapshot, moved = Snapshot(statistics), set(self.monitor.parameters)
+        named = factors.index.named_parameters()
+        self.names = {without_wrappers(name): p for name, p in named if p in moved}
         self.absent: list[list[int]] = [[] for _ in self.buckets]
         self._tensors = [member.tensor for member in moving + unmoved]
-        self._has_shards = any(map(is_sharded, self._tensors))
+        self.has_shards = any(map(is_sharded, self._tensors))
         self._tables = statistics_tables(factors.index.net)
+
+    def remember_values(self) -> None:
+        self.monitor.sums.copy_(self.monitor.sums_now())
+        self.snapshot.take()
+
+    def is_edited(self) -> bool:
+        """Whether a weight that it moves is not as it was left. It waits for the device."""
+        return not (self.monitor.sums.is_meta or self.monitor.sums_now().equal(self.monitor.sums))
 
     def remember(self, optimizer: Optimizer) -> None:
         self._objects, self._values = self._glance(optimizer)
@@ -82,10 +104,9 @@ class Plan:
     def _glance(self, optimizer: Optimizer) -> tuple[list[Any], list[Any]]:
         """It runs at every step, so it leaves the looping to C."""
         groups, state, tensors = optimizer.param_groups, optimizer.state, self._tensors
-        rates = [group["lr"] for group in groups if isinstance(group["lr"], Tensor)]
-        objects = [*groups, *rates, *contents([state, *state.values(), *self._tables])]
-        addresses = map(Tensor.data_ptr, map(local, tensors) if self._has_shards else tensors)
-        kinds = [(group["own_pace"], not group["weight_decay"]) for group in groups]
+        objects = [*groups, *contents([state, *state.values(), *self._tables])]
+        addresses = map(Tensor.data_ptr, map(local, tensors) if self.has_shards else tensors)
+        kinds = [(group["amsgrad"], not group["weight_decay"]) for group in groups]
         return objects, [*kinds, *addresses, *map(_SHAPE, tensors), *map(_REQUIRES_GRAD, tensors)]
 
     def gradients(self) -> Gradients | None:
@@ -102,45 +123,37 @@ class Plan:
 
     # The host's numbers go to the device in place, since a CUDA graph holds their addresses.
 
-    def write_scalars(self, scales: Scales) -> None:
+    def write_scalars(self, groups: Sequence[Group], scales: Scales, step: int) -> None:
         """Only what has changed is sent, and nothing waits for it."""
+        rate.raise_peaks(groups)
+        rates = {id(group): rate.rate(group, group["peak"], scales, step) for group in groups}
         absent = []
         for bucket, places in zip(self.buckets, self.absent, strict=True):
-            bucket.write_table(
-                [_scalars(group, scales.of(group)) for group in bucket.groups], places
-            )
+            is_adam = isinstance(bucket, AdamBucket)
+            by_group = [_scalars(g, rates[id(g)], scales, is_adam) for g in bucket.groups]
+            bucket.write_table(by_group, places)
             absent += [bucket.tensors[place] for place in places]
         self.monitor.write_weights(absent)
 
     def write_roots(self, factors: RunningFactors, scales: Scales) -> None:
         for bucket in self.matrices:
-            damping = scales.of(bucket.groups[0]).damping
             for stack in bucket.stacks.each if bucket.stacks else ():
                 data = [factors.data[block] for block in stack.blocks]
-                stack.write_roots(data, [damping(from_gradient=not each.rows) for each in data])
+                stack.write_roots(
+                    data, [scales.damping(from_gradient=not each.rows) for each in data]
+                )
 
-    def write_sizes(self, factors: RunningFactors, share: float) -> None:
-        blocks = [b for bucket in self.matrices for m in bucket.members for b, _ in m.blocks]
+    def write_sizes(self, factors: RunningFactors) -> None:
         for bucket in self.matrices:
             lengths = [
-                size * math.sqrt(form.shape.outputs * form.shape.inputs)
+                step_size.matrix_size(block, factors.data[block].weight_rms)
+                * math.sqrt(form.shape.outputs * form.shape.inputs)
                 for member in bucket.members[bucket.solved_members]
                 for block, form in member.blocks
-                for size in [
-                    step_size.matrix_size(
-                        block, member.group, factors.data[block].weight_rms, share
-                    )
-                ]
                 for _ in range(form.shape.groups)
             ]
             if bucket.stacks is not None:
                 bucket.stacks.lengths.copy_(bucket.stacks.lengths.new_tensor(lengths))
-        biases = step_size.blocks_by_bias(blocks)
-        for adam in self.adam:
-            sizes = [
-                step_size.adam_size(biases.get(m.tensor), m.group, share) for m in adam.members
-            ]
-            adam.sizes.copy_(adam.sizes.new_tensor(sizes))
 
     def sharded_momenta(self) -> list[tuple[Member, Tensor]]:
         """Those that live on their owners, as shards. Every rank must ask."""
@@ -153,19 +166,25 @@ def outline(moving: list[Member], unmoved: list[Member]) -> list[Any]:
     return [[(id(m.tensor), m.blocks, m.owner) for m in each] for each in (moving, unmoved)]
 
 
-def _scalars(group: Mapping[str, Any], scales: Scales) -> Scalars:
-    lr, momentum = group["lr"], scales.momentum(group["momentum"])
-    rate = (1.0 if isinstance(lr, Tensor) else lr) * scales.oscillation_scale * scales.trust_scale
-    gains = 1 - momentum, 1 - _ADAM_MEMORY
+def _scalars(group: Any, rate: Any, scales: Scales, is_adam: bool) -> Scalars:
+    momentum, memory = adam_betas(group, scales) if is_adam else (matrix_momentum(group, scales), 0)
     return Scalars(
-        rate, rate * group["weight_decay"], *gains, 1, momentum**2, momentum, _ADAM_MEMORY
+        # Every direction is odd in the gradient, so to go uphill only the rate need change sign.
+        rate=rate * (step_size.ADAM_SIZE if is_adam else 1) * (-1 if group["maximize"] else 1),
+        shrink=group["lr"] * group["weight_decay"],
+        momentum_gain=1 - momentum,
+        square_gain=1 - memory,
+        taken=1,
+        nesterov=momentum**2,
+        eps=max(group["eps"], _LEAST_EPS),
+        momentum=momentum,
+        square_memory=memory,
     )
 
 
 def _kind(member: Member) -> Hashable:
-    tensor, lr = member.tensor, member.group.get("lr")
-    pace = member.group.get("own_pace"), isinstance(lr, Tensor) and id(lr)
-    return is_sharded(tensor), tensor.device, tensor.dtype, pace
+    tensor, is_amsgrad = member.tensor, member.group.get("amsgrad") and not member.blocks
+    return is_sharded(tensor), tensor.device, tensor.dtype, bool(is_amsgrad)
 
 
 def _load(member: Member) -> float:

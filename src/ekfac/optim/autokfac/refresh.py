@@ -9,8 +9,8 @@ from torch.profiler import record_function
 
 from ekfac.distributed.shards import is_sharded
 from ekfac.layers.block import Block
-from ekfac.linalg.precision import full_precision
-from ekfac.optim.autokfac import step_size, trust
+from ekfac.linalg.precision import full_precision, working_dtype
+from ekfac.optim.autokfac import callers, modes, step_size, trust
 from ekfac.optim.autokfac.buckets import Bucket, Member
 from ekfac.optim.autokfac.direction import Readings
 from ekfac.optim.autokfac.layout import is_channels_last
@@ -24,21 +24,25 @@ from ekfac.optim.groups import members, started
 def refreshing_step(optimizer: Optimizer, run: Run) -> None:
     """Changes nothing if there is no gradient, or if anything is not finite."""
     factors, scales = run.factors, run.scales
-    groups = {p: group for group, p in members(optimizer) if p.grad is not None}
-    dense = {p: p.grad.to_dense() for p in groups if p.grad is not None}
+    dense = {p: p.grad.to_dense() for _, p in members(optimizer) if p.grad is not None}
     with factors.stepping():
+        if (
+            factors.settings.shard_state
+            and factors.ranks.size > 1
+            and not any(map(is_sharded, run.held))
+        ):
+            callers.refuse_saving_on_one_rank()
         run.settle()
         if (learnt := factors.learn(dense)) is None:
             return
         run.ranks_differ = not learnt.gradients_agree
         moving = [block for block in factors.index.in_use() if block.weight in dense]
-        paced = [block for block in moving if groups[block.weight]["own_pace"]]
-        if not (factors.is_refresh or any(factors.data[b].weight_rms is None for b in paced)):
-            paced = []  # only a layer that was late has been refreshed
+        is_full = factors.is_refresh or any(factors.data[b].weight_rms is None for b in moving)
+        paced = moving if is_full else []  # or only a layer that was late has been refreshed
         for block, rms in zip(paced, step_size.weight_rms(paced, factors.ranks), strict=True):
             factors.data[block].weight_rms = rms
         plan = _replan(optimizer, run, dense)
-        plan.write_sizes(factors, run.share)
+        plan.write_sizes(factors)
         plan.write_roots(factors, scales)
         factors.count()
         unit = paced and trust.fall_for_one_unit(
@@ -47,16 +51,16 @@ def refreshing_step(optimizer: Optimizer, run: Run) -> None:
 
     # The scales depend on this step's directions, so those come first and the weights wait.
     gradients = plan.gradients() or [list(map(torch.zeros_like, b.tensors)) for b in plan.buckets]
-    plan.write_scalars(scales)
+    plan.write_scalars(optimizer.param_groups, scales, factors.steps)
     with record_function("ekfac.directions"):
         known = _directions(plan, gradients)
     before = scales.oscillation_scale
     if paced:
         readings = plan.monitor.read()
-        falls = [step_size.DEFAULT_RATE * readings[block].slope for block in paced]
+        falls = [step_size.FULL_RATE * readings[block].slope for block in paced]
         scales.refresh(float(plan.monitor.agreement), trust.excess(falls, unit or 0))
         plan.monitor.agreement.zero_()
-        plan.write_scalars(scales)
+        plan.write_scalars(optimizer.param_groups, scales, factors.steps)
     with record_function("ekfac.update"):
         update(plan, gradients, known)
     if scales.oscillation_scale != before:  # which the damping follows
@@ -79,29 +83,39 @@ def _replan(optimizer: Optimizer, run: Run, gradients: Mapping[Tensor, Tensor]) 
     """Keeps the plan if it still fits. Otherwise the state moves to a new one."""
     old = run.plan
     is_stale = old is None or old.is_stale(optimizer)
+    statistics = run.statistics()
     moving, unmoved = _members(optimizer, run, gradients)
+    unmoved += [Member(*pair) for pair in run.averages.entries(statistics)]
     if old is None or is_stale or old.outline != outline(moving, unmoved):
+        modes.settle_age(run)
         for member, momentum in old.sharded_momenta() if old else ():
             if "momentum" in member.entry:
                 member.entry["momentum"] = momentum
         run.plan = old = None  # so that its buffers are freed as the entries leave them
         for member in moving + unmoved:
-            mean = started(member.entry).get("average", member.tensor)
-            if not started(member.entry) or mean.shape != member.tensor.shape:
-                member.entry.clear()
-        run.plan = old = Plan(moving, unmoved, run.factors, run.agreement)
+            _drop_what_does_not_fit(member)
+        run.plan = old = Plan(
+            moving, unmoved, run.factors, statistics, run.averages.age, run.agreement
+        )
         old.remember(optimizer)
+        modes.remember(run)
     data = run.factors.data
     ready = {
         member.tensor
         for member in moving
         for each in [[data[block] for block, _ in member.blocks]]
-        if not any(
-            d.needs_refresh or (member.group["own_pace"] and d.weight_rms is None) for d in each
-        )
+        if not any(d.needs_refresh or d.weight_rms is None for d in each)
     }
     run.waiting = [parameter for _, parameter in members(optimizer) if parameter not in ready]
     return old
+
+
+def _drop_what_does_not_fit(member: Member) -> None:
+    tensor, entry = member.tensor, member.entry
+    if not started(entry) or entry.get("average", tensor).shape != tensor.shape:
+        entry.clear()
+    if tensor.dtype == working_dtype(tensor.dtype):
+        entry.pop("master", None)
 
 
 def _members(
@@ -121,7 +135,7 @@ def _members(
         few_rows = pinned.get(block, has_few_rows(shape, factors.data[block].rows))
         return Form(shape.unpacked, is_channels_last(weight) * weight.shape[1], few_rows)
 
-    moving, unmoved = [], [Member(*pair) for pair in run.averages.statistics(factors.index.net)]
+    moving, unmoved = [], []
     for parameter, group in {p: group for group, p in members(optimizer)}.items():
         entry, blocks = optimizer.state[parameter], blocks_of.get(parameter, [])
         if parameter not in gradients and not started(entry):

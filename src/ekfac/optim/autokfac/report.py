@@ -9,36 +9,37 @@ from torch.optim import Optimizer
 from ekfac.distributed.group import RankGroup
 from ekfac.distributed.shards import is_sharded
 from ekfac.layers.block import Block
-from ekfac.optim.autokfac import step_size
+from ekfac.optim.autokfac import rate, step_size
 from ekfac.optim.autokfac.run import Run
-from ekfac.optim.groups import Group, members
+from ekfac.optim.groups import members
 from ekfac.summary import ParameterSummary, Summary, layer_figures
 
 
 def summary(optimizer: Optimizer, run: Run) -> Summary:
     factors = run.factors
     basic, in_use, data = factors.summary(), factors.index.in_use(), factors.view()
-    lr_scale = run.scales.lr_scale(factors.steps - run.read()[0] + 1)
-    matrices, biases = {block.weight: block for block in in_use}, step_size.blocks_by_bias(in_use)
+    groups, step = optimizer.param_groups, factors.steps - run.read()[0] + 1
+    rates = {
+        id(group): float(rate.rate(group, peak, run.scales, step)) * run.scales.schedule(step)
+        for group, peak in zip(groups, rate.peaks(groups), strict=True)
+    }
+    matrices = {block.weight: block for block in in_use}
 
-    def rule_and_size(block: Block, group: Group) -> tuple[str, float]:
+    def rule_and_size(block: Block) -> tuple[str, float]:
         rows, rms = data[block].rows, data[block].weight_rms
         if rms is None and not is_sharded(block.weight):  # a query, which one rank may make
             (rms,) = step_size.weight_rms([block], RankGroup())
         source = (
             "activations" if (block.description.watched if rows is None else rows) else "gradients"
         )
-        return f"curvature from {source}", step_size.matrix_size(block, group, rms, run.share)
+        return f"curvature from {source}", step_size.matrix_size(block, rms)
 
     trained = {}
     for group, parameter in members(optimizer):
-        if parameter in matrices:
-            rule, size = rule_and_size(matrices[parameter], group)
-        else:
-            rule, size = "Adam", step_size.adam_size(biases.get(parameter), group, run.share)
         if parameter.requires_grad:
-            rate = float(group["lr"]) * (lr_scale if group["own_pace"] else 1) * size
-            trained[parameter] = ParameterSummary(rule, rate)
+            block = matrices.get(parameter)
+            rule, size = ("Adam", step_size.ADAM_SIZE) if block is None else rule_and_size(block)
+            trained[parameter] = ParameterSummary(rule, rates[id(group)] * size)
     named = dict(factors.index.named_parameters())
     idle = ParameterSummary("not trained", 0.0)
     parameters = {name: trained.get(p, idle) for name, p in named.items() if not is_lazy(p)}
@@ -55,22 +56,20 @@ def summary(optimizer: Optimizer, run: Run) -> Summary:
 def figures(run: Run) -> dict[str, float]:
     factors, scales, (masked, _) = run.factors, run.scales, run.read()
     found, steps = factors.figures(), factors.steps - masked
+    schedule = scales.schedule(max(steps, 1))
     found |= {
         "steps": float(steps),
         "skipped_steps": found["skipped_steps"] + max(masked, 0),
-        "pace": scales.lr_scale(max(steps, 1)),
+        "pace": schedule * scales.oscillation_scale * scales.trust_scale,
         "limit": scales.trust_scale,
         "calm": scales.oscillation_scale,
     }
     if run.plan is None or run.plan.is_outdated:
         return found
-    schedule = found["pace"] / (scales.trust_scale * scales.oscillation_scale)
     rates = {
-        block: rate
-        * (schedule if bucket.own_pace else 1)
-        * (1 if bucket.lr is None else float(bucket.lr))
+        block: abs(each) * schedule
         for bucket in run.plan.matrices
-        for member, rate in zip(bucket.members, bucket.table[0].tolist(), strict=True)
+        for member, each in zip(bucket.members, bucket.table[0].tolist(), strict=True)
         for block, _ in member.blocks
     }
     readings = run.plan.monitor.read()

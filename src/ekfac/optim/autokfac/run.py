@@ -13,12 +13,13 @@ from ekfac.linalg.precision import read_together
 from ekfac.optim import saving
 from ekfac.optim.autokfac.average import Averages
 from ekfac.optim.autokfac.factors import RunningFactors
-from ekfac.optim.autokfac.matrices import BareIndex, MatrixBlock
+from ekfac.optim.autokfac.matrices import GroupIndex, MatrixBlock
 from ekfac.optim.autokfac.membership import Membership
 from ekfac.optim.autokfac.plan import Plan
+from ekfac.optim.autokfac.running_statistics import Statistic, running_statistics
 from ekfac.optim.autokfac.step_size import Scales
 
-_ENTRY = ("step", "momentum", "square", "average", "remainder")  # the names that one may have
+_ENTRY = ("step", "momentum", "square", "max_square", "average", "master")  # all that one may have
 _PARAMS = itemgetter("params")
 
 
@@ -34,7 +35,6 @@ class Run:
     """It does not hold the optimiser, whose last reference must take the hooks with it.
 
     Attributes:
-        share: Of a rate that is a number, for the whole net.
         agreement: The monitor's, while there is no plan.
         waiting: Parameters whose next gradient calls for a refresh.
         ranks_differ: Whether their gradients did at the last refresh. Every step is one then,
@@ -43,7 +43,6 @@ class Run:
 
     factors: RunningFactors
     membership: Membership
-    share: float
     scales: Scales = field(default_factory=Scales)
     averages: Averages = field(default_factory=Averages)
     agreement: float = 0.0
@@ -51,22 +50,21 @@ class Run:
     waiting: list[Tensor] = field(default_factory=list)
     ranks_differ: bool = False
     capture: Capture | None = None
-    _held: list[Tensor] = field(default_factory=list)
+    held: list[Tensor] = field(default_factory=list)
     _revision: int = 0
 
     def follow(self, optimizer: Optimizer) -> None:
         """Catches up with changes to the net and to the groups. It is quick if there are none."""
         factors, index = self.factors, self.factors.index
-        is_same = are_same(_parameters(optimizer), self._held)
-        if not is_same and isinstance(index, BareIndex):
-            index.hold(optimizer.param_groups)
         factors.collector.follow()
-        if is_same and self._revision == index.revision:
+        if self._revision == index.revision and are_same(_parameters(optimizer), self.held):
             return
-        if index.net is not None:
-            self.membership.follow(optimizer, index.net)
-        self._held, self._revision = _parameters(optimizer), index.revision
-        held = set(self._held)
+        self.membership.follow(optimizer, index.net)
+        if isinstance(index, GroupIndex):
+            index.hold(optimizer.param_groups)
+            factors.collector.follow()
+        self.held, self._revision = _parameters(optimizer), index.revision
+        held = set(self.held)
         for block in cast(list[MatrixBlock], index.blocks):
             block.in_a_group = block.weight in held
         for gone in optimizer.state.keys() - held:
@@ -75,6 +73,35 @@ class Run:
         if self.plan is not None:
             self.plan.is_outdated = True
         factors.arm()
+
+    def add_group(self, optimizer: Optimizer) -> None:
+        """A net that was found may turn out to be a part of a larger one."""
+        old, groups = self.factors, optimizer.param_groups
+        in_net = set(old.index.net.parameters())
+        outside = {parameter for parameter in groups[-1]["params"] if parameter not in in_net}
+        if isinstance(old.index, GroupIndex) and outside:
+            index = GroupIndex(groups, old.settings)
+            if not outside.isdisjoint(index.net.parameters()):
+                self.settle()
+                old.collector.close()
+                self.factors = RunningFactors(index, old.settings, old.collector.sampler.seed)
+                self.factors.carry_on(old)
+                self.membership, self.held = Membership.of(index.net, False), []
+        self.follow(optimizer)
+
+    def statistics(self, lazy: bool = False) -> dict[str, Statistic]:
+        return running_statistics(self.factors.index.net, set(self.held), lazy)
+
+    def age(self) -> int:
+        """Of the running mean, as far as the steps have seen. It waits for the device."""
+        if self.plan is None or self.plan.monitor.age.is_meta:
+            return self.averages.age
+        return int(self.plan.monitor.age)
+
+    def set_age(self, age: int) -> None:
+        self.averages.age = age
+        if self.plan is not None:
+            self.plan.monitor.age.fill_(age)
 
     def name_entries(self, optimizer: Optimizer) -> None:
         saving.look_started(optimizer, _ENTRY)
@@ -89,10 +116,10 @@ class Run:
     def has_newcomers(self) -> bool:
         return bool([parameter for parameter in self.waiting if parameter.grad is not None])
 
-    def begin_update(self, plan: Plan) -> None:
+    def begin_update(self, optimizer: Optimizer, plan: Plan) -> None:
         """The host's part of an ordinary step."""
         factors = self.factors
-        plan.write_scalars(self.scales)
+        plan.write_scalars(optimizer.param_groups, self.scales, factors.steps + 1)
         if factors.collector.log.passes:  # of a layer that was armed, and then got no gradient
             factors.collector.log.clear()
         factors.count()

@@ -1,22 +1,20 @@
 """How far a step goes: each parameter's full step, and the scale that all of them take."""
 
 import math
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ekfac.distributed.group import RankGroup
 from ekfac.distributed.shards import is_sharded, local
 from ekfac.layers.block import Block
 from ekfac.linalg.precision import read_together, working_dtype
 
-DEFAULT_RATE = 0.007
+FULL_RATE = 0.007
 
-_WARM_UP = 10
+WARM_UP = 10
 _HORIZON = 300  # the step by which the decay, 1 / √(1 + step / this), has begun to tell
 _TRUST_MEMORY = 0.5  # the weight of the old measurement at a refresh
 # A measurement can be misled, for example by a small extra head. It may not stall the run.
@@ -33,12 +31,12 @@ _LONGEST_MEMORY = 4  # times the momentum's own
 
 def warm_up_and_decay(step: Tensor) -> Tensor:
     """A schedule that needs no horizon, for a step that is counted from 1."""
-    return step.clamp(max=_WARM_UP) * (_HORIZON**0.5 / _WARM_UP) / (step + (_HORIZON - 1)).sqrt()
+    return step.clamp(max=WARM_UP) * (_HORIZON**0.5 / WARM_UP) / (step + (_HORIZON - 1)).sqrt()
 
 
 @dataclass
 class Scales:
-    """The two measured factors of a step at AutoKFAC's own pace. They change on refreshes only.
+    """The two measured factors of a step. They change on refreshes only.
 
     Attributes:
         excess: How many times too far a full step would move the predictions. 0 until measured.
@@ -53,13 +51,9 @@ class Scales:
     def trust_scale(self) -> float:
         return max(1 / max(self.excess, 1), _LEAST_TRUST)
 
-    def lr_scale(self, step: int) -> float:
-        schedule = warm_up_and_decay(torch.tensor(step, dtype=torch.float64, device="cpu"))
-        return float(schedule) * self.oscillation_scale * self.trust_scale
-
-    def of(self, group: Mapping[str, Any]) -> "Scales":
-        """A group that has a rate of its own goes by none of the measurements."""
-        return self if group["own_pace"] else _UNMEASURED
+    @staticmethod
+    def schedule(step: int) -> float:
+        return float(warm_up_and_decay(torch.tensor(step, dtype=torch.float64, device="cpu")))
 
     def momentum(self, given: float) -> float:
         return 1 - (1 - given) * max(math.sqrt(self.oscillation_scale), 1 / _LONGEST_MEMORY)
@@ -76,70 +70,31 @@ class Scales:
             self.excess = excess + (self.excess - excess) * (_TRUST_MEMORY if self.excess else 0)
 
 
-_UNMEASURED = Scales()
-
 # The root mean square of each parameter's full step, as a multiple of the rate.
 
-# Adam's rate, at its own pace and under a number. Adam's steps have a root mean square near a
-# quarter of its rate. Biases need more than that to reach a mean that is far from zero.
-_OWN_ADAM, _GIVEN_ADAM = 6.0, 4.0
+# Adam's steps have a root mean square near a quarter of its rate. Biases need more than that to
+# reach a mean that is far from zero.
+ADAM_SIZE = 6.0
 
-# At its own pace, a matrix moves by this times the rate times the usual size of its weights.
+# A matrix moves by this times the rate times the usual size of its weights.
 _GAIN = 10.0
 _LEAST_FAN_IN = 64  # a first layer with a handful of inputs would otherwise take huge steps
 _SMALLEST, _LARGEST = 1 / 4, 4  # the range of weights, as multiples of the usual, that is normal
 
-_FULL_RATE_FAN_IN = 256
-_UNBOUNDED_SHARE = 1 / 3
-# Many libraries define norm layers of their own, so they are told by name.
-_NORM = re.compile(r"(?<!Weight)(?<!Spectral)Norm(?![a-z])|(Layer|Batch|Group|Instance|RMS)Normal")
 
-
-def matrix_size(
-    block: Block, group: Mapping[str, Any], weight_rms: float | None, share: float
-) -> float:
-    """At its own pace, an update's effect on the output grows as the root of the fan-in.
+def matrix_size(block: Block, weight_rms: float | None) -> float:
+    """An update's effect on the output grows as the root of the fan-in.
 
     Weights that are smaller than usual for that, as in a zeroed adapter, start gently. Steps keep
     up with those that are larger.
     """
     shape = block.shape
     assert shape is not None
-    if not group["own_pace"]:
-        return _given_size(block, shape.inputs, share)
     fan_in = shape.outputs if block.description.one_hot else shape.inputs
     usual = max(fan_in, _LEAST_FAN_IN) ** -0.5
     # The bound of uniform weights, which torch draws from ±1/√fan_in.
     bound = usual if weight_rms is None else math.sqrt(3) * weight_rms
     return _GAIN * max(min(max(bound, _SMALLEST * usual), usual), bound / _LARGEST)
-
-
-def adam_size(bias_of: Block | None, group: Mapping[str, Any], share: float) -> float:
-    """Under a number, a bias has the size of step that it would have as a column of its matrix."""
-    if group["own_pace"]:
-        return _OWN_ADAM
-    return _GIVEN_ADAM if bias_of is None else matrix_size(bias_of, group, None, share)
-
-
-def blocks_by_bias(blocks: Sequence[Block]) -> dict[Any, Block]:
-    return {x.bias: b for b in blocks for x in b.layers if b.owns_bias and b.watched}
-
-
-def _given_size(block: Block, inputs: int, share: float) -> float:
-    if not block.watched:
-        return 1  # the usual size of Adam's step at four times the rate
-    fan_in = 1 if block.description.one_hot else inputs
-    return share * min(1, math.sqrt(_FULL_RATE_FAN_IN / fan_in))
-
-
-def given_share(net: nn.Module | None) -> float:
-    """Less if nothing holds the activations in range, since the layers' changes then compound."""
-    return 1.0 if net is None or any(map(_bounds_its_output, net.modules())) else _UNBOUNDED_SHARE
-
-
-def _bounds_its_output(module: nn.Module) -> bool:
-    names = (base.__name__ for base in type(module).__mro__)
-    return isinstance(module, nn.Sigmoid) or any(map(_NORM.search, names))
 
 
 @torch.no_grad()

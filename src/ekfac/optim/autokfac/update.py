@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
+from ekfac.optim.autokfac.average import exact
 from ekfac.optim.autokfac.buckets import AdamBucket, Bucket, MatrixBucket, Scalars
 from ekfac.optim.autokfac.direction import Readings, precondition
+from ekfac.optim.autokfac.fingerprint import column_sums
 from ekfac.optim.autokfac.plan import Gradients, Plan
-
-_ADAM_EPS = 1e-8
 
 
 def update(plan: Plan, gradients: Gradients, known: dict[Bucket, Tensor] | None = None) -> None:
@@ -18,6 +18,7 @@ def update(plan: Plan, gradients: Gradients, known: dict[Bucket, Tensor] | None 
     finite = plan.monitor.all_finite(gradients) if known is None else plan.monitor.true
     schedule, recency = plan.monitor.tick(finite)
     readings: list[Readings] = []
+    sums = []
     for bucket, bucket_gradients in zip(plan.buckets, gradients, strict=True):
         gradient = masked(bucket.gather(bucket_gradients), finite)
         scalars = bucket.scalars(finite, schedule)
@@ -29,10 +30,12 @@ def update(plan: Plan, gradients: Gradients, known: dict[Bucket, Tensor] | None 
             advance_momentum(bucket, gradient, scalars)
             direction = adam(bucket, gradient, scalars)
         del gradient
-        weights = move(bucket, direction, scalars)
-        bucket.mean.lerp_(weights, recency.to(bucket.device))
-    for still in plan.unmoved:  # a bad batch spoils batch norm's statistics too
-        still.mean.lerp_(masked(still.read(), finite), recency.to(still.device))
+        sums.append(move(bucket, direction, scalars, recency.to(bucket.device)))
+    for still in plan.unmoved:  # a bad batch spoils batch norm's statistics
+        change = (still.unpadded(still.read()) - still.mean).nan_to_num_(0, 0, 0)
+        still.mean.addcmul_(change, recency.to(still.device))
+    plan.snapshot.take()
+    plan.monitor.look_for_edits(sums)
     if known is None:
         plan.monitor.note(readings, finite)
 
@@ -71,21 +74,33 @@ def adam(bucket: AdamBucket, gradient: Tensor, scalars: Scalars) -> Tensor:
     squares = gradient.mul_(gradient.conj().resolve_conj())
     for gain, square, new in bucket.layout.align(scalars.square_gain, bucket.square, squares):
         square.lerp_(new, gain)
-    # size (m / a) / (√(v / b) + eps), with the members' own corrections a and b in the divisor.
-    terms = bucket.corrections()
-    first = terms[0] / bucket.sizes
-    terms = torch.stack([first * _ADAM_EPS, first / terms[1].sqrt()])
-    divisor = torch.sqrt(bucket.square, out=squares)
+    square = bucket.square
+    if bucket.max_square is not None:
+        torch.maximum(bucket.max_square.real, square.real, out=bucket.max_square.real)
+        square = bucket.max_square
+    # (m / a) / (√(v / b) + eps), with the members' own corrections a and b in the divisor.
+    first, second = bucket.corrections()
+    terms = torch.stack([scalars.eps * first, first / second.sqrt()])
+    divisor = torch.sqrt(square, out=squares)
     for (offset, factor), part in bucket.layout.align(terms, divisor):
         torch.addcmul(offset, part, factor, out=part)
     return torch.div(bucket.momentum, divisor, out=divisor)
 
 
-def move(bucket: Bucket, direction: Tensor, scalars: Scalars) -> Tensor:
-    """Returns the new weights. They are rounded once, or a decay would vanish in half precision."""
-    weights = bucket.read()
+def move(
+    bucket: Bucket, direction: Tensor, scalars: Scalars, recency: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Moves the weights and their mean. Returns the weights' `column_sums` before and after."""
+    padded = bucket.read()
+    before, stored = column_sums(padded), bucket.unpadded(padded)
+    weights = exact(stored, bucket.master)
     for shrink, part in bucket.layout.align(scalars.shrink, weights) if bucket.decays else ():
         part.addcmul_(part, shrink, value=-1)
     for rate, part, towards in bucket.layout.align(scalars.rate, weights, direction):
         part.addcmul_(towards, rate, value=-1)
-    return bucket.write(weights)
+    bucket.mean.lerp_(weights, recency)
+    if bucket.master is not None:
+        bucket.master.copy_(weights)
+        stored.copy_(weights)
+    bucket.write(stored)
+    return before, column_sums(padded)

@@ -1,0 +1,66 @@
+"""Sums of a tensor's bits, which show whether it has changed without a copy to compare it with.
+
+Integers add up the same in any order, so every device and compiler gives the same sums.
+"""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ekfac.distributed.shards import full_tensor, is_sharded
+from ekfac.linalg.precision import read_together
+
+Key = TypeVar("Key")
+
+# A prime, so that rows which change places, or signs that all change, do not cancel in a column.
+_COLUMNS = 8191
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
+_MODULUS = 2**31 - 1
+
+
+def padding_for(elements: int) -> int:
+    """How many zeros `column_sums` needs after so many elements."""
+    return -elements % _COLUMNS if elements > _COLUMNS else int(not elements)
+
+
+def column_sums(padded: Tensor) -> Tensor:
+    """Of a flat tensor, in one pass. They wrap around."""
+    integer = _INTEGERS[padded.dtype.itemsize]
+    return padded.view(-1, min(len(padded), _COLUMNS)).view(integer).sum(0, dtype=integer)
+
+
+def fingerprints(tensors: Mapping[Key, Tensor]) -> dict[Key, int | None]:
+    """A number for each tensor's values, whatever its dtype, layout and sharding. In one read.
+
+    It is None for those that have no plain values. If some are sharded, every rank must ask.
+    """
+    plain = {key: _fingerprint(t) for key, t in tensors.items() if _has_plain_values(t)}
+    numbers = map(int, read_together(list(plain.values())))
+    return dict.fromkeys(tensors) | dict(zip(plain, numbers, strict=True))
+
+
+def _has_plain_values(tensor: Tensor) -> bool:
+    is_plain = type(tensor) in (Tensor, nn.Parameter) or is_sharded(tensor)
+    is_dense = is_plain and tensor.layout == torch.strided and not tensor.is_meta
+    return is_dense and (tensor.is_floating_point() or tensor.is_complex())
+
+
+def _fingerprint(tensor: Tensor) -> Tensor:
+    values = full_tensor(tensor.detach())
+    flat = (torch.view_as_real(values) if values.is_complex() else values).flatten()
+    flat = F.pad(flat.float() if flat.itemsize < 4 else flat, (0, padding_for(len(flat))))
+    sums = column_sums(flat.float()).long()
+    if flat.dtype == torch.float64:  # what float32 has no room for, which is 0 after a cast
+        sums += 3 * column_sums((flat - flat.float()).float())
+    return (sums % _MODULUS * _weights(sums.device)[: len(sums)] % _MODULUS).sum()
+
+
+@cache
+def _weights(device: torch.device) -> Tensor:
+    """Lehmer's random numbers."""
+    powers = [pow(48271, column + 2, _MODULUS) for column in range(_COLUMNS)]
+    return torch.tensor(powers, device=device)
