@@ -19,6 +19,7 @@ from support import (
     run,
     through_a_file,
     weights,
+    without_its_net,
 )
 from torch import nn
 
@@ -183,6 +184,16 @@ def test_replicas_of_data_parallel_go_by_the_gradient():
     replica.weight, replica.bias = net.weight * 1, net.bias * 1
     run(net, optimizer, data(8, 5, steps=1), lambda _, x: backward(replica, x))
     assert optimizer.summary().parameters["weight"].rule == "curvature from gradients"
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize("is_part", [False, True])
+def test_a_scripted_net_goes_by_its_gradients(is_part):
+    twin, batches = mlp(), data(16, 5, steps=8)
+    net = torch.jit.script(copy.deepcopy(twin))
+    optimizer = AutoKFAC((net := nn.Sequential(net) if is_part else net).parameters())
+    close(run(net, optimizer, batches), run(twin, plain := without_its_net(twin), batches))
+    assert optimizer.stats()["refreshes"] == plain.stats()["refreshes"]
 
 
 def test_options_that_name_layers():

@@ -124,7 +124,8 @@ class LayerIndex(BlockIndex):
 
     def _look_closely(self) -> list[Any]:
         """Equal as long as the same modules hold parameters of the same names, tied alike."""
-        self._modules = list(self.net.modules())
+        # A scripted module cannot change.
+        self._modules = [m for m in self.net.modules() if not isinstance(m, torch.jit.ScriptModule)]
         self._contents = self._glance()
         self._is_sharded = any(map(managed_by_fsdp2, self._modules))
         first: dict[int, int] = {}

@@ -32,7 +32,8 @@ class Matrix(LinearMap):
 
     @property
     def weight(self) -> Any:
-        return self._table.get(self._name)
+        # A scripted module's table has no `get`.
+        return self._table[self._name] if self._name in self._table else None  # noqa: SIM401
 
     @property
     def bias(self) -> None:

@@ -40,7 +40,7 @@ def precondition(stacks: Stacks, nesterov: Tensor, gradient: Tensor, momentum: T
     length = (_MOST_MOMENTUM * gradient_norm / norm).clamp_(max=1).mul_(stacks.lengths)
     scales = (length / stacks.norms(evened).clamp_(min=least)).split_with_sizes(stacks.counts)
     stacks.write(evened, scales, nesterov)
-    overlap, slope = stacks.inner(gradient, momentum), stacks.inner(gradient, nesterov)
+    overlap, slope = stacks.inner(gradient, momentum, nesterov)
     return Readings(gradient_norm, momentum_norm, overlap, length, slope)
 
 

@@ -151,9 +151,17 @@ class Stacks:
         matrices = [matrix for part in parts for matrix in part.unbind()]
         return torch.stack(torch._foreach_norm(matrices, 2, dtype=dtype))
 
-    def inner(self, first: Tensor, second: Tensor) -> Tensor:
-        """Of each matrix in one buffer with its fellow in another."""
+    def inner(self, first: Tensor, *others: Tensor) -> Tensor:
+        """Of each matrix in one buffer with its fellows in the others, as (other, matrix)."""
         if max(self.counts) == 1:  # with no temporary
-            parts = (flat.split_with_sizes(self._sizes) for flat in (first, second))
-            return torch.stack([a.dot(b) for a, b in zip(*parts, strict=True)])
-        return joined([part.sum(1) for part in self.split(first * second)])
+            parts, *rest = (flat.split_with_sizes(self._sizes) for flat in (first, *others))
+            dots = [a.dot(b) for each in rest for a, b in zip(parts, each, strict=True)]
+            return torch.stack(dots).view(len(others), -1)
+        if torch.compiler.is_compiling():
+            products = torch.stack(others) * first
+        else:  # side by side, so that one kernel adds up a stack's
+            products = first.new_empty(len(others), len(first))
+            for other, product in zip(others, products, strict=True):
+                torch.mul(first, other, out=product)
+        each = zip(products.split_with_sizes(self._sizes, 1), self.counts, strict=True)
+        return torch.cat([part.unflatten(1, (count, -1)).sum(2) for part, count in each], 1)
