@@ -120,6 +120,18 @@ def test_a_scheduler_writes_what_it_would_for_adamw(name):
             scheduler.step()
 
 
+@pytest.mark.parametrize("unit", [1.0, 2.0])
+def test_a_rate_that_only_multiplies_a_schedule_is_no_peak(unit):
+    """As in the schedule of Vaswani et al. 2017."""
+    optimizer, peak = AutoKFAC(net := mlp(), unit, BETAS), 0
+    scheduler = lr_scheduler.LambdaLR(optimizer, lambda t: min((t + 1) / 8, (t + 1) ** -0.5) / 400)
+    for _ in range(8):
+        peak = max(peak, lr := optimizer.param_groups[0]["lr"])
+        found, limit = factors(net, optimizer, [net[0].bias])
+        close(found, [rule(limit, lr, peak)])
+        scheduler.step()
+
+
 def test_a_scheduler_may_write_the_first_of_the_default_betas():
     lr_scheduler.OneCycleLR(optimizer := AutoKFAC(mlp()), 0.01, 10)
     assert optimizer.param_groups[0]["betas"] == (0.95, 0.99)

@@ -19,7 +19,7 @@ from ekfac.distributed.group import RankGroup
 from ekfac.distributed.shards import device_of
 from ekfac.distributed.unsupported import refuse_deepspeed, refuse_fsdp1
 from ekfac.layers.block import Block
-from ekfac.layers.index import BlockIndex
+from ekfac.layers.index import LayerIndex
 from ekfac.linalg.precision import has_room, read_together
 from ekfac.messages import warn
 from ekfac.options import Settings
@@ -49,7 +49,7 @@ class FactorCollector:
 
     def __init__(
         self,
-        index: BlockIndex,
+        index: LayerIndex,
         settings: Settings,
         seed: int | None = None,
         on_change: Callable[[], None] | None = None,
@@ -106,9 +106,8 @@ class FactorCollector:
         All must give the same `description` then.
         """
         if self._ranks is None:
-            if self.index.net is not None:
-                refuse_fsdp1(self.index.net)
-                refuse_deepspeed(self.index.net)
+            refuse_fsdp1(self.index.net)
+            refuse_deepspeed(self.index.net)
             _, parameter = next(iter(self.index.named_parameters()))
             ranks = RankGroup(self.settings.process_group, device_of(parameter))
             ranks.agree(describe(self.settings, self.index.blocks) | dict(description))

@@ -31,7 +31,7 @@ class ModelHooks:
 
     def __init__(
         self,
-        net: nn.Module | None,
+        net: nn.Module,
         settings: Settings,
         on_start: Callable[[], None],
         on_end: Callable[[Mapping[str, Any], Any], None] | None,
@@ -46,7 +46,7 @@ class ModelHooks:
         self._before = Hook(self._start, traced=None if on_end else _nothing)
         self._after = Hook(self._end, traced=None if on_end else self._leave_shapes)
         self._attachment, self._names = None, list[str]()
-        if net is not None and not isinstance(net, torch.jit.ScriptModule):
+        if not isinstance(net, torch.jit.ScriptModule):
             self._names = list(inspect.signature(net.forward).parameters)
             self._attachment = Attachment(net, self._before, self._after, first=False)
         self.arm([], False)

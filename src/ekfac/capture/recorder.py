@@ -37,7 +37,7 @@ class Recorder:
 
     def __init__(
         self,
-        net: nn.Module | None,
+        net: nn.Module,
         settings: Settings,
         log: PassLog,
         sampler: Sampler | None,

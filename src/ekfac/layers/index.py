@@ -1,4 +1,4 @@
-"""The blocks of what is trained, kept in line with a net that changes."""
+"""The blocks of a net, kept in line with it as it changes."""
 
 from collections.abc import Hashable, Iterable, Sequence
 from itertools import chain
@@ -17,32 +17,34 @@ from ekfac.layers.discovery import Found, discover, module_of, unwrap
 from ekfac.options import Settings
 
 
-class BlockIndex:
-    """Some blocks, and the parameters that they are among.
+class LayerIndex:
+    """The blocks of a net's layers.
+
+    Args:
+        layer_types: Users' types of layer. By default, those that are registered.
 
     Attributes:
         blocks: It is changed in place, so others may hold on to it.
         retired: The blocks that the last change took away. They come back if it is undone.
         revision: Grows whenever a module or a parameter is replaced, added or removed.
+        lost: The names of layers that a change left without a block, until they are reported.
     """
 
-    net: nn.Module | None = None
+    block_type = Block
 
-    def __init__(self) -> None:
-        self.blocks: list[Block] = []
-        self.retired: list[Block] = []
-        self.revision = 0
+    def __init__(
+        self, net: nn.Module, settings: Settings, layer_types: registry.Registry | None = None
+    ) -> None:
+        self.blocks, self.retired, self.revision = list[Block](), list[Block](), 0
+        self.net, self.settings, self.lost = unwrap(net), settings, list[str]()
+        self._layer_types = dict(registry.REGISTRY if layer_types is None else layer_types)
+        refuse_fsdp1(self.net)
+        reshard(self.net.modules())
+        self.rediscover(strict=True)
+        self._structure = self._look_closely()
 
     def named_parameters(self) -> Iterable[tuple[str, Tensor]]:
-        raise NotImplementedError
-
-    def skipped(self) -> dict[str, str]:
-        """The reason for each trainable parameter that is in no block that is in use."""
-        raise NotImplementedError
-
-    def follow(self, in_forward: bool = False) -> bool:
-        """Returns whether the blocks have changed. It is quick if nothing has."""
-        raise NotImplementedError
+        return self.net.named_parameters()
 
     def in_use(self) -> list[Block]:
         return [block for block in self.blocks if not (block.skip_reason or is_lazy(block.weight))]
@@ -53,7 +55,7 @@ class BlockIndex:
         found = (block.device for block in reversed(self.blocks) if not block.skip_reason)
         return next(found, torch.device("cpu"))
 
-    def take(self, found: Iterable[Block]) -> None:
+    def _take(self, found: Iterable[Block]) -> None:
         """A change that is undone, as `functional_call` or a trial of pruning is, loses nothing."""
         before = list(self.blocks)
         known = {_identity(block): block for block in self.retired + before}
@@ -63,34 +65,6 @@ class BlockIndex:
             self.blocks[-1].name = new.name
         present = set(self.blocks)
         self.retired = [block for block in before if block not in present]
-
-
-class LayerIndex(BlockIndex):
-    """The blocks of a net's layers.
-
-    Args:
-        layer_types: Users' types of layer. By default, those that are registered.
-
-    Attributes:
-        lost: The names of layers that a change left without a block, until they are reported.
-    """
-
-    net: nn.Module
-    block_type = Block
-
-    def __init__(
-        self, net: nn.Module, settings: Settings, layer_types: registry.Registry | None = None
-    ) -> None:
-        super().__init__()
-        self.net, self.settings, self.lost = unwrap(net), settings, list[str]()
-        self._layer_types = dict(registry.REGISTRY if layer_types is None else layer_types)
-        refuse_fsdp1(self.net)
-        reshard(self.net.modules())
-        self.rediscover(strict=True)
-        self._structure = self._look_closely()
-
-    def named_parameters(self) -> Iterable[tuple[str, Tensor]]:
-        return self.net.named_parameters()
 
     def require_blocks(self) -> None:
         if not self.blocks:
@@ -103,6 +77,7 @@ class LayerIndex(BlockIndex):
         return discover(self.net, self.settings, self._layer_types, strict, self.block_type)
 
     def follow(self, in_forward: bool = False) -> bool:
+        """Returns whether the blocks have changed. It is quick if nothing has."""
         if in_forward and self._is_sharded:  # FSDP2 shows other parameters then
             return False
         if not in_forward:
@@ -140,13 +115,14 @@ class LayerIndex(BlockIndex):
             (b.name, b.layers[0].key) for b in self.blocks if not b.skip_reason or b.weight is None
         ]
         blocks, self._reasons, _ = self.discover(strict)
-        self.take(blocks)
+        self._take(blocks)
         keys = {layer.key for block in blocks for layer in block.layers + block.lookups}
         names = {block.name for block in blocks}
         gone = [name for name, key in served if key not in keys]
         self.lost = [name for name in self.lost + gone if name not in names]
 
     def skipped(self) -> dict[str, str]:
+        """The reason for each trainable parameter that is in no block that is in use."""
         covered = {id(p) for b in self.blocks if not b.skip_reason for p in (b.weight, b.bias)}
         by_parameter = {
             id(parameter): block.skip_reason

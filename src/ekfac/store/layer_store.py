@@ -17,7 +17,7 @@ from ekfac.capture.collector import FactorCollector, Taken
 from ekfac.capture.guards import oom_hint
 from ekfac.distributed.group import RankGroup
 from ekfac.layers.block import Block
-from ekfac.layers.index import BlockIndex
+from ekfac.layers.index import LayerIndex
 from ekfac.layers.owners import assign
 from ekfac.layers.shape import Shape
 from ekfac.linalg.precision import full_precision, working_dtype
@@ -43,7 +43,7 @@ class LayerStore(Generic[Data]):
     kind: str
     version = 1
 
-    def __init__(self, index: BlockIndex, settings: Settings, seed: int | None = None) -> None:
+    def __init__(self, index: LayerIndex, settings: Settings, seed: int | None = None) -> None:
         self.index, self.steps, self.refreshes = index, 0, 0
         self.data: dict[Block, Data] = {}
         self._retired: dict[Block, Data] = {}

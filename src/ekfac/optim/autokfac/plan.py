@@ -125,7 +125,7 @@ class Plan:
 
     def write_scalars(self, groups: Sequence[Group], scales: Scales, step: int) -> None:
         """Only what has changed is sent, and nothing waits for it."""
-        rate.raise_peaks(groups)
+        rate.raise_peaks(groups, is_first_step=step == 1)
         rates = {id(group): rate.rate(group, group["peak"], scales, step) for group in groups}
         absent = []
         for bucket, places in zip(self.buckets, self.absent, strict=True):

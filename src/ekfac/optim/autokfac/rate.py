@@ -8,7 +8,7 @@ one gives no larger steps than the default does.
 A rate may be a tensor on the device. Whatever follows from it is one too, and nothing is read.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -18,22 +18,39 @@ from ekfac.optim.autokfac.step_size import FULL_RATE, Scales
 from ekfac.optim.groups import Group
 
 DEFAULT_LR = 1e-3
-_RATES = ("peak", "lr", "initial_lr", "max_lr")  # schedulers announce the last two
 _LEAST_PEAK = 1e-30  # so that rates which have all been 0 give no step
+# The Transformer's schedule is written as a rate near 1 times a small function of the step. Such a
+# rate is a unit, and no peak: it shows in a first step that is this far below it.
+_LEAST_UNIT, _FAR_BELOW = 0.5, 0.01
 
 
-def peaks(groups: Sequence[Group]) -> list[Any]:
+def peaks(groups: Sequence[Group], is_first_step: bool = False) -> list[Any]:
     """For each group, the largest rate that its cohort has had or been promised."""
-    found: dict[int, Any] = {}
-    for group in groups:
-        rates = [group[key] for key in _RATES if group.get(key) is not None]
-        found[group["cohort"]] = reduce(_larger, rates, found.get(group["cohort"], _LEAST_PEAK))
+    found = _largest(groups, _rates_so_far)
+    if is_first_step:
+        now = _largest(groups, lambda group: [group["lr"]])
+        found |= {c: lr for c, lr in now.items() if lr < _FAR_BELOW and found[c] >= _LEAST_UNIT}
     return [None if group["peak"] is None else found[group["cohort"]] for group in groups]
 
 
-def raise_peaks(groups: Sequence[Group]) -> None:
-    for group, peak in zip(groups, peaks(groups), strict=True):
+def raise_peaks(groups: Sequence[Group], is_first_step: bool = False) -> None:
+    for group, peak in zip(groups, peaks(groups, is_first_step), strict=True):
         group["peak"] = peak
+
+
+def _rates_so_far(group: Group) -> list[Any]:
+    base, announced = group.get("initial_lr", 0), group.get("max_lr", 0)  # by schedulers
+    peak = 0 if group["peak"] is None else group["peak"]
+    return [peak, group["lr"], announced, base * (base < _LEAST_UNIT)]
+
+
+def _largest(groups: Sequence[Group], rates: Callable[[Group], list[Any]]) -> dict[int, Any]:
+    """By cohort."""
+    found: dict[int, Any] = {}
+    for group in groups:
+        cohort = group["cohort"]
+        found[cohort] = reduce(_larger, rates(group), found.get(cohort, _LEAST_PEAK))
+    return found
 
 
 def rate(group: Group, peak: Any, scales: Scales, step: int) -> Any:

@@ -26,11 +26,7 @@ def refreshing_step(optimizer: Optimizer, run: Run) -> None:
     factors, scales = run.factors, run.scales
     dense = {p: p.grad.to_dense() for _, p in members(optimizer) if p.grad is not None}
     with factors.stepping():
-        if (
-            factors.settings.shard_state
-            and factors.ranks.size > 1
-            and not any(map(is_sharded, run.held))
-        ):
+        if factors.settings.shard_state and run.is_replicated:
             callers.refuse_saving_on_one_rank()
         run.settle()
         if (learnt := factors.learn(dense)) is None:
@@ -94,9 +90,8 @@ def _replan(optimizer: Optimizer, run: Run, gradients: Mapping[Tensor, Tensor]) 
         run.plan = old = None  # so that its buffers are freed as the entries leave them
         for member in moving + unmoved:
             _drop_what_does_not_fit(member)
-        run.plan = old = Plan(
-            moving, unmoved, run.factors, statistics, run.averages.age, run.agreement
-        )
+        counted = run.averages.age, run.agreement
+        run.plan = old = Plan(moving, unmoved, run.factors, statistics, *counted)
         old.remember(optimizer)
         modes.remember(run)
     data = run.factors.data

@@ -21,7 +21,7 @@ def summary(optimizer: Optimizer, run: Run) -> Summary:
     groups, step = optimizer.param_groups, factors.steps - run.read()[0] + 1
     rates = {
         id(group): float(rate.rate(group, peak, run.scales, step)) * run.scales.schedule(step)
-        for group, peak in zip(groups, rate.peaks(groups), strict=True)
+        for group, peak in zip(groups, rate.peaks(groups, step == 1), strict=True)
     }
     matrices = {block.weight: block for block in in_use}
 

@@ -8,6 +8,7 @@ from typing import NamedTuple, cast
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ekfac.distributed.shards import is_sharded
 from ekfac.layers.index import are_same
 from ekfac.linalg.precision import read_together
 from ekfac.optim import saving
@@ -36,6 +37,7 @@ class Run:
 
     Attributes:
         agreement: The monitor's, while there is no plan.
+        held: The groups' parameters.
         waiting: Parameters whose next gradient calls for a refresh.
         ranks_differ: Whether their gradients did at the last refresh. Every step is one then,
             since nothing else would keep the ranks' plans alike.
@@ -88,6 +90,11 @@ class Run:
                 self.factors.carry_on(old)
                 self.membership, self.held = Membership.of(index.net, False), []
         self.follow(optimizer)
+
+    @property
+    def is_replicated(self) -> bool:
+        """Whether several ranks each hold the whole net, as under DDP."""
+        return self.factors.ranks.size > 1 and not any(map(is_sharded, self.held))
 
     def statistics(self, lazy: bool = False) -> dict[str, Statistic]:
         return running_statistics(self.factors.index.net, set(self.held), lazy)
