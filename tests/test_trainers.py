@@ -17,6 +17,7 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
 from support import close, data, hooks_on, mlp, run, weights
 from torch import nn
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 
 from ekfac import EKFAC, KFAC
@@ -194,20 +195,25 @@ def test_accelerate(tmp_path):
     close(run(Model("auto"), STEPS), expected, 1e-6)
 
 
+def normed():
+    return mlp().append(nn.BatchNorm1d(3))
+
+
 @pytest.mark.parametrize("device", ["cpu", "meta"])
 def test_accelerate_prepares_it_without_making_its_state(device):
     """Under FSDP2 that comes before the sharding, so each device would hold the whole of it."""
     accelerate.state.AcceleratorState._reset_state(True)
     with torch.device(device):
-        net = mlp()
+        net = normed()
     optimizer, sent = AutoKFAC(net.parameters()), []
     optimizer.load_state_dict(optimizer.state_dict())
-    optimizer.register_load_state_dict_pre_hook(lambda _, state: sent.append(state["state"]))
-    accelerator = accelerate.Accelerator(cpu=True, device_placement=device == "cpu")
+    optimizer.register_load_state_dict_pre_hook(lambda _, state: sent.extend(tree_leaves(state)))
+    accelerator = accelerate.Accelerator(cpu=True)
     prepared = accelerator.prepare(optimizer)
-    assert not any(sent)
+    assert sent
+    assert not any(map(torch.is_tensor, sent))
     assert not any(t.numel() for entry in optimizer.state.values() for t in entry.values())
-    net.to_empty(device="cpu").load_state_dict((twin := mlp()).state_dict())
+    net.to_empty(device="cpu").load_state_dict((twin := normed()).state_dict())
     close(run(net, prepared, data(8, 5)), run(twin, AutoKFAC(twin), data(8, 5)), 0)
 
 

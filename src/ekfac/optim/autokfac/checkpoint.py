@@ -30,9 +30,11 @@ _MEASURED = {
 def contents(optimizer: Optimizer, run: Run) -> tuple[saving.Entries, dict[str, Any]]:
     """Each parameter's entry as its next step would find it, and the rest."""
     entries = entries_of(optimizer, run)
-    # Zeros for all that is to come would be as large as the net that FSDP2 has yet to shard.
-    if any(entries.values()) or not callers.is_accelerate_moving_the_state():
-        entries = _completed(optimizer, entries, run)
+    is_new = not (run.factors.steps or any(entries.values()))
+    if is_new and callers.is_accelerate_moving_the_state():
+        # Zeros for all that is to come would be larger than the net that FSDP2 has yet to shard.
+        return {}, migration.before_any_step(run.factors)
+    entries = _completed(optimizer, entries, run)
     factors, rest = shared_of(optimizer, run)
     return {p: average.to_save(entry) for p, entry in entries.items()}, factors | rest
 

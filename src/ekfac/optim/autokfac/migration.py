@@ -41,15 +41,16 @@ def _from_adamw(optimizer: Optimizer, factors: RunningFactors, saved: Any) -> di
     """The moments and the rates carry over. All else starts as in a new run, with its warm-up."""
     groups, entries = adamw.converted(saved, optimizer.param_groups)
     indices = [index for group in groups for index in group["params"]]
-    groups[0][saving.SHARED] = {
-        **stores.header(factors),
-        **formats.nothing_measured(),
-        "steps": 0,
-        "layers": {block.name: formats.NO_STATISTICS for block in factors.index.blocks},
-        **formats.unseen_mean(age=0),
-        "idle": [place for place, index in enumerate(indices) if index not in entries],
-    }
+    idle = [place for place, index in enumerate(indices) if index not in entries]
+    groups[0][saving.SHARED] = before_any_step(factors) | {"idle": idle}
     return {"state": entries, "param_groups": groups}
+
+
+def before_any_step(factors: RunningFactors) -> dict[str, Any]:
+    """The shared part of a state, with no tensor in it."""
+    layers = {block.name: dict(formats.NO_STATISTICS) for block in factors.index.blocks}
+    blank = formats.nothing_measured() | formats.unseen_mean(age=0)
+    return stores.header(factors) | blank | {"steps": 0, "layers": layers}
 
 
 def old_pace(shared: Mapping[str, Any]) -> float:
