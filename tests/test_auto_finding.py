@@ -164,6 +164,9 @@ def test_it_leaves_nothing_behind():
     net = mlp()
     run(net, AutoKFAC(net.parameters()), data(8, 5))
     assert not hooks_on(net)
+    for given in (net, net.parameters()):
+        twin = copy.deepcopy((net, AutoKFAC(given)))[0]
+        assert not hooks_on(twin)
     reference = weakref.ref(net)
     del net
     gc.collect()

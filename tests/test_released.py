@@ -156,6 +156,12 @@ def test_a_distributed_checkpoint_of_format_2(name, tmp_path):
     close(resumed_with_its_scheduler(name, load)[1], resumed_with_its_scheduler(name)[1], 0)
 
 
+@pytest.mark.parametrize("version", ["03a2fd9", "2"])
+def test_a_pickle_that_had_no_net_finds_it(version):
+    net, optimizer = unpickled(objects(version)["AutoKFAC-bare"]["pickle"])
+    assert optimizer.summary().layers.keys() == AutoKFAC(net).summary().layers.keys()
+
+
 FIRST_STATES = {
     "KFAC": lambda net: KFAC(net, update_freq=10, alpha=0.5, include=nn.GroupNorm),
     "EKFAC": lambda net: EKFAC(net, update_freq=10, ra=True, max_factor_dim=12),

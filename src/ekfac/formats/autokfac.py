@@ -59,7 +59,8 @@ def upgraded_pickle(packed: dict[str, Any], fields: dict[str, Any], pace: Pace) 
     store, groups = dict(packed["estimator"]), fields["param_groups"]
     version, steps = store["state"]["version"], store["state"]["steps"]
     if store["net"] is not None and "holds_bare_parameters" in vars(store["net"]):
-        store["net"] = None  # it was a module that stood in for one
+        store["net"]._parameters.clear()  # it stood in for a net, and must not be found as one
+        store["net"] = None
     if version == 1:
         store["state"] = store["state"] | {"layers": {}}
         store["options"] = store["options"] | {"sua": False}

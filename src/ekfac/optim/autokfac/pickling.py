@@ -1,6 +1,7 @@
 """AutoKFAC inside a pickle. A net that it was given goes along. One that it found does not."""
 
 from collections import defaultdict
+from functools import partial
 from typing import Any
 
 import torch
@@ -50,7 +51,7 @@ class Unpickled:
         self._packed, self._store = packed, packed["estimator"]
         self._settings, self._index = settings_of(self._store["options"]), None
         if (net := self._store["net"]) is not None:
-            self._factors = stores.unpack(self._store, self._on_given_net)
+            self._factors = stores.unpack(self._store, partial(_on_given_net, self._store))
             self.is_ready = is_built(net)
             return
         index = self._find(optimizer)
@@ -85,13 +86,15 @@ class Unpickled:
     def _find(self, optimizer: Optimizer) -> GroupIndex:
         return GroupIndex(optimizer.param_groups, self._settings, self._store["layer_types"])
 
-    def _on_given_net(self) -> RunningFactors:
-        index = MatrixIndex(self._store["net"], self._settings, self._store["layer_types"])
-        return RunningFactors(index, self._settings, self._store["state"]["seed"])
-
     def _on_found_net(self, optimizer: Optimizer) -> tuple[RunningFactors, dict[str, Any]]:
         index = self._index or self._find(optimizer)
         state = self._store["state"]
         shared = migration.renamed(optimizer, index, self._packed | {"layers": state["layers"]})
         store = self._store | {"state": state | {"layers": shared["layers"]}}
         return stores.resumed(RunningFactors(index, self._settings, state["seed"]), store), shared
+
+
+def _on_given_net(store: dict[str, Any]) -> RunningFactors:
+    settings = settings_of(store["options"])
+    index = MatrixIndex(store["net"], settings, store["layer_types"])
+    return RunningFactors(index, settings, store["state"]["seed"])
