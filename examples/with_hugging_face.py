@@ -20,7 +20,11 @@ for name in ("EKFAC", "AutoKFAC"):
     model = GPT2LMHeadModel(config)
     with tempfile.TemporaryDirectory() as folder:
         arguments = TrainingArguments(
-            folder, max_steps=40, gradient_accumulation_steps=2, disable_tqdm=True
+            folder,
+            learning_rate=1e-3,
+            max_steps=40,
+            gradient_accumulation_steps=2,
+            disable_tqdm=True,
         )
         if name == "EKFAC":
             optimizers = torch.optim.SGD(model.parameters(), 0.02), None

@@ -34,7 +34,7 @@ def nudge(tensor):
 EDITS = {
     "mask": lambda net: net[0].weight.data.mul_(torch.rand(4, 5) < 0.5).add_(1e-2),
     "reset": lambda net: net[4].reset_parameters(),
-    "load": lambda net: net.load_state_dict(make().state_dict()),
+    "load": lambda net: net.load_state_dict(make().state_dict() | net[3].state_dict(prefix="3.")),
     "new memory": lambda net: setattr(net[4].bias, "data", net[4].bias.data + 1),
     "negate": lambda net: net[0].weight.data.neg_(),
     "permute": lambda net: net[0].weight.data.copy_(net[0].weight.data.flip(0)),
@@ -49,7 +49,8 @@ class Expected:
         self.net, self.evaluating, self.trained, self.mean, self.age = net, False, None, None, 0
 
     def edit(self):
-        self.trained, self.mean, self.age = None, None, -1  # the step that sees it is not counted
+        """The step that finds an edit is not counted. Before the first there is nothing to find."""
+        self.trained, self.age = None, -1 if self.mean else 0
 
     def step(self):
         self.age, now = self.age + 1, {k: t.double() for k, t in values(self.net).items()}
@@ -71,12 +72,12 @@ EVENTS = [*["steps"] * 4, *["eval", "train"] * 3, "step", "undone", "resume", "c
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
-@settings(max_examples=25)
+@settings(max_examples=30)
 @given(st.lists(st.sampled_from(EVENTS), min_size=6, max_size=16), st.booleans())
 def test_drawn_sequences_do_what_a_user_expects(dtype, events, net_first):
     torch.manual_seed(0)
     net = make(dtype)
-    optimizer, expected = AutoKFAC(net.parameters()), Expected(net)
+    optimizer, expected, unused = AutoKFAC(net.parameters()), Expected(net), dict(EDITS)
 
     def switch(evaluating):
         wanted, is_exact = expected.switch(evaluating)
@@ -87,8 +88,9 @@ def test_drawn_sequences_do_what_a_user_expects(dtype, events, net_first):
         if event in ("eval", "train"):
             switch(event == "eval")
         elif event in EDITS:
-            EDITS[event](net)
-            expected.edit()
+            if edit := unused.pop(event, None):  # some undo themselves if they come twice
+                edit(net)
+                expected.edit()
         elif event == "undone":
             saved = copy.deepcopy(net.state_dict())
             EDITS["load"](net)
@@ -102,6 +104,7 @@ def test_drawn_sequences_do_what_a_user_expects(dtype, events, net_first):
                 each.load_state_dict(state)
         else:
             switch(False)
+            unused = dict(EDITS)
             for x in torch.randn(11 if event == "steps" else 1, 8, 5).to(dtype):
                 run(net, optimizer, [x])
                 expected.step()
@@ -118,6 +121,10 @@ def new_head(net):
     net[4] = nn.Linear(4, 3)
 
 
+def new_norm(net):
+    net[1] = nn.BatchNorm1d(7)
+
+
 def pruned(net):
     prune.l1_unstructured(net[0], "weight", 0.5)
 
@@ -127,6 +134,7 @@ OTHER_EDITS = {
     "statistics": lambda net: net[1].running_var.data.mul_(2),
     "reset statistics": lambda net: net[1].reset_running_stats(),
     "new head": new_head,
+    "new norm": new_norm,
     "new layer": lambda net: net.append(nn.Linear(3, 3)),
     "resized": lambda net: setattr(net[4].bias, "data", torch.zeros(1)),
     "pruned": pruned,
@@ -141,7 +149,7 @@ def test_eval_leaves_a_net_that_was_changed_in_any_way(name, saves):
     net, optimizer = trained()
     OTHER_EDITS[name](net)
     before = values(net)
-    if saves and name != "resized":
+    if saves:
         state, optimizer = optimizer.state_dict(), AutoKFAC(net, params=optimizer.param_groups)
         optimizer.load_state_dict(state)
     for switch in (optimizer.eval, optimizer.train):
@@ -341,10 +349,11 @@ def test_one_bad_batch_does_not_spoil_the_mean_of_the_statistics():
 def test_a_fingerprint_is_of_the_values_alone(shape):
     t = torch.randn(shape).bfloat16().float()
     same = [t, t.double(), t.bfloat16(), t.T.contiguous().T]
-    swapped, nudged = t.clone(), t.double()
+    swapped, nudged, fine = t.clone(), t.double(), t.double() + 1e-3
     swapped[[0, -1]] = t[[-1, 0]]
     nudge(nudged)
-    other = [-t, 2 * t, t.T, t.flip(1), t.roll(1), swapped, nudged, 0 * t]
+    nudge(finer := fine.clone())
+    other = [fine, finer, -t, 2 * t, t.T, t.flip(1), t.roll(1), swapped, nudged, 0 * t]
     found = list(fingerprints(dict(enumerate(same + other))).values())
     assert len(set(found[: len(same)])) == 1
     assert len(set(found)) == 1 + len(other)

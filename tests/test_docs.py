@@ -93,7 +93,7 @@ def test_each_row_of_the_support_tables_is_tested_for_preconditioners_and_autokf
     assert len(rows) > 40
     for cell in set(rows) - {"Tests"}:
         tests = "".join(sources[name] for name in re.findall("`(.*?)`", cell))
-        assert re.search(r"every_class|AutoKFAC|AutoStep|'auto'", tests), cell
+        assert re.search(r"every_class|AutoKFAC|AutoStep|unlimited|'auto'", tests), cell
         assert re.search(r"every_class|every_method|\bE?KFAC\b|MODES|METHODS|'kfac'", tests), cell
 
 

@@ -36,6 +36,11 @@ def exact(stored: Tensor, master: Tensor | None) -> Tensor:
     return torch.where(agree, master, stored)
 
 
+def has_shape_of(entry: Entry, tensor: Tensor) -> bool:
+    """False for the entry of a tensor that has been resized."""
+    return bool(entry.get("average", tensor).shape == tensor.shape)
+
+
 def fitted(entry: Entry, tensor: Tensor) -> Entry:
     """The entry with a mean and any master. They start from the tensor, and follow it."""
     dtype = working_dtype(tensor.dtype)
@@ -98,18 +103,22 @@ class Averages:
     ) -> None:
         for parameter, entry in parameters:
             swap(parameter, entry)
-        for name, (buffer, _) in statistics.items():
-            if name in self.buffers and name not in edited:
-                swap(buffer, self.buffers[name], is_statistic=True)
-            elif name in self.buffers:  # the mean goes on from what was written
-                self.buffers[name].get("average", buffer).copy_(buffer)
+        for name, (buffer, _, _) in statistics.items():
+            entry = self.buffers.get(name, {})
+            if "average" not in entry or not has_shape_of(entry, buffer):
+                entry.clear()
+            elif name in edited:  # the mean goes on from what was written
+                entry["average"].copy_(buffer)
+            else:
+                swap(buffer, entry, is_statistic=True)
         torch.clear_autocast_cache()  # which holds casts of the other weights
 
     def save_buffers(self, statistics: Mapping[str, Statistic]) -> dict[str, Entry]:
         """The same keys in both modes, since a sharded checkpoint loads into a fresh state's."""
         buffers = {}
-        for name, (buffer, _) in statistics.items():
-            entry = dict(self.buffers.get(name, {}))
+        for name, (buffer, _, _) in statistics.items():
+            entry = self.buffers.get(name, {})
+            entry = dict(entry) if has_shape_of(entry, buffer) else {}
             if not self.evaluating:
                 entry.pop("master", None)
             buffers[name] = {key: tensor.clone() for key, tensor in fitted(entry, buffer).items()}

@@ -41,6 +41,7 @@ def contents(optimizer: Optimizer, run: Run) -> tuple[saving.Entries, dict[str, 
 
 def entries_of(optimizer: Optimizer, run: Run) -> dict[Tensor, Entry]:
     entries = {p: dict(started(optimizer.state.get(p))) for _, p in members(optimizer)}
+    entries = {p: entry if average.has_shape_of(entry, p) else {} for p, entry in entries.items()}
     for member, momentum in run.plan.sharded_momenta() if run.plan else ():
         if entries.get(member.tensor) and optimizer.state[member.tensor] is member.entry:
             entries[member.tensor]["momentum"] = momentum

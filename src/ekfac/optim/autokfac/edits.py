@@ -63,22 +63,22 @@ class Seen:
         last = _marks(replaced, sight.last_statistics)
         then = self.marks | last
         names = {*sight.parameters, *sight.buffers, *sight.statistics}
-        found = (names ^ then.keys()) | self._edited_between_steps(last)
+        found = (names ^ then.keys()) | self._edited_between_steps(sight, last)
         for name in now.keys() & then.keys():
             is_uncounted = name in sight.statistics and now[name].batches is None
             if _is_edit(then[name], now[name]) and not (is_uncounted and after_a_pass):
                 found.add(name)
         return found
 
-    def _edited_between_steps(self, last: Marks) -> set[str]:
-        """Statistics of a frozen batch norm, which no pass changes."""
-        counted = (name for name, mark in last.items() if mark.batches is not None)
-        return {name for name in counted if _is_edit(self.marks.get(name, Mark()), last[name])}
+    def _edited_between_steps(self, sight: Sight, last: Marks) -> set[str]:
+        """Of frozen statistics. Others are soon measured again, whatever was written."""
+        frozen = (name for name, each in sight.last_statistics.items() if each.is_frozen)
+        return {name for name in frozen if _is_edit(self.marks.get(name, Mark()), last[name])}
 
     def save(self, sight: Sight) -> str:
         """In JSON, since torch's checkpoints want the keys that a fresh optimiser's state has."""
         last = _marks(sight.stepped, sight.last_statistics)
-        for name in self._edited_between_steps(last):
+        for name in self._edited_between_steps(sight, last):
             del last[name]
         return json.dumps(self.marks | last, sort_keys=True)
 
@@ -105,10 +105,10 @@ def _is_edit(then: Mark, now: Mark) -> bool:
 
 def _marks(parameters: Mapping[str, Tensor | None], statistics: Mapping[str, Statistic]) -> Marks:
     tensors = {name: tensor for name, tensor in parameters.items() if tensor is not None}
-    found = fingerprints(tensors | {name: values for name, (values, _) in statistics.items()})
+    found = fingerprints(tensors | {name: values for name, (values, _, _) in statistics.items()})
     counters = {
         name: counter
-        for name, (_, counter) in statistics.items()
+        for name, (_, counter, _) in statistics.items()
         if counter is not None and found[name] is not None
     }
     batches = dict(zip(counters, map(int, read_together(list(counters.values()))), strict=True))

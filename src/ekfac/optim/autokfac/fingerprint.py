@@ -54,8 +54,10 @@ def _fingerprint(tensor: Tensor) -> Tensor:
     flat = (torch.view_as_real(values) if values.is_complex() else values).flatten()
     flat = F.pad(flat.float() if flat.itemsize < 4 else flat, (0, padding_for(len(flat))))
     sums = column_sums(flat.float()).long()
-    if flat.dtype == torch.float64:  # what float32 has no room for, which is 0 after a cast
-        sums += 3 * column_sums((flat - flat.float()).float())
+    # Two more float32s hold the rest of a float64. They are 0 if it was cast from one.
+    for weight in (3, 5) if flat.dtype == torch.float64 else ():
+        flat = flat - flat.float()
+        sums += weight * column_sums(flat.float()).long()
     return (sums % _MODULUS * _weights(sums.device)[: len(sums)] % _MODULUS).sum()
 
 

@@ -48,6 +48,8 @@ def _swap(optimizer: Optimizer, run: Run, evaluating: bool) -> None:
         run.averages.swap(own.items(), sight.statistics, edited)
     if stays or weights:
         run.set_age(VOID)
+    elif run.plan is not None:
+        run.plan.remember_values()
     remember(run)
 
 
@@ -70,9 +72,7 @@ def settle_age(run: Run) -> None:
 
 
 def remember(run: Run) -> None:
-    """Takes the net as it is for unedited."""
-    if run.plan is not None:
-        run.plan.remember_values()
+    """Takes all that the plan does not move for unedited."""
     run.averages.seen.remember(_sight(run))
 
 

@@ -11,6 +11,7 @@ from ekfac.distributed.shards import is_sharded
 from ekfac.layers.block import Block
 from ekfac.linalg.precision import full_precision, working_dtype
 from ekfac.optim.autokfac import callers, modes, step_size, trust
+from ekfac.optim.autokfac.average import has_shape_of
 from ekfac.optim.autokfac.buckets import Bucket, Member
 from ekfac.optim.autokfac.direction import Readings
 from ekfac.optim.autokfac.layout import is_channels_last
@@ -94,6 +95,7 @@ def _replan(optimizer: Optimizer, run: Run, gradients: Mapping[Tensor, Tensor]) 
         run.plan = old = Plan(moving, unmoved, run.factors, statistics, *counted)
         old.remember(optimizer)
         modes.remember(run)
+    old.snapshot.note_frozen(statistics)
     data = run.factors.data
     ready = {
         member.tensor
@@ -107,7 +109,7 @@ def _replan(optimizer: Optimizer, run: Run, gradients: Mapping[Tensor, Tensor]) 
 
 def _drop_what_does_not_fit(member: Member) -> None:
     tensor, entry = member.tensor, member.entry
-    if not started(entry) or entry.get("average", tensor).shape != tensor.shape:
+    if not (started(entry) and has_shape_of(entry, tensor)):
         entry.clear()
     if tensor.dtype == working_dtype(tensor.dtype):
         entry.pop("master", None)

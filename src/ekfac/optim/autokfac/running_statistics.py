@@ -18,6 +18,7 @@ class Statistic(NamedTuple):
 
     values: Tensor
     batches: Tensor | None  # the layer's count of them, if it keeps one
+    is_frozen: bool  # the layer is in eval(), so that no pass changes it
 
 
 def running_statistics(
@@ -36,7 +37,7 @@ def running_statistics(
         for name, buffer in module.named_buffers(path, recurse=False):
             if buffer.is_floating_point() and (lazy or not is_lazy(buffer)):
                 batches = None if isinstance(module, _UNCOUNTED) else counter
-                found[without_wrappers(name)] = Statistic(buffer, batches)
+                found[without_wrappers(name)] = Statistic(buffer, batches, not module.training)
     return found
 
 
@@ -63,13 +64,18 @@ class Snapshot:
     """Copies of some statistics, which `take` brings up to date in a kernel for each dtype."""
 
     def __init__(self, statistics: Mapping[str, Statistic]) -> None:
-        copies = {t: t.clone() for each in statistics.values() for t in each if t is not None}
+        copies = {t: t.clone() for each in statistics.values() for t in each[:2] if t is not None}
         self.statistics = {
-            name: Statistic(copies[values], None if batches is None else copies[batches])
-            for name, (values, batches) in statistics.items()
+            name: Statistic(copies[values], None if batches is None else copies[batches], False)
+            for name, (values, batches, _) in statistics.items()
         }
         alike = bins(copies, lambda tensor: (tensor.device, tensor.dtype))
         self._lists = [([copies[tensor] for tensor in each], each) for each in alike]
+
+    def note_frozen(self, statistics: Mapping[str, Statistic]) -> None:
+        """Only a step can tell, since every layer is in eval() for a validation."""
+        for name, each in statistics.items():
+            self.statistics[name] = Statistic(*self.statistics[name][:2], each.is_frozen)
 
     def take(self) -> None:
         for copies, originals in self._lists:
