@@ -134,7 +134,9 @@ def test_each_part_of_a_complex_parameter_gets_the_whole_noise():
 
 
 @every_optimizer
-@pytest.mark.parametrize("damage", [{"lr": np.nan}, {"lr": None}, {"lr": -1}, {"params": 6}])
+@pytest.mark.parametrize(
+    "damage", [{"lr": np.nan}, {"lr": None}, {"lr": -1}, {"initial_lr": None}, {"params": 6}]
+)
 def test_a_damaged_group_is_refused(make, damage):
     net = mlp()
     optimizer = make(net)

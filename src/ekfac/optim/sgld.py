@@ -30,7 +30,6 @@ from ekfac.store import saving as stores
 
 # The arguments and counters that a pickle holds. Each is an attribute, after an underscore.
 _PICKLED = ("num_data", "preconditioner", "burn_in", "generator", "process_group", "steps")
-
 _SCHEMA = {"steps": count, "generator": anything, "preconditioner": anything}
 
 

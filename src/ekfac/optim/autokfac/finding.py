@@ -6,7 +6,7 @@ on the first pass would come too late for a checkpoint, which is loaded before i
 
 import gc
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from itertools import chain, starmap
 
 from torch import Tensor, nn
@@ -18,9 +18,9 @@ class Parts(nn.ModuleList):
     """Stands for the net where no one module holds all the parameters, or none holds any."""
 
 
-def find_net(parameters: Sequence[Tensor], names: Mapping[Tensor, str]) -> nn.Module:
-    """`names` are those that the parameters were given under, if any."""
-    wanted = set(parameters)
+def find_net(names: Mapping[Tensor, str]) -> nn.Module:
+    """`names` has the parameters, in order, with the names that they were given under."""
+    wanted = set(names)
     held = {module: dict(_named_parameters(module)) for module in _holders(wanted)}
     left, parts = set(wanted), []
 
@@ -39,7 +39,7 @@ def find_net(parameters: Sequence[Tensor], names: Mapping[Tensor, str]) -> nn.Mo
     while candidates := [module for module in held if not left.isdisjoint(held[module].values())]:
         parts.append(max(candidates, key=fit))
         left -= set(held[parts[-1]].values())
-    places = {parameter: place for place, parameter in enumerate(parameters)}
+    places = {parameter: place for place, parameter in enumerate(names)}
     parts.sort(key=lambda part: min(places[p] for p in held[part].values() if p in places))
     return unwrap(parts[0]) if len(parts) == 1 else Parts(map(unwrap, parts))
 

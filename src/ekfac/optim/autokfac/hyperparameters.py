@@ -21,9 +21,10 @@ def checked(options: Group) -> Group:
     for name in ("lr", "eps", "weight_decay", "step_multiplier"):
         number(name, options[name])
     number("momentum", options["momentum"], below=1)
-    for name in ("initial_lr", "max_lr", "peak"):
-        if options.get(name) is not None:
-            number(name, options[name])
+    for name in options.keys() & {"initial_lr", "max_lr"}:
+        number(name, options[name])
+    if options.get("peak") is not None:
+        number("peak", options["peak"])
     betas = options["betas"]
     if not (hasattr(betas, "__len__") and len(betas) == 2):
         raise TypeError(f"betas must be None or a pair of numbers, not {betas!r}")

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ekfac.layers.block import Block
 from ekfac.layers.discovery import Found, module_of, without_wrappers
-from ekfac.layers.index import LayerIndex, are_same, contents
+from ekfac.layers.index import LayerIndex
 from ekfac.layers.matrix import Matrix, is_matrix
 from ekfac.layers.registry import Registry
 from ekfac.optim.autokfac.finding import find_net
@@ -71,8 +71,7 @@ class GroupIndex(MatrixIndex):
         """`saved_types` are a pickle's types of layer. Its options may match nothing."""
         self._loose: dict[str, Tensor] = {}  # those that are in no module
         self._is_outdated, self._is_strict = False, saved_types is None
-        names = given_names(groups)
-        self.net = find_net(list(names), names)
+        self.net = find_net(given_names(groups))
         self.hold(groups)
         super().__init__(self.net, settings, saved_types)
 
@@ -83,10 +82,9 @@ class GroupIndex(MatrixIndex):
     def hold(self, groups: list[Group]) -> None:
         in_net = set(self.net.parameters())
         loose = {name: p for p, name in given_names(groups).items() if p not in in_net}
-        if not are_same(contents([loose]), contents([self._loose])):
-            self._is_outdated |= list(loose) != list(self._loose)
-            self._loose.clear()  # its layers look their weights up in it
-            self._loose.update(loose)
+        self._is_outdated |= list(loose) != list(self._loose)
+        self._loose.clear()  # its layers look their weights up in it
+        self._loose.update(loose)
 
     def follow(self, in_forward: bool = False) -> bool:
         has_changed = super().follow(in_forward)

@@ -57,8 +57,7 @@ def old_pace(shared: Mapping[str, Any]) -> float:
     """The share of a full step that a saved run had reached, without its warm-up."""
     pace = read(shared, {"pace": {"excess": number, "calm": number}})["pace"]
     scales = step_size.Scales(pace["excess"], pace["calm"])
-    schedule = scales.schedule(max(shared["steps"] + 1, step_size.WARM_UP))
-    return schedule * scales.oscillation_scale * scales.trust_scale
+    return scales.lr_scale(max(shared["steps"] + 1, step_size.WARM_UP))
 
 
 def keep_size_of_steps(

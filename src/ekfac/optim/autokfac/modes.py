@@ -15,7 +15,7 @@ from ekfac.optim.autokfac.average import VOID
 from ekfac.optim.autokfac.edits import Sight
 from ekfac.optim.autokfac.run import Run
 from ekfac.optim.autokfac.running_statistics import other_buffers
-from ekfac.optim.groups import members, started
+from ekfac.optim.groups import started
 
 # A gradient that was taken at the mean does no harm if it is rarer than one in this many.
 _LEAST_GAP = 20
@@ -34,8 +34,8 @@ def switch(optimizer: Optimizer, run: Run, evaluating: bool) -> None:
 
 
 def _swap(optimizer: Optimizer, run: Run, evaluating: bool) -> None:
-    sight, held = _sight(run), dict.fromkeys(p for _, p in members(optimizer))
-    own = {p: entry for p in held if (entry := started(optimizer.state.get(p)))}
+    sight = _sight(run)
+    own = {p: entry for p in run.held if (entry := started(optimizer.state.get(p)))}
     edited = run.averages.edited(sight, after_a_pass=False)
     weights = edited - sight.statistics.keys() - sight.buffers.keys()
     stays = _is_stepped_weight_edited(run) or any(sight.parameters.get(n) in own for n in weights)
@@ -50,7 +50,7 @@ def _swap(optimizer: Optimizer, run: Run, evaluating: bool) -> None:
         run.set_age(VOID)
     elif run.plan is not None:
         run.plan.remember_values()
-    remember(run)
+    run.averages.seen.remember(sight)
 
 
 def return_for_a_step(optimizer: Optimizer, run: Run) -> None:

@@ -69,8 +69,8 @@ class Plan:
         ]
         # Neighbours of one size can share the kernels that apply their own numbers.
         others = sorted((m for m in moving if not m.blocks), key=lambda m: local(m.tensor).numel())
-        self.adam = [AdamBucket(members) for members in bins(others, _kind, _load)]
-        self.buckets: list[MatrixBucket | AdamBucket] = [*self.matrices, *self.adam]
+        adam = [AdamBucket(members) for members in bins(others, _kind, _load)]
+        self.buckets: list[MatrixBucket | AdamBucket] = [*self.matrices, *adam]
         for member in unmoved:  # or their views would keep an earlier plan's buffers alive
             member.entry.update(
                 {key: torch.as_tensor(t).clone() for key, t in member.entry.items()}

@@ -56,16 +56,16 @@ def summary(optimizer: Optimizer, run: Run) -> Summary:
 def figures(run: Run) -> dict[str, float]:
     factors, scales, (masked, _) = run.factors, run.scales, run.read()
     found, steps = factors.figures(), factors.steps - masked
-    schedule = scales.schedule(max(steps, 1))
     found |= {
         "steps": float(steps),
         "skipped_steps": found["skipped_steps"] + max(masked, 0),
-        "pace": schedule * scales.oscillation_scale * scales.trust_scale,
+        "pace": scales.lr_scale(max(steps, 1)),
         "limit": scales.trust_scale,
         "calm": scales.oscillation_scale,
     }
     if run.plan is None or run.plan.is_outdated:
         return found
+    schedule = scales.schedule(max(steps, 1))
     rates = {
         block: abs(each) * schedule
         for bucket in run.plan.matrices

@@ -55,6 +55,9 @@ class Scales:
     def schedule(step: int) -> float:
         return float(warm_up_and_decay(torch.tensor(step, dtype=torch.float64, device="cpu")))
 
+    def lr_scale(self, step: int) -> float:
+        return self.schedule(step) * self.oscillation_scale * self.trust_scale
+
     def momentum(self, given: float) -> float:
         return 1 - (1 - given) * max(math.sqrt(self.oscillation_scale), 1 / _LONGEST_MEMORY)
 
