@@ -44,7 +44,7 @@ def assert_same_pace(net, ours, theirs):
     for parameter, now, then in pairs:
         assert now.any() == then.any()
         if parameter.ndim > 1 and then.any():
-            assert 0.7 < now.norm() / then.norm() < 1.4
+            assert 0.8 < now.norm() / then.norm() < 1.25
             assert (now * then).sum() > 0
             matrices.append([now.norm(), then.norm()])
     now, then = torch.tensor(matrices).norm(dim=0)
