@@ -7,6 +7,7 @@ from functools import partial
 import models
 import other_models as other
 import readers
+import set_aside as aside
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -85,17 +86,30 @@ TUNED_ON = MAIN | {
     "tabular-raw": tabular(standardised=False),
     "deep": Workload(other.deep_perceptron, 128, 1500),
     "siren": Workload(other.siren, 1024, 1000, readers.montage, F.mse_loss, weight_decay=0),
+    "lora": Workload(partial(other.PooledEncoder, adapters=True), 32, 300, readers.banking_tokens),
+    "intents": Workload(other.IntentGRU, 64, 600, readers.banking_words),
+    "flow": Workload(other.flow, 128, 1000, readers.small_clothes, own_loss=other.flow_loss),
 }
 # No choice in AutoKFAC may rest on a run of these.
 SET_ASIDE = {
     "vit": Workload(models.VisionTransformer, 128, 700),
     "gated": Workload(models.gated_convnet, 32, 600, readers.characters),
-    "lora": Workload(partial(other.PooledEncoder, adapters=True), 32, 300, readers.banking_tokens),
     "experts": Workload(other.expert_gpt, 16, 800, readers.characters),
     "denoiser": Workload(
         other.Denoiser, 64, 800, readers.small_clothes, own_loss=other.denoising_loss
     ),
-    "intents": Workload(other.IntentGRU, 64, 600, readers.banking_words),
-    "flow": Workload(other.flow, 128, 1000, readers.small_clothes, own_loss=other.flow_loss),
+    "points": Workload(aside.PointNet, 64, 1000, aside.point_clouds),
+    "particles": Workload(aside.MessagePassing, 64, 1500, aside.particles, F.mse_loss),
+    "clicks": Workload(
+        aside.recommender, 256, 1400, aside.clicks, F.binary_cross_entropy_with_logits
+    ),
+    "contrastive": Workload(
+        aside.image_encoder, 64, 800, readers.small_clothes, own_loss=aside.contrastive_loss
+    ),
+    "vowels": Workload(
+        aside.Translator, 32, 1000, aside.vowelless, own_loss=aside.translation_loss
+    ),
+    "mixer": Workload(aside.Mixer, 64, 1000),
+    "forecaster": Workload(aside.Forecaster, 128, 1500, aside.chaos, F.l1_loss),
 }
 WORKLOADS = TUNED_ON | SET_ASIDE
