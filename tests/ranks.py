@@ -557,6 +557,25 @@ def a_long_run_with_groups_and_changes(wrap, folder):
     close(*results, 1e-7)
 
 
+def strides_and_the_guard(wrap, folder):
+    net = nn.Sequential(nn.Linear(32, 256), nn.Tanh(), nn.Linear(256, 8))
+    twin, examples, size = copy.deepcopy(net), torch.randn(480, 40), dist.get_world_size()
+    model, stepper, alone = WRAPS[wrap](net), AutoKFAC(net), AutoKFAC(twin, process_group=False)
+    for rows in torch.randint(480, (110, 24)):
+        batch = examples[rows]
+        for each, optimizer, part in [
+            (model, stepper, batch.chunk(size)[dist.get_rank()]),
+            (twin, alone, batch),
+        ]:
+            optimizer.zero_grad()
+            (each(part[:, :32]) - part[:, 32:]).square().mean().backward()
+            optimizer.step()
+    assert stepper.stats()["stride"] > 1
+    assert stepper.stats()["pull"] > 0
+    close(weights(model), weights(twin), 1e-6)
+    assert_same_on_all_ranks(weights(model))
+
+
 def an_ordinary_step_reads_nothing_back(wrap, folder):
     model, stepper, *_ = setup("auto", WRAPS[wrap])
     run_together(model, stepper, data(EXAMPLES, 2, 5, steps=6))
@@ -671,6 +690,7 @@ SCENARIOS = (
     | named(an_error_on_one_rank, ["kfac"], ["ekfac.precondition.states.kfac.sandwich"])
     | named(the_state_has_shards_and_the_owner_has_the_momentum)
     | named(a_long_run_with_groups_and_changes, WRAPS)
+    | named(strides_and_the_guard, WRAPS)
     | named(an_ordinary_step_reads_nothing_back, WRAPS)
     | named(a_compiled_step, WRAPS)
     | named(autokfac_on_gradients_that_differ)

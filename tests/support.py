@@ -228,3 +228,16 @@ def exact_trace(net, names, x, loss):
 def trace_of(preconditioner):
     preconditioner.step()
     return preconditioner.curvature().trace()
+
+
+def noisy_net():
+    return nn.Sequential(nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 8))
+
+
+def noisy_batches(steps, rows=8):
+    """Inputs for `noisy_net`, beside targets that are pure noise."""
+    return torch.randn(steps, rows, 40)
+
+
+def noisy_loop(net, batch):
+    (net(batch[:, :32]) - batch[:, 32:]).square().mean().backward()

@@ -206,6 +206,7 @@ def test_wide_layers_take_smaller_steps_and_lopsided_ones_no_basis(fan_in, size,
 @pytest.mark.parametrize("where", ["call", "group"])
 def test_other_parameters_take_adams_step(options, where):
     net = nn.Sequential(nn.Embedding(6, 5), nn.LayerNorm((2, 5)), nn.PReLU(), Recurrent(5, 4))
+    nn.init.normal_(net[0].weight, std=0.02)  # a large table takes larger steps
     twin, batches = copy.deepcopy(net), torch.randint(6, (12, 8, 2))
     in_call, in_group = (options, {}) if where == "call" else ({}, options)
     groups = [{"params": net.parameters()} | in_group]

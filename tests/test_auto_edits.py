@@ -43,19 +43,23 @@ EDITS = {
 
 
 class Expected:
-    """What a user expects, with whole copies: the mean is of the steps since the last edit."""
+    """What a user expects, with whole copies: the mean is of the updates since the last edit."""
 
     def __init__(self, net):
         self.net, self.evaluating, self.trained, self.mean, self.age = net, False, None, None, 0
+        self.stride = 1
 
     def edit(self):
         """The step that finds an edit is not counted. Before the first there is nothing to find."""
         self.trained, self.age = None, -1 if self.mean else 0
 
-    def step(self):
+    def step(self, stride, waiting, **_):
+        if waiting:
+            return
         self.age, now = self.age + 1, {k: t.double() for k, t in values(self.net).items()}
         weight = min(1, 8 / max(self.age, 1))
         self.mean = {k: (self.mean or now)[k].lerp(t, weight) for k, t in now.items()}
+        self.age, self.stride = self.age and max(self.age * self.stride // stride, 1), stride
 
     def switch(self, evaluating):
         """Returns what the net must hold afterwards, and whether to the last bit."""
@@ -107,7 +111,7 @@ def test_drawn_sequences_do_what_a_user_expects(dtype, events, net_first):
             unused = dict(EDITS)
             for x in torch.randn(11 if event == "steps" else 1, 8, 5).to(dtype):
                 run(net, optimizer, [x])
-                expected.step()
+                expected.step(**optimizer.state_dict()["param_groups"][0]["ekfac"]["pace"])
         expected.net = net
 
 

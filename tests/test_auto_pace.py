@@ -193,3 +193,13 @@ def test_a_method_with_no_matrix_has_no_cosine():
     loss_of(net(torch.randn(8, 5))).backward()
     preconditioner.step()
     assert [key for key in preconditioner.stats() if "/" in key] == ["size/Linear", "ratio/Linear"]
+
+
+@pytest.mark.parametrize(("rms", "rate"), [(0.02, 0.042), (0.5, 0.07), (1, 0.14), (5, 0.14)])
+def test_a_lookup_table_keeps_up_with_its_size(rms, rate):
+    net = nn.Embedding(3, 4)
+    nn.init.constant_(net.weight, rms)
+    optimizer = AutoKFAC(net)
+    close(optimizer.summary().parameters["weight"].rate, rate / 10)
+    run(net, optimizer, [torch.arange(3)], lambda net, x: net(x).sum().backward())
+    close(net.weight, torch.full((3, 4), rms - rate / 10), 1e-7)

@@ -60,7 +60,8 @@ def assert_carried_over(optimizer, state):
     assert optimizer.stats()["steps"] == shared["steps"]
     if shared["version"] == 2:
         ours = now["param_groups"][0]["ekfac"]
-        for key in ("pace", "spreads", "rows", "layers"):
+        assert_same_state({key: ours["pace"][key] for key in shared["pace"]}, shared["pace"])
+        for key in ("spreads", "rows", "layers"):
             assert_same_state(*(by_module(each[key]) for each in (ours, shared)))
         assert ours["evaluating"] == shared["evaluating"]
 

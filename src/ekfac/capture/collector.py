@@ -88,15 +88,22 @@ class FactorCollector:
             self._attach()
             self._on_change()
 
-    def arm(self, blocks: Collection[Block], counting: bool = False, early: bool = False) -> None:
+    def arm(
+        self,
+        blocks: Collection[Block],
+        counting: bool = False,
+        early: bool = False,
+        tagging: bool = False,
+    ) -> None:
         """Has the coming passes of these blocks recorded, and of no others.
 
         Args:
             counting: Whether the number of examples and the loss's scale matter. All the layers
                 report their calls then, since any may be the one that shows the batch's size.
             early: Whether only the factors are wanted, as in `GramAccumulator`.
+            tagging: Whether the net's calls are to have their examples' tags.
         """
-        self._counting = counting
+        self._counting, self.recorder.model_hooks.tagging = counting, tagging
         self.accumulator.early = early and self.settings.stats_examples is None
         self.recorder.arm({block for block in blocks if block.watched}, counting)
 

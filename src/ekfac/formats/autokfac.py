@@ -49,7 +49,9 @@ def migrated(saved: Mapping[str, Any], layers: list[str], pace: Pace) -> dict[st
         shared |= nothing_measured() | {"layers": dict.fromkeys(layers, NO_STATISTICS)}
     shared = read(shared, {"steps": count, "spreads": Droppable({}), "buffers": Droppable({})})
     _upgrade_groups(groups, shared, pace)
-    groups[0]["ekfac"] = shared | _since_format_2(shared["version"], shared["steps"])
+    groups[0]["ekfac"] = (
+        shared | _since_format_2(shared["version"], shared["steps"]) | unguarded(shared)
+    )
     groups[0]["ekfac"]["buffers"] = _without_remainders(shared["buffers"])
     return {"state": _without_remainders(saved["state"]), "param_groups": groups}
 
@@ -70,7 +72,7 @@ def upgraded_pickle(packed: dict[str, Any], fields: dict[str, Any], pace: Pace) 
     fields["defaults"].pop("own_pace", None)
     fields["defaults"].update(_NEW_OPTIONS)
     fields["state"].update(_without_remainders(fields["state"]))
-    packed = packed | _since_format_2(version, steps)
+    packed = packed | _since_format_2(version, steps) | unguarded(packed)
     return packed | {"estimator": store, "buffers": _without_remainders(packed["buffers"])}
 
 
@@ -82,6 +84,16 @@ def nothing_measured() -> dict[str, Any]:
 def _since_format_2(version: int, steps: int) -> dict[str, Any]:
     """Format 1 had no mean. That of format 2 is trusted to belong with the net."""
     return {"version": 3, "order": ()} | unseen_mean(age=steps if version == 2 else 0)
+
+
+def unguarded(shared: Mapping[str, Any]) -> dict[str, Any]:
+    """Every batch made an update, and no example was remembered.
+
+    `agreement` was a sum of cosines plus 0.7 each. With none `heard`, today's counts as that did.
+    """
+    pace = read(shared, {"pace": {}})["pace"]
+    new = {"drift": 0.0, "squares": 0.0, "heard": 0.0, "stride": 1, "waiting": 0}
+    return {"pace": pace | new, "guard": "null", "pulls": {}, "tables": {}}
 
 
 def unseen_mean(age: int) -> dict[str, Any]:

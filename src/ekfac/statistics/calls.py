@@ -34,6 +34,7 @@ class NetCall:
 
     shapes: CallShapes | None = None
     mask: Tensor | None = None  # its `attention_mask`
+    tags: Tensor | None = None  # of its examples, if they were asked for
 
 
 @dataclass(eq=False)

@@ -182,12 +182,17 @@ class AdamBucket(Bucket):
             "square", lambda m: m.entry["momentum"] * m.entry["momentum"].conj()
         )
         self.max_square = None
+        self._shares = self.mean.new_ones(2, len(members))
         if members[0].group["amsgrad"]:
             self.max_square = self.hold("max_square", lambda m: m.entry["square"])
 
+    def write_gains(self, gains: list[float]) -> None:
+        """Multiples of the members' steps. They go into a correction, and so cost no kernel."""
+        self._shares[0] = self._shares.new_tensor([1 / gain for gain in gains])
+
     def corrections(self) -> Tensor:
         """The weight that each member's momentum has gathered so far, and that of its square."""
-        return 1 - self.table[-2:] ** self.steps
+        return torch.addcmul(self._shares, self._shares, self.table[-2:] ** self.steps, value=-1)
 
 
 class MatrixBucket(Bucket):
@@ -197,6 +202,7 @@ class MatrixBucket(Bucket):
         solved_members: Those that this rank solves for.
         solved: Their elements in the momentum.
         stacks: Theirs, unless there are none.
+        pulls: The guard's. Each member's weights, times this, are added to its gradient.
     """
 
     def __init__(
@@ -204,6 +210,7 @@ class MatrixBucket(Bucket):
     ) -> None:
         super().__init__(members)
         self.ranks = ranks
+        self.pulls, self.is_pulled = self.mean.new_zeros(len(members)), False
         mine = [place for place, m in enumerate(members) if m.owner in (None, ranks.rank)]
         self.solved_members = slice(mine[0], mine[-1] + 1) if mine else slice(0, 0)
         blocks = [pair for member in members[self.solved_members] for pair in member.blocks]

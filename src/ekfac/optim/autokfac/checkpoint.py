@@ -13,15 +13,25 @@ from ekfac.linalg.precision import working_dtype
 from ekfac.optim import saving
 from ekfac.optim.autokfac import average, callers, hyperparameters, migration, modes, rate
 from ekfac.optim.autokfac.average import Averages
+from ekfac.optim.autokfac.guard import Guard
+from ekfac.optim.autokfac.matrices import lookup_tables
 from ekfac.optim.autokfac.run import Run
-from ekfac.optim.autokfac.step_size import Scales
+from ekfac.optim.autokfac.step_size import Cosines, Scales
+from ekfac.optim.autokfac.strides import Stride
 from ekfac.optim.groups import Entry, Group, members, started
-from ekfac.options import number
+from ekfac.options import integer, number
 from ekfac.saved import Droppable, anything, count, each, finite, optional, read
 from ekfac.store import saving as stores
 
 _MEASURED = {
-    "pace": {"excess": number, "calm": partial(number, above=0, at_most=1), "agreement": finite},
+    "pace": {
+        **dict.fromkeys(("excess", "drift", "squares", "heard"), number),
+        **{"calm": partial(number, above=0, at_most=1), "agreement": finite},
+        **{"stride": partial(integer, least=1), "waiting": count},
+    },
+    "guard": Guard.read,
+    "tables": Droppable(each(optional(number))),
+    "pulls": Droppable(each(optional(finite))),
     "spreads": Droppable(each(optional(number))),
     "rows": Droppable(each(optional(number))),
 }
@@ -76,11 +86,18 @@ def _completed(optimizer: Optimizer, entries: dict[Tensor, Entry], run: Run) -> 
 
 def shared_of(optimizer: Optimizer, run: Run) -> tuple[dict[str, Any], dict[str, Any]]:
     """The factors, and all else that is not of one parameter."""
-    factors, (masked, agreement) = stores.save(run.factors), run.read()
+    factors, (masked, cosines) = stores.save(run.factors), run.read()
     factors |= {"steps": factors["steps"] - masked, "seed": factors["seed"] - masked}
-    scales, data = run.scales, run.factors.data
+    scales, stride, data = run.scales, run.factors.stride, run.factors.data
     return factors, {
-        "pace": {"excess": scales.excess, "calm": scales.oscillation_scale, "agreement": agreement},
+        "pace": {
+            **{"excess": scales.excess, "calm": scales.oscillation_scale, "drift": scales.drift},
+            **{"agreement": cosines.total, "squares": cosines.squares, "heard": cosines.steps},
+            **{"stride": stride.length, "waiting": stride.waiting},
+        },
+        "guard": run.guard.save(),
+        "tables": {name: run.table_rms.get(name) for name in lookup_tables(run.factors.index.net)},
+        "pulls": {block.name: each.pull for block, each in data.items()},
         "spreads": {block.name: each.weight_rms for block, each in data.items()},
         "rows": {block.name: each.rows for block, each in data.items()},
         "order": migration.order_of(optimizer, run.factors.index),
@@ -89,10 +106,16 @@ def shared_of(optimizer: Optimizer, run: Run) -> tuple[dict[str, Any], dict[str,
 
 
 def load_measured(optimizer: Optimizer, run: Run, saved: Mapping[str, Any]) -> None:
-    run.scales = Scales(saved["pace"]["excess"], saved["pace"]["calm"])
-    run.plan, run.agreement = None, saved["pace"]["agreement"]
+    saved = read(saved, _MEASURED)
+    pace = saved["pace"]
+    run.scales, run.guard = Scales(pace["excess"], pace["calm"], pace["drift"]), saved["guard"]
+    run.plan, run.cosines = None, Cosines(pace["agreement"], pace["squares"], pace["heard"])
+    run.factors.stride = Stride(pace["stride"], pace["waiting"])
+    run.factors.arm()
+    run.table_rms = saved["tables"]
     for block, data in run.factors.data.items():
         data.weight_rms, data.rows = (saved[key].get(block.name) for key in ("spreads", "rows"))
+        data.pull = saved["pulls"].get(block.name) or 0.0
     for entry in optimizer.state.values():
         if started(entry) and not entry["step"]:  # it was saved only to make the keys complete
             entry.clear()
@@ -105,7 +128,8 @@ def checked(optimizer: Optimizer, run: Run, saved: saving.Saved) -> saving.Check
     shared = saving.shared_part(saved)
     had_net = not migration.was_without_net(optimizer, index, shared)
     shared = migration.renamed(optimizer, index, shared)
-    shared = read(stores.checked(run.factors, shared), _MEASURED)
+    shared = stores.checked(run.factors, shared)
+    read(shared, _MEASURED)
     needed = ["step", "momentum"] if version in (None, 1) else ["step", "momentum", "average"]
     averages = Averages.read(shared, run.statistics(lazy=True))
     required = {p: needed for _, p in members(optimizer) if p.requires_grad and not is_lazy(p)}

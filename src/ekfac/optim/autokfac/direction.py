@@ -25,6 +25,12 @@ class Readings(NamedTuple):
     slope: Tensor  # the inner product of gradient and direction
 
 
+def compare(stacks: Stacks, gradient: Tensor, momentum: Tensor) -> tuple[Tensor, ...]:
+    """The first three `Readings`, for a batch that takes no direction."""
+    norms = stacks.norms([*stacks.split(gradient), *stacks.split(momentum)])
+    return *norms.chunk(2), *stacks.inner(gradient, momentum)
+
+
 def precondition(stacks: Stacks, nesterov: Tensor, gradient: Tensor, momentum: Tensor) -> Readings:
     """Turns Nesterov's momentum into the direction, in place. All three are flat buffers."""
     parts, least = stacks.split(nesterov), least_norm(nesterov.dtype)

@@ -18,6 +18,9 @@ from ekfac.linalg.eigen import Eigen, kept_directions, running_eigen
 from ekfac.linalg.products import chunk_elements, gram
 from ekfac.optim.autokfac import trust
 from ekfac.optim.autokfac.matrices import MatrixIndex
+from ekfac.optim.autokfac.repeats import tags_in
+from ekfac.optim.autokfac.strides import Stride
+from ekfac.options import Settings
 from ekfac.statistics.batch import Batch
 from ekfac.statistics.calls import Pass, Sums
 from ekfac.statistics.grams import merge_lookups
@@ -28,12 +31,13 @@ from ekfac.store.layer_store import LayerStore, Results
 Side = tuple[Block, str]  # "input" or "output"
 
 
-def refresh_schedule(step: int, update_freq: int) -> bool:
+def refresh_schedule(step: int, update_freq: int, stride: int = 1) -> bool:
     """Refreshes are close together while the curvature changes fast, and then grow apart.
 
-    The gap doubles each time that the step count has quadrupled, up to `update_freq`.
+    The gap is counted in strides, and doubles each time that the step count has quadrupled. It is
+    never more than `update_freq` steps.
     """
-    before, gap = (min(2 << at.bit_length() // 2, update_freq) for at in (step - 1, step))
+    before, gap = (min(2 * stride << at.bit_length() // 2, update_freq) for at in (step - 1, step))
     # A new gap starts with a refresh, since its first multiple may be over a gap away.
     return step <= 2 or gap != before or step % gap == 0
 
@@ -43,12 +47,14 @@ class Factors(LayerData):
 
     Attributes:
         rows: How many are behind the latest factors. 0 if those came from the gradient.
+        pull: The guard's, as a multiple of the weights.
     """
 
     def forget(self) -> None:
         super().forget()
         self.rows: float | None = None
         self.weight_rms: float | None = None
+        self.pull = 0.0
 
     def eigen(self, side: str) -> Eigen:
         return Eigen(self.tensors[f"{side}_values"], self.tensors.get(f"{side}_basis"))
@@ -59,6 +65,7 @@ class Learnt(NamedTuple):
 
     gradients_agree: bool
     head: trust.Head | None
+    tags: list[int]
 
 
 class RunningFactors(LayerStore[Factors]):
@@ -66,6 +73,10 @@ class RunningFactors(LayerStore[Factors]):
 
     kind, version = "AutoState", 3
     index: MatrixIndex
+
+    def __init__(self, index: MatrixIndex, settings: Settings, seed: int | None = None) -> None:
+        self.stride = Stride()
+        super().__init__(index, settings, seed)
 
     def new_data(self, block: Block) -> Factors:
         return Factors()
@@ -87,7 +98,7 @@ class RunningFactors(LayerStore[Factors]):
 
     def carry_on(self, old: "RunningFactors") -> None:
         """Takes over the count of steps, and the factors of the layers that both have."""
-        self.steps, self.refreshes = old.steps, old.refreshes
+        self.steps, self.refreshes, self.stride = old.steps, old.refreshes, old.stride
         self.collector.skips = old.collector.skips
         shared = {(b.weight, b.shape): d for b, d in old.data.items() if not old.is_private(b)}
         self.data = {b: shared.get((b.weight, b.shape), new) for b, new in self.data.items()}
@@ -96,7 +107,7 @@ class RunningFactors(LayerStore[Factors]):
     @property
     def is_refresh(self) -> bool:
         """Whether the coming step is a refresh for every block."""
-        return refresh_schedule(self.steps, self.settings.update_freq)
+        return refresh_schedule(self.steps, self.settings.update_freq, self.stride.length)
 
     def due(self) -> list[Block]:
         all_are = self.is_refresh
@@ -105,7 +116,7 @@ class RunningFactors(LayerStore[Factors]):
     def arm(self) -> None:
         # A frozen layer is armed too, since it may be thawed before the pass.
         wanted = [b for b in self.due() if b.skip_reason in (None, b.weight_fault)]
-        self.collector.arm(wanted, early=True)
+        self.collector.arm(wanted, early=True, tagging=True)
 
     def end_pass(self, ended: Pass) -> None:
         with oom_hint(ended.calls), record_function("ekfac.statistics"):
@@ -122,7 +133,9 @@ class RunningFactors(LayerStore[Factors]):
             return None
         self.assign_owners(taken)
         served = [block for block in due if block in taken.batches or block in taken.with_gradient]
-        learnt = Learnt(taken.gradients_agree, self._head())
+        learnt = Learnt(
+            taken.gradients_agree, self._head(), tags_in(collector.log.passes, self.ranks)
+        )
         counts = {block: batch.counts for block, batch in taken.batches.items()}
         measured = self._measure(served, taken.batches, gradients)
         del taken

@@ -62,6 +62,17 @@ class MatrixIndex(LayerIndex):
         return found
 
 
+def lookup_tables(net: nn.Module) -> dict[str, Tensor]:
+    """The embeddings' weights that are trained, by name."""
+    return {
+        without_wrappers(name): parameter
+        for path, module in net.named_modules()
+        if hasattr(module, "num_embeddings")
+        for name, parameter in module.named_parameters(path, recurse=False)
+        if parameter.requires_grad
+    }
+
+
 class GroupIndex(MatrixIndex):
     """For an optimiser that was given parameters. Their net is found, and may hold others too."""
 

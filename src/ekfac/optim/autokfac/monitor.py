@@ -15,7 +15,7 @@ from ekfac.layers.block import Block
 from ekfac.optim.autokfac.average import RECENCY
 from ekfac.optim.autokfac.buckets import Bucket
 from ekfac.optim.autokfac.direction import Readings
-from ekfac.optim.autokfac.step_size import OVERSHOOTING, warm_up_and_decay
+from ekfac.optim.autokfac.step_size import Cosines, warm_up_and_decay
 
 
 class Tick(NamedTuple):
@@ -29,6 +29,7 @@ class Reading(NamedTuple):
     """`Readings` of a block as a whole."""
 
     gradient_norm: float
+    momentum_norm: float
     length: float
     slope: float
 
@@ -37,14 +38,14 @@ class Monitor:
     """Counts the steps that are finite, and adds up how far their gradients agree with the momenta.
 
     Attributes:
-        agreement: Since the last measurement, as `Scales.refresh` takes it.
-        age: The steps in the running mean.
+        cosines: `Cosines`, as a vector.
+        age: The updates in the running mean.
         sums: The `column_sums` of the weights, as the optimiser left them.
         largest: Since it was last zeroed, each parameter's largest norm of a gradient.
     """
 
     def __init__(
-        self, buckets: Sequence[Bucket], ranks: RankGroup, steps: int, age: int, agreement: float
+        self, buckets: Sequence[Bucket], ranks: RankGroup, steps: int, age: int, cosines: Cosines
     ) -> None:
         self._buckets, self._ranks = buckets, ranks
         self.parameters = [tensor for bucket in buckets for tensor in bucket.tensors]
@@ -57,8 +58,9 @@ class Monitor:
         self.steps, self.age = self._counts.unbind()
         self._has_shards = any(bucket.is_sharded for bucket in buckets)
         self.sums = self.sums_now()
-        self.agreement = torch.tensor(agreement, dtype=dtype, device=self.device)
-        self.largest = self.agreement.new_zeros(len(self.parameters))
+        self.cosines = torch.tensor(cosines, dtype=dtype, device=self.device)
+        self._powers = self.cosines.new_tensor([1, 2, 0])
+        self.largest = self.cosines.new_zeros(len(self.parameters))
 
         members = [member for bucket in buckets for member in bucket.members]
         self._blocks = [(m, block, form.shape.groups) for m in members for block, form in m.blocks]
@@ -66,9 +68,9 @@ class Monitor:
         solved = [place for place, owner in enumerate(owners) if owner in (None, ranks.rank)]
         self._solved = torch.tensor(solved, dtype=torch.long, device=self.device)
         # Where every rank solves for itself, the sum over the ranks has to become a mean.
-        self._copies = self.agreement.new_tensor([ranks.size if o is None else 1 for o in owners])
-        self._readings = self.agreement.new_zeros(len(Readings._fields), len(owners))
-        self._weights = self.agreement.new_zeros(len(owners))
+        self._copies = self.cosines.new_tensor([ranks.size if o is None else 1 for o in owners])
+        self._readings = self.cosines.new_zeros(len(Readings._fields), len(owners))
+        self._weights = self.cosines.new_zeros(len(owners))
         self._absent: Collection[Tensor] | None = None
 
     def write_weights(self, absent: Collection[Tensor]) -> None:
@@ -98,7 +100,7 @@ class Monitor:
         return finite if self._ranks.size == 1 else self._summed((~finite).float()) == 0
 
     def tick(self, finite: Tensor) -> Tick:
-        step, age = self._counts.add_(finite).to(self.agreement.dtype).unbind()
+        step, age = self._counts.add_(finite).to(self.cosines.dtype).unbind()
         return Tick(warm_up_and_decay(step) * finite, finite / (age / RECENCY).clamp_(min=1))
 
     def sums_now(self) -> Tensor:
@@ -116,20 +118,32 @@ class Monitor:
     def _joined(self, sums: list[Tensor]) -> Tensor:
         return torch.cat([each.to(self.device) for each in sums] or [self.true[None]])
 
-    def note(self, readings: list[Readings], finite: Tensor) -> None:
-        """Takes this rank's readings of a step, in the order of the buckets."""
-        if not self._blocks:
-            return
-        parts = [torch.stack(each).to(self._readings) for each in readings]
-        new = parts[0] if len(parts) == 1 else torch.cat([self._readings[:, :0], *parts], 1)
-        if self._ranks.size > 1:  # every rank goes by all the readings
-            placed = torch.zeros_like(self._readings).index_copy_(1, self._solved, new)
-            new = self._summed(placed) / self._copies
-        now = Readings(*torch.where(finite, new, self._readings, out=self._readings).unbind())
+    def note(self, readings: Sequence[Readings], finite: Tensor, listens: bool) -> None:
+        """Takes this rank's readings of an update, in the order of the buckets."""
+        if self._blocks:
+            new = self._pooled(readings, self._readings)
+            torch.where(finite, new, self._readings, out=self._readings)
+            if listens:
+                self._add_cosine(self._readings, finite)
+
+    def listen(self, comparisons: Sequence[Sequence[Tensor]], finite: Tensor) -> None:
+        """Takes what `compare` gave for the first batch after an update."""
+        self._add_cosine(self._pooled(comparisons, self._readings[:3]), finite)
+
+    def _pooled(self, mine: Sequence[Sequence[Tensor]], like: Tensor) -> Tensor:
+        parts = [torch.stack(list(each)).to(like) for each in mine]
+        new = parts[0] if len(parts) == 1 else torch.cat([like[:, :0], *parts], 1)
+        if self._ranks.size == 1:
+            return new
+        placed = torch.zeros_like(like).index_copy_(1, self._solved, new)
+        return self._summed(placed) / self._copies  # every rank goes by all the readings
+
+    def _add_cosine(self, readings: Tensor, finite: Tensor) -> None:
+        gradient_norm, momentum_norm, overlap = readings.unbind()[:3]
         # A norm can underflow where the product with a larger tensor does not.
-        lengths = (now.gradient_norm * now.momentum_norm).clamp_(min=torch.finfo(new.dtype).tiny)
-        cosines = (now.overlap / lengths).clamp_(-1, 1)
-        self.agreement.addcmul_(cosines.sub_(OVERSHOOTING).dot(self._weights), finite)
+        lengths = (gradient_norm * momentum_norm).clamp_(min=torch.finfo(overlap.dtype).tiny)
+        cosine = (overlap / lengths).clamp_(-1, 1).dot(self._weights)
+        self.cosines.addcmul_(cosine**self._powers, finite)
 
     @outside_graphs
     def _summed(self, tensor: Tensor) -> Tensor:
@@ -137,11 +151,16 @@ class Monitor:
         return tensor
 
     def read(self) -> dict[Block, Reading]:
-        """The last step's, of the blocks that had a gradient. It waits for the device."""
-        gradient, _, _, length, slope = self._readings.tolist()
+        """The last update's, of the blocks that had a gradient. It waits for the device."""
+        gradient, momentum, _, length, slope = self._readings.tolist()
         ends = accumulate(groups for _, _, groups in self._blocks)
         return {
-            block: Reading(math.hypot(*gradient[own]), math.hypot(*length[own]), sum(slope[own]))
+            block: Reading(
+                math.hypot(*gradient[own]),
+                math.hypot(*momentum[own]),
+                math.hypot(*length[own]),
+                sum(slope[own]),
+            )
             for (member, block, groups), end in zip(self._blocks, ends, strict=True)
             for own in [slice(end - groups, end)]
             if member.tensor not in (self._absent or ())

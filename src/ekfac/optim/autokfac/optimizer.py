@@ -25,7 +25,7 @@ from ekfac.optim.autokfac.membership import Membership
 from ekfac.optim.autokfac.plan import Gradients, Plan
 from ekfac.optim.autokfac.refresh import refreshing_step
 from ekfac.optim.autokfac.run import Capture, Run
-from ekfac.optim.autokfac.update import update
+from ekfac.optim.autokfac.update import accumulate, update
 from ekfac.optim.groups import evaluate, started
 from ekfac.options import Likelihood, ModelOptions, Settings, known, spelled_out
 from ekfac.summary import Summary
@@ -43,6 +43,9 @@ class AutoKFAC(Optimizer):
     K-FAC's (Martens and Grosse 2015) where hooks see the layer's calls, and otherwise come from
     the gradient. The orthogonalisation is a short form of Muon's (Jordan et al. 2024). Every other
     parameter takes an Adam step. A step whose gradients are not finite is skipped.
+
+    Where small batches make the gradients mostly noise, it makes one update for several of them.
+    Where small data comes again and again, it holds the weights back from overfitting.
 
     With no schedule that decays, call `eval()` before you evaluate or export the net, for a running
     mean of its weights.
@@ -184,7 +187,8 @@ class AutoKFAC(Optimizer):
         loss, guards = self._enter(closure)
         with guards:
             if (ordinary := self._begin()) is not None:
-                update(*ordinary)
+                plan, gradients, is_first, is_last = ordinary
+                (update if is_last else accumulate)(plan, gradients, is_first)
         return loss
 
     @outside_graphs
@@ -198,17 +202,18 @@ class AutoKFAC(Optimizer):
         return loss, guards
 
     @outside_graphs
-    def _begin(self) -> tuple[Plan, Gradients] | None:
-        """The arguments of an ordinary step. Any other is taken here."""
+    def _begin(self) -> tuple[Plan, Gradients, bool, bool] | None:
+        """An ordinary step, and whether it starts and ends a stride. Any other is taken here."""
         run = self._run
         if is_capturing():
-            return self._begin_capture()
+            return *self._begin_capture(), True, True
         gradients = None if run.needs_refresh(self) or run.plan is None else run.plan.gradients()
         if gradients is None or run.plan is None:
             refreshing_step(self, run)
             return None
+        is_first, is_last = run.factors.stride.is_first, run.factors.stride.is_last
         run.begin_update(self, run.plan)
-        return run.plan, gradients
+        return run.plan, gradients, is_first, is_last
 
     def _begin_capture(self) -> tuple[Plan, Gradients]:
         """Nothing is counted or sent: the graph is not run yet, and would always send the same."""
@@ -284,8 +289,9 @@ class AutoKFAC(Optimizer):
         """Figures for a logger. Under FSDP2, all ranks call it.
 
         They are `steps`, `skipped_steps`, `refreshes` and `curvature_share`; the share of a full
-        step that was taken, `pace`, with its measured factors `limit` and `calm`; and for each
-        layer `size/NAME`, the root mean square of its last step; `ratio/NAME`, that over the
+        step that was taken, `pace`, with its measured factors `limit` and `calm`; the batches to
+        an update, `stride`; the strength of the guard against overfitting, `pull`; and for each
+        layer `size/NAME`, the root mean square of its last update; `ratio/NAME`, that over the
         weights'; and `cosine/NAME`, with the negative gradient.
         """
         return report.figures(self._followed())

@@ -28,7 +28,8 @@ from ekfac.optim.autokfac.factors import RunningFactors
 from ekfac.optim.autokfac.hyperparameters import adam_betas, matrix_momentum
 from ekfac.optim.autokfac.monitor import Monitor
 from ekfac.optim.autokfac.running_statistics import Snapshot, Statistic, statistics_tables
-from ekfac.optim.autokfac.step_size import Scales
+from ekfac.optim.autokfac.step_size import Cosines, Scales
+from ekfac.optim.autokfac.strides import Stride
 from ekfac.optim.groups import Group
 
 Gradients = list[list[Tensor]]  # by bucket and member
@@ -58,7 +59,7 @@ class Plan:
         factors: RunningFactors,
         statistics: Mapping[str, Statistic],
         age: int,
-        agreement: float,
+        cosines: Cosines,
     ) -> None:
         self.outline, self.is_outdated, ranks = outline(moving, unmoved), False, factors.ranks
         self.matrices = [
@@ -69,14 +70,14 @@ class Plan:
         ]
         # Neighbours of one size can share the kernels that apply their own numbers.
         others = sorted((m for m in moving if not m.blocks), key=lambda m: local(m.tensor).numel())
-        adam = [AdamBucket(members) for members in bins(others, _kind, _load)]
-        self.buckets: list[MatrixBucket | AdamBucket] = [*self.matrices, *adam]
+        self.others = [AdamBucket(members) for members in bins(others, _kind, _load)]
+        self.buckets: list[MatrixBucket | AdamBucket] = [*self.matrices, *self.others]
         for member in unmoved:  # or their views would keep an earlier plan's buffers alive
             member.entry.update(
                 {key: torch.as_tensor(t).clone() for key, t in member.entry.items()}
             )
         self.unmoved = [Averaged(members) for members in bins(unmoved, _kind, _load)]
-        self.monitor = Monitor(self.buckets, ranks, factors.steps, age, agreement)
+        self.monitor = Monitor(self.buckets, ranks, factors.steps, age, cosines)
         self.snapshot, moved = Snapshot(statistics), set(self.monitor.parameters)
         named = factors.index.named_parameters()
         self.names = {without_wrappers(name): p for name, p in named if p in moved}
@@ -123,14 +124,16 @@ class Plan:
 
     # The host's numbers go to the device in place, since a CUDA graph holds their addresses.
 
-    def write_scalars(self, groups: Sequence[Group], scales: Scales, step: int) -> None:
+    def write_scalars(
+        self, groups: Sequence[Group], scales: Scales, stride: Stride, step: int
+    ) -> None:
         """Only what has changed is sent, and nothing waits for it."""
         rate.raise_peaks(groups, is_first_step=step == 1)
         rates = {id(group): rate.rate(group, group["peak"], scales, step) for group in groups}
         absent = []
         for bucket, places in zip(self.buckets, self.absent, strict=True):
             is_adam = isinstance(bucket, AdamBucket)
-            by_group = [_scalars(g, rates[id(g)], scales, is_adam) for g in bucket.groups]
+            by_group = [_scalars(g, rates[id(g)], scales, stride, is_adam) for g in bucket.groups]
             bucket.write_table(by_group, places)
             absent += [bucket.tensors[place] for place in places]
         self.monitor.write_weights(absent)
@@ -143,7 +146,10 @@ class Plan:
                     data, [scales.damping(from_gradient=not each.rows) for each in data]
                 )
 
-    def write_sizes(self, factors: RunningFactors) -> None:
+    def write_sizes(self, factors: RunningFactors, table_rms: Mapping[Tensor, Any]) -> None:
+        for adam in self.others:
+            sizes = (step_size.adam_size(table_rms.get(tensor)) for tensor in adam.tensors)
+            adam.write_gains([size / step_size.ADAM_SIZE for size in sizes])
         for bucket in self.matrices:
             lengths = [
                 step_size.matrix_size(block, factors.data[block].weight_rms)
@@ -154,6 +160,14 @@ class Plan:
             ]
             if bucket.stacks is not None:
                 bucket.stacks.lengths.copy_(bucket.stacks.lengths.new_tensor(lengths))
+
+    def write_pulls(self, factors: RunningFactors, is_captured: bool) -> None:
+        """A CUDA graph must have the pull's kernels from the start."""
+        for bucket in self.matrices:
+            pulls = [min(factors.data[block].pull for block, _ in m.blocks) for m in bucket.members]
+            if bucket.is_pulled or any(pulls):
+                bucket.pulls.copy_(bucket.pulls.new_tensor(pulls))
+            bucket.is_pulled = is_captured or any(pulls)
 
     def sharded_momenta(self) -> list[tuple[Member, Tensor]]:
         """Those that live on their owners, as shards. Every rank must ask."""
@@ -166,16 +180,19 @@ def outline(moving: list[Member], unmoved: list[Member]) -> list[Any]:
     return [[(id(m.tensor), m.blocks, m.owner) for m in each] for each in (moving, unmoved)]
 
 
-def _scalars(group: Any, rate: Any, scales: Scales, is_adam: bool) -> Scalars:
+def _scalars(group: Any, rate: Any, scales: Scales, stride: Stride, is_adam: bool) -> Scalars:
     momentum, memory = adam_betas(group, scales) if is_adam else (matrix_momentum(group, scales), 0)
+    momentum, shrink = stride.memory(momentum), group["lr"] * group["weight_decay"]
+    # Adam divides by the noise of one batch, where a matrix's step divides by that of the stride.
+    size = step_size.ADAM_SIZE * stride.step_gain**2 if is_adam else stride.step_gain
     return Scalars(
         # Every direction is odd in the gradient, so to go uphill only the rate need change sign.
-        rate=rate * (step_size.ADAM_SIZE if is_adam else 1) * (-1 if group["maximize"] else 1),
-        shrink=group["lr"] * group["weight_decay"],
+        rate=rate * size * (-1 if group["maximize"] else 1),
+        shrink=shrink if stride.length == 1 else 1 - (1 - shrink) ** stride.length,
         momentum_gain=1 - momentum,
         square_gain=1 - memory,
         taken=1,
-        nesterov=momentum**2,
+        nesterov=momentum * (1 - (1 - momentum) / stride.length),
         eps=max(group["eps"], _LEAST_EPS),
         momentum=momentum,
         square_memory=memory,

@@ -10,15 +10,16 @@ from torch.profiler import record_function
 from ekfac.distributed.shards import is_sharded
 from ekfac.layers.block import Block
 from ekfac.linalg.precision import full_precision, working_dtype
-from ekfac.optim.autokfac import callers, modes, step_size, trust
+from ekfac.optim.autokfac import callers, measuring, modes, step_size, trust
 from ekfac.optim.autokfac.average import has_shape_of
 from ekfac.optim.autokfac.buckets import Bucket, Member
 from ekfac.optim.autokfac.direction import Readings
 from ekfac.optim.autokfac.layout import is_channels_last
+from ekfac.optim.autokfac.matrices import lookup_tables
 from ekfac.optim.autokfac.plan import Gradients, Plan, outline
 from ekfac.optim.autokfac.run import Run
 from ekfac.optim.autokfac.stacks import Form, has_few_rows
-from ekfac.optim.autokfac.update import solve, update
+from ekfac.optim.autokfac.update import accumulate, gradient_of, solve, update
 from ekfac.optim.groups import members, started
 
 
@@ -36,43 +37,55 @@ def refreshing_step(optimizer: Optimizer, run: Run) -> None:
         moving = [block for block in factors.index.in_use() if block.weight in dense]
         is_full = factors.is_refresh or any(factors.data[b].weight_rms is None for b in moving)
         paced = moving if is_full else []  # or only a layer that was late has been refreshed
-        for block, rms in zip(paced, step_size.weight_rms(paced, factors.ranks), strict=True):
+        tables = lookup_tables(factors.index.net)
+        sized = {name: table for name, table in tables.items() if is_full and table in dense}
+        sizes = step_size.weight_rms([b.weight for b in paced] + [*sized.values()], factors.ranks)
+        for block, rms in zip(paced, sizes, strict=False):
             factors.data[block].weight_rms = rms
+        run.table_rms.update(zip(sized, sizes[len(paced) :], strict=True))
         plan = _replan(optimizer, run, dense)
-        plan.write_sizes(factors)
+        plan.write_sizes(factors, {p: run.table_rms.get(name) for name, p in tables.items()})
         plan.write_roots(factors, scales)
+        plan.write_pulls(factors, measuring.is_capturable(optimizer))
         factors.count()
-        unit = paced and trust.fall_for_one_unit(
-            factors.ranks, learnt.head, moving, dense, factors.steps
-        )
+        errors = trust.Errors()
+        if paced:
+            errors = trust.errors_at_the_head(
+                factors.ranks, learnt.head, moving, dense, factors.steps
+            )
 
-    # The scales depend on this step's directions, so those come first and the weights wait.
     gradients = plan.gradients() or [list(map(torch.zeros_like, b.tensors)) for b in plan.buckets]
-    plan.write_scalars(optimizer.param_groups, scales, factors.steps)
-    with record_function("ekfac.directions"):
-        known = _directions(plan, gradients)
+    stride = factors.stride.ending_now() if paced else factors.stride
+    plan.write_scalars(optimizer.param_groups, scales, stride, factors.steps)
     before = scales.oscillation_scale
     if paced:
-        readings = plan.monitor.read()
-        falls = [step_size.FULL_RATE * readings[block].slope for block in paced]
-        scales.refresh(float(plan.monitor.agreement), trust.excess(falls, unit or 0))
-        plan.monitor.agreement.zero_()
-        plan.write_scalars(optimizer.param_groups, scales, factors.steps)
-    with record_function("ekfac.update"):
-        update(plan, gradients, known)
+        # The scales depend on this step's directions, so those come first and the weights wait.
+        known = _directions(plan, gradients, stride.is_first)
+        measured = measuring.measure_scales(run, plan, stride, errors)
+        plan.write_scalars(optimizer.param_groups, scales, stride, factors.steps)
+        with record_function("ekfac.update"):
+            update(plan, gradients, stride.is_first, known)
+        measuring.choose_pulls(optimizer, run, plan, measured, learnt.tags)
+        measuring.choose_stride(optimizer, run, plan, measured)
+    elif stride.is_last:
+        update(plan, gradients, stride.is_first, _directions(plan, gradients, stride.is_first))
+    else:
+        accumulate(plan, gradients, stride.is_first)
+    stride.advance()
     if scales.oscillation_scale != before:  # which the damping follows
         with full_precision():
             plan.write_roots(factors, scales)
     factors.warn()
 
 
-def _directions(plan: Plan, gradients: Gradients) -> dict[Bucket, Tensor]:
+def _directions(plan: Plan, gradients: Gradients, listens: bool) -> dict[Bucket, Tensor]:
     known, readings, true = dict[Bucket, Tensor](), list[Readings](), plan.monitor.true
-    for bucket, each in zip(plan.matrices, gradients, strict=False):
-        gradient = bucket.gather(each)
-        with bucket.ranks.together():
-            known[bucket] = solve(bucket, gradient, bucket.scalars(true, true), readings)
-    plan.monitor.note(readings, true)
+    with record_function("ekfac.directions"):
+        for bucket, each in zip(plan.matrices, gradients, strict=False):
+            gradient = gradient_of(bucket, each, true)
+            with bucket.ranks.together():
+                known[bucket] = solve(bucket, gradient, bucket.scalars(true, true), readings)
+        plan.monitor.note(readings, true, listens)
     return known
 
 
@@ -91,7 +104,7 @@ def _replan(optimizer: Optimizer, run: Run, gradients: Mapping[Tensor, Tensor]) 
         run.plan = old = None  # so that its buffers are freed as the entries leave them
         for member in moving + unmoved:
             _drop_what_does_not_fit(member)
-        counted = run.averages.age, run.agreement
+        counted = run.averages.age, run.cosines
         run.plan = old = Plan(moving, unmoved, run.factors, statistics, *counted)
         old.remember(optimizer)
         modes.remember(run)

@@ -3,13 +3,15 @@
 import math
 from dataclasses import replace
 
+from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from ekfac.distributed.group import RankGroup
 from ekfac.distributed.shards import is_sharded
 from ekfac.layers.block import Block
-from ekfac.optim.autokfac import rate, step_size
+from ekfac.optim.autokfac import measuring, rate, step_size
+from ekfac.optim.autokfac.matrices import lookup_tables
 from ekfac.optim.autokfac.run import Run
 from ekfac.optim.groups import members
 from ekfac.summary import ParameterSummary, Summary, layer_figures
@@ -28,17 +30,24 @@ def summary(optimizer: Optimizer, run: Run) -> Summary:
     def rule_and_size(block: Block) -> tuple[str, float]:
         rows, rms = data[block].rows, data[block].weight_rms
         if rms is None and not is_sharded(block.weight):  # a query, which one rank may make
-            (rms,) = step_size.weight_rms([block], RankGroup())
+            (rms,) = step_size.weight_rms([block.weight], RankGroup())
         source = (
             "activations" if (block.description.watched if rows is None else rows) else "gradients"
         )
         return f"curvature from {source}", step_size.matrix_size(block, rms)
 
-    trained = {}
+    def adam_size(parameter: Tensor) -> float:
+        if (name := tables.get(parameter)) is None or is_lazy(parameter):
+            return step_size.ADAM_SIZE
+        if (rms := run.table_rms.get(name)) is None and not is_sharded(parameter):
+            (rms,) = step_size.weight_rms([parameter], RankGroup())
+        return step_size.adam_size(rms)
+
+    trained, tables = {}, {p: name for name, p in lookup_tables(factors.index.net).items()}
     for group, parameter in members(optimizer):
         if parameter.requires_grad:
             block = matrices.get(parameter)
-            rule, size = ("Adam", step_size.ADAM_SIZE) if block is None else rule_and_size(block)
+            rule, size = ("Adam", adam_size(parameter)) if block is None else rule_and_size(block)
             trained[parameter] = ParameterSummary(rule, rates[id(group)] * size)
     named = dict(factors.index.named_parameters())
     idle = ParameterSummary("not trained", 0.0)
@@ -62,6 +71,8 @@ def figures(run: Run) -> dict[str, float]:
         "pace": scales.lr_scale(max(steps, 1)),
         "limit": scales.trust_scale,
         "calm": scales.oscillation_scale,
+        "stride": float(factors.stride.length),
+        "pull": float(measuring.force(run, steps)),
     }
     if run.plan is None or run.plan.is_outdated:
         return found
@@ -74,8 +85,10 @@ def figures(run: Run) -> dict[str, float]:
     }
     readings = run.plan.monitor.read()
     blocks = [block for block in factors.index.blocks if block in readings]
-    for block, rms in zip(blocks, step_size.weight_rms(blocks, factors.ranks), strict=True):
-        (norm, length, slope), shape = readings[block], factors.data[block].shape
+    for block, rms in zip(
+        blocks, step_size.weight_rms([b.weight for b in blocks], factors.ranks), strict=True
+    ):
+        (norm, _, length, slope), shape = readings[block], factors.data[block].shape
         assert shape is not None
         size = rates[block] * length / math.sqrt(math.prod(shape.matrix))
         found |= layer_figures(

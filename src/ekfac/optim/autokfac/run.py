@@ -14,11 +14,12 @@ from ekfac.linalg.precision import read_together
 from ekfac.optim import saving
 from ekfac.optim.autokfac.average import Averages
 from ekfac.optim.autokfac.factors import RunningFactors
+from ekfac.optim.autokfac.guard import Guard
 from ekfac.optim.autokfac.matrices import GroupIndex, MatrixBlock
 from ekfac.optim.autokfac.membership import Membership
 from ekfac.optim.autokfac.plan import Plan
 from ekfac.optim.autokfac.running_statistics import Statistic, running_statistics
-from ekfac.optim.autokfac.step_size import Scales
+from ekfac.optim.autokfac.step_size import Cosines, Scales
 
 _ENTRY = ("step", "momentum", "square", "max_square", "average", "master")  # all that one may have
 _PARAMS = itemgetter("params")
@@ -36,7 +37,8 @@ class Run:
     """It does not hold the optimiser, whose last reference must take the hooks with it.
 
     Attributes:
-        agreement: The monitor's, while there is no plan.
+        cosines: The monitor's, while there is no plan.
+        table_rms: Of each lookup table at the last refresh, by name.
         held: The groups' parameters.
         waiting: Parameters whose next gradient calls for a refresh.
         ranks_differ: Whether their gradients did at the last refresh. Every step is one then,
@@ -47,7 +49,9 @@ class Run:
     membership: Membership
     scales: Scales = field(default_factory=Scales)
     averages: Averages = field(default_factory=Averages)
-    agreement: float = 0.0
+    guard: Guard = field(default_factory=Guard)
+    cosines: Cosines = field(default_factory=Cosines)
+    table_rms: dict[str, float | None] = field(default_factory=dict)
     plan: Plan | None = None
     waiting: list[Tensor] = field(default_factory=list)
     ranks_differ: bool = False
@@ -126,24 +130,25 @@ class Run:
     def begin_update(self, optimizer: Optimizer, plan: Plan) -> None:
         """The host's part of an ordinary step."""
         factors = self.factors
-        plan.write_scalars(optimizer.param_groups, self.scales, factors.steps + 1)
+        plan.write_scalars(optimizer.param_groups, self.scales, factors.stride, factors.steps + 1)
         if factors.collector.log.passes:  # of a layer that was armed, and then got no gradient
             factors.collector.log.clear()
         factors.count()
+        factors.stride.advance()
         if factors.is_refresh:
             factors.arm()
 
-    def read(self) -> tuple[int, float]:
-        """How many of the steps that were counted the device has masked, and the agreement."""
+    def read(self) -> tuple[int, Cosines]:
+        """How many of the steps that were counted the device has masked, and the cosines."""
         if self.plan is None or self.plan.monitor.steps.is_meta:
-            return 0, self.agreement
+            return 0, self.cosines
         monitor = self.plan.monitor
-        masked, agreement = read_together([self.factors.steps - monitor.steps, monitor.agreement])
-        return round(masked), agreement
+        masked, *cosines = read_together([self.factors.steps - monitor.steps, monitor.cosines])
+        return round(masked), Cosines(*cosines)
 
     def settle(self) -> None:
         """Takes the masked steps out of the count, so that a bad batch costs just that batch."""
-        masked, self.agreement = self.read()
+        masked, self.cosines = self.read()
         self.factors.count(-masked)
         if masked > 0 and self.plan is not None:
             monitor, skips = self.plan.monitor, self.factors.collector.skips

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,12 +22,17 @@ _TRUST_MEMORY = 0.5  # the weight of the old measurement at a refresh
 _LEAST_TRUST = 1 / 32
 # Noise gives gradients a cosine near 0 with the momentum, and jumping to and fro across a valley
 # one near -1. Below this the step shrinks, and above it grows back.
-OVERSHOOTING = -0.7
+_OVERSHOOTING = -0.7
 _CALMING_RATE = 0.05  # in the logarithm of the step, for each step
 _CALMEST = 1e-4
 _DAMPING, _LEAST_DAMPING = 1e-4, 1e-6  # as shares of a factor's mean eigenvalue
 _GRADIENT_DAMPING = 1e-2  # a few gradients say less of the small eigenvalues than many rows do
 _LONGEST_MEMORY = 4  # times the momentum's own
+# A cosine that stays positive means a drift. A step of set size goes no faster there for its
+# momentum, which only makes it late when the target turns, as a GAN's does. This one leaves none.
+_STEADY_DRIFT = 2 / 3
+_PLAIN_DRIFT = 1 / 4  # more than noise gives over the steps between two refreshes
+FIRST_DRIFT = 16  # steps. Every run starts with one, while its momentum is being gathered
 
 
 def warm_up_and_decay(step: Tensor) -> Tensor:
@@ -34,18 +40,36 @@ def warm_up_and_decay(step: Tensor) -> Tensor:
     return step.clamp(max=WARM_UP) * (_HORIZON**0.5 / WARM_UP) / (step + (_HORIZON - 1)).sqrt()
 
 
+class Cosines(NamedTuple):
+    """Sums since the last refresh, of the layers' mean cosine between gradient and momentum."""
+
+    total: float = 0.0
+    squares: float = 0.0
+    steps: float = 0.0
+
+    @property
+    def mean(self) -> float:
+        return self.total / self.steps if self.steps else 0
+
+    @property
+    def rms(self) -> float:
+        return math.sqrt(self.squares / self.steps) if self.steps else 1
+
+
 @dataclass
 class Scales:
-    """The two measured factors of a step. They change on refreshes only.
+    """The measured factors of a step. They change on refreshes only.
 
     Attributes:
         excess: How many times too far a full step would move the predictions. 0 until measured.
         oscillation_scale: Falls below 1 while the steps overshoot. That happens when there is
             little noise, which also calls for more momentum and less damping.
+        drift: The mean cosine of the gradient with the momentum, if that is positive.
     """
 
     excess: float = 0.0
     oscillation_scale: float = 1.0
+    drift: float = 0.0
 
     @property
     def trust_scale(self) -> float:
@@ -59,14 +83,21 @@ class Scales:
         return self.schedule(step) * self.oscillation_scale * self.trust_scale
 
     def momentum(self, given: float) -> float:
-        return 1 - (1 - given) * max(math.sqrt(self.oscillation_scale), 1 / _LONGEST_MEMORY)
+        raised = 1 - (1 - given) * max(math.sqrt(self.oscillation_scale), 1 / _LONGEST_MEMORY)
+        return raised * max(1 - self.drift / _STEADY_DRIFT, 0)
+
+    @property
+    def noise(self) -> float:
+        """From 0 to 1. A drift and an overshoot both show a gradient that is more than noise."""
+        return self.oscillation_scale * max(1 - self.drift / _PLAIN_DRIFT, 0)
 
     def damping(self, from_gradient: bool) -> float:
         full = _GRADIENT_DAMPING if from_gradient else _DAMPING
         return max(full * self.oscillation_scale, _LEAST_DAMPING)
 
-    def refresh(self, agreement: float, excess: float) -> None:
-        """`agreement` is the sum of the cosine less OVERSHOOTING, over the steps since the last."""
+    def refresh(self, cosines: Cosines, excess: float, step: int) -> None:
+        self.drift = max(cosines.mean, 0) if step > FIRST_DRIFT else 0
+        agreement = cosines.total - _OVERSHOOTING * cosines.steps
         logarithm = math.log(self.oscillation_scale) + _CALMING_RATE * agreement
         self.oscillation_scale = max(math.exp(min(logarithm, 0)), _CALMEST)
         if math.isfinite(excess):
@@ -78,11 +109,18 @@ class Scales:
 # Adam's steps have a root mean square near a quarter of its rate. Biases need more than that to
 # reach a mean that is far from zero.
 ADAM_SIZE = 6.0
+# At that size, a lookup table with torch's unit variance would hardly leave its random start.
+_UNIT_TABLE_SIZE = 20.0
 
 # A matrix moves by this times the rate times the usual size of its weights.
 _GAIN = 10.0
 _LEAST_FAN_IN = 64  # a first layer with a handful of inputs would otherwise take huge steps
 _SMALLEST, _LARGEST = 1 / 4, 4  # the range of weights, as multiples of the usual, that is normal
+
+
+def adam_size(table_rms: float | None) -> float:
+    """For a lookup table of this root mean square, or with None for any other parameter."""
+    return max(ADAM_SIZE, _UNIT_TABLE_SIZE * min(table_rms or 0, 1))
 
 
 def matrix_size(block: Block, weight_rms: float | None) -> float:
@@ -101,14 +139,14 @@ def matrix_size(block: Block, weight_rms: float | None) -> float:
 
 
 @torch.no_grad()
-def weight_rms(blocks: Sequence[Block], ranks: RankGroup) -> list[float]:
+def weight_rms(parameters: Sequence[Tensor], ranks: RankGroup) -> list[float]:
     """Each weight's root mean square, in one read. If they are sharded, every rank must ask."""
-    weights = [local(block.weight) for block in blocks]
+    weights = list(map(local, parameters))
     norms = read_together(
         [torch.linalg.vector_norm(w, dtype=working_dtype(w.dtype)) for w in weights]
     )
     sizes: Sequence[float] = [weight.numel() for weight in weights]
-    if any(is_sharded(block.weight) for block in blocks):
+    if any(map(is_sharded, parameters)):
         totals = ranks.add_numbers([*(norm**2 for norm in norms), *sizes])
         norms, sizes = list(map(math.sqrt, totals[: len(norms)])), totals[len(norms) :]
     return [norm / math.sqrt(size) for norm, size in zip(norms, sizes, strict=True)]

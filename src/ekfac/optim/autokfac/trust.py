@@ -38,10 +38,18 @@ class Head(NamedTuple):
     sums: Sums
 
 
+class Errors(NamedTuple):
+    """Of a step's gradients at the outputs, in the scale of `.grad`. All are 0 if unknown."""
+
+    unit: float = 0.0  # the fall in the loss if every output moved by one unit against its own
+    sizes: float = 0.0  # Σ |g|, with each g times the number of rows, which undoes a mean
+    squares: float = 0.0  # Σ g², likewise
+
+
 def excess(falls: Sequence[float], unit: float) -> float:
     """How many times too long a full step is, from each block's part of the fall in the loss.
 
-    `unit` is that of `fall_for_one_unit`.
+    `unit` is that of `Errors`.
     """
     total = max(sum(falls), 0)
     if unit:
@@ -50,18 +58,18 @@ def excess(falls: Sequence[float], unit: float) -> float:
     return min(total / last / _MOST_TIMES_THE_LAST, _MOST_BLIND_EXCESS) if last else 0
 
 
-def fall_for_one_unit(
+def errors_at_the_head(
     ranks: RankGroup,
     mine: Head | None,
     moving: list[Block],
     gradients: Mapping[Tensor, Tensor],
     steps: int,
-) -> float:
-    """In the scale of `gradients`, which may have been unscaled or clipped. 0 if unknown."""
+) -> Errors:
+    """`gradients` may have been unscaled or clipped since the passes were recorded."""
     block, sums = mine or (None, {})
     votes = ranks.add_numbers([bool(sums) and block is other for other in moving])
     if not any(votes):
-        return 0
+        return Errors()
     head = moving[votes.index(max(votes))]  # every rank must measure the same layer
     sums, gradient = sums if block is head else measure_head(Rows(head, [])), gradients[head.weight]
     assert head.shape is not None
@@ -78,7 +86,7 @@ def fall_for_one_unit(
         [sums["head_sums"], products]
     )
     if not (seen and rows):
-        return 0
+        return Errors()
     spread = max(squared / rows, 0) ** 0.5
     # A softmax's gradients sum to zero over the classes. Rows that do not make up the gradient
     # mean a loss of something other than the outputs, such as their derivatives.
@@ -86,7 +94,8 @@ def fall_for_one_unit(
         unit = max(1, spread / _NATS_IN_SPREAD)
     else:
         unit = max(spread / _UNITS_IN_SPREAD, _LEAST_UNIT, 1 / (1 + (steps - 1) / _SETTLING))
-    return sizes * norm / seen * unit
+    scale = norm / seen
+    return Errors(sizes * scale * unit, sizes * scale * rows, energy * scale * rows * scale * rows)
 
 
 def measure_head(rows: Rows) -> Sums:

@@ -5,22 +5,25 @@ from torch import Tensor
 
 from ekfac.optim.autokfac.average import exact
 from ekfac.optim.autokfac.buckets import AdamBucket, Bucket, MatrixBucket, Scalars
-from ekfac.optim.autokfac.direction import Readings, precondition
+from ekfac.optim.autokfac.direction import Readings, compare, precondition
 from ekfac.optim.autokfac.fingerprint import column_sums
 from ekfac.optim.autokfac.plan import Gradients, Plan
 
 
-def update(plan: Plan, gradients: Gradients, known: dict[Bucket, Tensor] | None = None) -> None:
+def update(
+    plan: Plan, gradients: Gradients, listens: bool, known: dict[Bucket, Tensor] | None = None
+) -> None:
     """Moves the momenta, the weights and their means. A step that is not finite is masked.
 
-    A refresh has found its step to be finite, and brings the matrices' directions as `known`.
+    The first batch after an update `listens` for an overshoot. A refresh has found its step to be
+    finite, and brings the matrices' directions as `known`.
     """
     finite = plan.monitor.all_finite(gradients) if known is None else plan.monitor.true
     schedule, recency = plan.monitor.tick(finite)
     readings: list[Readings] = []
     sums = []
     for bucket, bucket_gradients in zip(plan.buckets, gradients, strict=True):
-        gradient = masked(bucket.gather(bucket_gradients), finite)
+        gradient = gradient_of(bucket, bucket_gradients, finite)
         scalars = bucket.scalars(finite, schedule)
         if isinstance(bucket, MatrixBucket):
             direction = known.pop(bucket) if known else solve(bucket, gradient, scalars, readings)
@@ -28,7 +31,7 @@ def update(plan: Plan, gradients: Gradients, known: dict[Bucket, Tensor] | None 
             direction = bucket.deliver(direction)
         else:
             advance_momentum(bucket, gradient, scalars)
-            direction = adam(bucket, gradient, scalars)
+            direction = adam(bucket, advance_square(bucket, gradient, scalars), scalars)
         del gradient
         sums.append(move(bucket, direction, scalars, recency.to(bucket.device)))
     for still in plan.unmoved:  # a bad batch spoils batch norm's statistics
@@ -37,13 +40,37 @@ def update(plan: Plan, gradients: Gradients, known: dict[Bucket, Tensor] | None 
     plan.snapshot.take()
     plan.monitor.look_for_edits(sums)
     if known is None:
-        plan.monitor.note(readings, finite)
+        plan.monitor.note(readings, finite, listens)
 
 
-def masked(flat: Tensor, finite: Tensor) -> Tensor:
-    """Zeros in place, unless `finite`. The bits are multiplied, since NaN times 0 is NaN."""
-    if flat.numel():
+def accumulate(plan: Plan, gradients: Gradients, listens: bool) -> None:
+    """A batch that does not end its stride moves the momenta alone."""
+    finite, comparisons = plan.monitor.all_finite(gradients), []
+    plan.monitor.steps.add_(finite)
+    for bucket, bucket_gradients in zip(plan.buckets, gradients, strict=True):
+        gradient = gradient_of(bucket, bucket_gradients, finite)
+        scalars = bucket.scalars(finite, finite)
+        if listens and isinstance(bucket, MatrixBucket) and bucket.stacks is not None:
+            mine = bucket.solved
+            comparisons.append(compare(bucket.stacks, gradient[mine], bucket.momentum[mine]))
+        advance_momentum(bucket, gradient, scalars)
+        if isinstance(bucket, AdamBucket):
+            advance_square(bucket, gradient, scalars)
+    plan.snapshot.take()
+    if listens and plan.matrices:
+        plan.monitor.listen(comparisons, finite)
+
+
+def gradient_of(bucket: Bucket, gradients: list[Tensor], finite: Tensor) -> Tensor:
+    """A copy with the guard's pull, laid out as the momentum is. Zeros, unless `finite`."""
+    flat = bucket.gather(gradients)
+    if flat.numel():  # the bits are multiplied, since NaN times 0 is NaN
         flat.view(torch.int32).mul_(finite.to(flat.device))
+    if isinstance(bucket, MatrixBucket) and bucket.is_pulled:
+        # Of a weight that has no gradient, the batch says nothing either way.
+        weights = bucket.gather(bucket.tensors).masked_fill_(flat == 0, 0)
+        for pull, g, w in bucket.momentum_layout.align(bucket.held(bucket.pulls), flat, weights):
+            g.addcmul_(w, pull)
     return flat
 
 
@@ -69,19 +96,23 @@ def advance_momentum(bucket: Bucket, gradient: Tensor, scalars: Scalars) -> None
         momentum.lerp_(g, w)
 
 
-def adam(bucket: AdamBucket, gradient: Tensor, scalars: Scalars) -> Tensor:
-    """Adam's direction, once the momentum has advanced. It overwrites `gradient`."""
+def advance_square(bucket: AdamBucket, gradient: Tensor, scalars: Scalars) -> Tensor:
+    """Squares `gradient` in place, and returns it."""
     squares = gradient.mul_(gradient.conj().resolve_conj())
     for gain, square, new in bucket.layout.align(scalars.square_gain, bucket.square, squares):
         square.lerp_(new, gain)
-    square = bucket.square
     if bucket.max_square is not None:
-        torch.maximum(bucket.max_square.real, square.real, out=bucket.max_square.real)
-        square = bucket.max_square
+        torch.maximum(bucket.max_square.real, bucket.square.real, out=bucket.max_square.real)
+    return squares
+
+
+def adam(bucket: AdamBucket, room: Tensor, scalars: Scalars) -> Tensor:
+    """Adam's direction, once its moments have advanced. It is written into `room`."""
+    square = bucket.square if bucket.max_square is None else bucket.max_square
     # (m / a) / (√(v / b) + eps), with the members' own corrections a and b in the divisor.
     first, second = bucket.corrections()
     terms = torch.stack([scalars.eps * first, first / second.sqrt()])
-    divisor = torch.sqrt(square, out=squares)
+    divisor = torch.sqrt(square, out=room)
     for (offset, factor), part in bucket.layout.align(terms, divisor):
         torch.addcmul(offset, part, factor, out=part)
     return torch.div(bucket.momentum, divisor, out=divisor)
