@@ -141,6 +141,21 @@ def test_other_loops_are_guarded_alike(way):
     close(weights(net), run(twin, AutoKFAC(twin), batches, noisy_loop), 1e-6)
 
 
+def test_packed_projections_are_pulled_alike_uphill():
+    def loop(sign):
+        def backward(net, batch):
+            tokens = batch[:, :32].view(-1, 2, 16)
+            (sign * F.mse_loss(net(tokens)[:, 0, :8], batch[:, 32:])).backward()
+
+        return backward
+
+    net, batches = nn.TransformerEncoderLayer(16, 2, 256, 0, batch_first=True), epochs(few(), 40)
+    twin, optimizer = copy.deepcopy(net), AutoKFAC(net, maximize=True)
+    run(net, optimizer, batches, loop(-1))
+    assert optimizer.stats()["pull"] > 0
+    close(weights(net), run(twin, AutoKFAC(twin), batches, loop(1)), 1e-6)
+
+
 @pytest.mark.parametrize("damaged", [3, "{", "{}", '{"sizes": -1}'])
 def test_a_damaged_guard_is_refused(damaged):
     optimizer = AutoKFAC(wide_net())

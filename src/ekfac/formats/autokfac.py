@@ -7,6 +7,7 @@ In both, a group either went at AutoKFAC's own pace, with a rate that was a shar
 a number that alone set the size of its steps. In format 1 every rate was such a number.
 """
 
+import json
 import math
 import re
 from collections.abc import Callable, Mapping
@@ -77,8 +78,8 @@ def upgraded_pickle(packed: dict[str, Any], fields: dict[str, Any], pace: Pace) 
 
 
 def nothing_measured() -> dict[str, Any]:
-    pace = {"excess": 0.0, "calm": 1.0, "agreement": 0.0}
-    return {"pace": pace, "evaluating": False, "spreads": {}, "rows": {}, "buffers": {}}
+    blank = unguarded({"pace": {"excess": 0.0, "calm": 1.0, "agreement": 0.0}})
+    return blank | {"evaluating": False, "spreads": {}, "rows": {}, "buffers": {}}
 
 
 def _since_format_2(version: int, steps: int) -> dict[str, Any]:
@@ -93,7 +94,9 @@ def unguarded(shared: Mapping[str, Any]) -> dict[str, Any]:
     """
     pace = read(shared, {"pace": {}})["pace"]
     new = {"drift": 0.0, "squares": 0.0, "heard": 0.0, "stride": 1, "waiting": 0}
-    return {"pace": pace | new, "guard": "null", "pulls": {}, "tables": {}}
+    repeats = {"first_seen": {}, "period": 0, "remembered": 0.0, "met": 0.0, "twins": 0.0}
+    guard = json.dumps({"repeats": repeats, "sizes": 0.0, "squares": 0.0, "first_error": 0.0})
+    return {"pace": pace | new, "guard": guard, "pulls": {}, "tables": {}}
 
 
 def unseen_mean(age: int) -> dict[str, Any]:

@@ -14,7 +14,6 @@ from ekfac.optim import saving
 from ekfac.optim.autokfac import average, callers, hyperparameters, migration, modes, rate
 from ekfac.optim.autokfac.average import Averages
 from ekfac.optim.autokfac.guard import Guard
-from ekfac.optim.autokfac.matrices import lookup_tables
 from ekfac.optim.autokfac.run import Run
 from ekfac.optim.autokfac.step_size import Cosines, Scales
 from ekfac.optim.autokfac.strides import Stride
@@ -31,7 +30,7 @@ _MEASURED = {
     },
     "guard": Guard.read,
     "tables": Droppable(each(optional(number))),
-    "pulls": Droppable(each(optional(finite))),
+    "pulls": Droppable(each(optional(number))),
     "spreads": Droppable(each(optional(number))),
     "rows": Droppable(each(optional(number))),
 }
@@ -96,7 +95,7 @@ def shared_of(optimizer: Optimizer, run: Run) -> tuple[dict[str, Any], dict[str,
             **{"stride": stride.length, "waiting": stride.waiting},
         },
         "guard": run.guard.save(),
-        "tables": {name: run.table_rms.get(name) for name in lookup_tables(run.factors.index.net)},
+        "tables": {name: run.table_rms.get(name) for name in run.factors.index.tables()},
         "pulls": {block.name: each.pull for block, each in data.items()},
         "spreads": {block.name: each.weight_rms for block, each in data.items()},
         "rows": {block.name: each.rows for block, each in data.items()},
@@ -105,8 +104,12 @@ def shared_of(optimizer: Optimizer, run: Run) -> tuple[dict[str, Any], dict[str,
     }
 
 
+def read_measured(saved: Mapping[str, Any]) -> dict[str, Any]:
+    return read(saved, _MEASURED)
+
+
 def load_measured(optimizer: Optimizer, run: Run, saved: Mapping[str, Any]) -> None:
-    saved = read(saved, _MEASURED)
+    """Takes what `read_measured` gave."""
     pace = saved["pace"]
     run.scales, run.guard = Scales(pace["excess"], pace["calm"], pace["drift"]), saved["guard"]
     run.plan, run.cosines = None, Cosines(pace["agreement"], pace["squares"], pace["heard"])
@@ -129,7 +132,7 @@ def checked(optimizer: Optimizer, run: Run, saved: saving.Saved) -> saving.Check
     had_net = not migration.was_without_net(optimizer, index, shared)
     shared = migration.renamed(optimizer, index, shared)
     shared = stores.checked(run.factors, shared)
-    read(shared, _MEASURED)
+    measured = read_measured(shared)
     needed = ["step", "momentum"] if version in (None, 1) else ["step", "momentum", "average"]
     averages = Averages.read(shared, run.statistics(lazy=True))
     required = {p: needed for _, p in members(optimizer) if p.requires_grad and not is_lazy(p)}
@@ -145,7 +148,7 @@ def checked(optimizer: Optimizer, run: Run, saved: saving.Saved) -> saving.Check
 
     def finish() -> None:
         stores.load(run.factors, shared)
-        load_measured(optimizer, run, shared)
+        load_measured(optimizer, run, measured)
         run.averages = averages
 
     return saving.Checked(groups, entries, finish)

@@ -65,9 +65,7 @@ class Guard:
         repeats = counts | dict.fromkeys(("remembered", "met", "twins"), number)
         errors = dict.fromkeys(("sizes", "squares", "first_error"), number)
         try:
-            if (found := json.loads(saved)) is None:  # nothing is measured yet
-                return cls()
-            found = read(found, errors | {"repeats": repeats}, where)
+            found = read(json.loads(saved), errors | {"repeats": repeats}, where)
             tags = {int(tag): step for tag, step in found["repeats"]["first_seen"].items()}
             return cls(**found | {"repeats": Repeats(**found["repeats"] | {"first_seen": tags})})
         except (TypeError, ValueError) as error:

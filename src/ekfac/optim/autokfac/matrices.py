@@ -50,9 +50,10 @@ class MatrixIndex(LayerIndex):
 
     def discover(self, strict: bool) -> Found:
         found, modules = super().discover(strict), dict(self.net.named_modules())
+        self._tables = {p: m for p, m in modules.items() if hasattr(m, "num_embeddings")}
         for name, parameter in self.net.named_parameters():
             module = module_of(name, modules)
-            is_table = hasattr(module, "num_embeddings")
+            is_table = module in self._tables.values()
             if id(parameter) not in found.settled and is_matrix(parameter) and not is_table:
                 path, _, attribute = name.rpartition(".")
                 says_nothing = not path and type(module) is nn.Module
@@ -61,16 +62,14 @@ class MatrixIndex(LayerIndex):
                 found.blocks.append(MatrixBlock(without_wrappers(name), [layer], self.settings))
         return found
 
-
-def lookup_tables(net: nn.Module) -> dict[str, Tensor]:
-    """The embeddings' weights that are trained, by name."""
-    return {
-        without_wrappers(name): parameter
-        for path, module in net.named_modules()
-        if hasattr(module, "num_embeddings")
-        for name, parameter in module.named_parameters(path, recurse=False)
-        if parameter.requires_grad
-    }
+    def tables(self) -> dict[str, Tensor]:
+        """The embeddings' weights that are trained, by name."""
+        return {
+            without_wrappers(name): parameter
+            for path, module in self._tables.items()
+            for name, parameter in module.named_parameters(path, recurse=False)
+            if parameter.requires_grad
+        }
 
 
 class GroupIndex(MatrixIndex):

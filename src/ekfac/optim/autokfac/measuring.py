@@ -14,6 +14,7 @@ from ekfac.optim.autokfac.plan import Plan
 from ekfac.optim.autokfac.run import Run
 from ekfac.optim.autokfac.step_size import Cosines
 from ekfac.optim.autokfac.strides import Stride, rows_a_weight
+from ekfac.optim.groups import Group
 
 
 class Measured(NamedTuple):
@@ -48,28 +49,35 @@ def force(run: Run, steps: int) -> float:
 def choose_pulls(
     optimizer: Optimizer, run: Run, plan: Plan, measured: Measured, tags: list[int]
 ) -> None:
-    factors, scales, step = run.factors, run.scales, run.factors.steps
+    factors, step = run.factors, run.factors.steps
     run.guard.repeats.note(tags, step)
     whole = force(run, step)
     for data in factors.data.values():
         data.pull = 0.0
-    members = (member for bucket in plan.matrices for member in bucket.members) if whole else ()
-    for block, group in ((block, dict(m.group)) for m in members for block, _ in m.blocks):
-        rms = factors.data[block].weight_rms
-        if block not in measured.readings or not rms or not group["lr"]:
-            continue
-        # A momentum of noise has this share of the gradients' norm, and is far steadier than they.
-        memory = factors.stride.memory(matrix_momentum(group, scales))
-        noise_share = math.sqrt((1 - memory) / (1 + memory))
-        # The user's own decay counts towards the pull, so that the larger of the two applies.
-        share = 0.0
-        if decay := float(group["lr"] * group["weight_decay"]):
-            pace = float(rate.rate(group, group["peak"], scales, step)) * scales.schedule(step)
-            share = decay * rms / pace / step_size.matrix_size(block, rms) if pace else math.inf
-        norm = max(whole / noise_share - share, 0) * measured.readings[block].momentum_norm
-        sign = -1 if group["maximize"] else 1
-        factors.data[block].pull = sign * norm / (rms * math.sqrt(block.weight.numel()))
+    members = [member for bucket in plan.matrices for member in bucket.members] if whole else []
+    terms = {id(g): _terms(g, run) for g in optimizer.param_groups if whole and g["lr"]}
+    for member in (member for member in members if id(member.group) in terms):
+        noise_share, decay = terms[id(member.group)]
+        for block, _ in member.blocks:
+            if block in measured.readings and (rms := factors.data[block].weight_rms):
+                # The user's own decay counts towards the pull, so the larger of the two applies.
+                share = whole / noise_share - decay * rms / step_size.matrix_size(block, rms)
+                norm = max(share, 0) * measured.readings[block].momentum_norm
+                factors.data[block].pull = norm / (rms * math.sqrt(block.weight.numel()))
     plan.write_pulls(factors, is_capturable(optimizer))
+
+
+def _terms(group: Group, run: Run) -> tuple[float, float]:
+    """The share of the gradients' norm that a momentum of noise has, and the decay over the rate.
+
+    The pull goes by the momentum, since that is far steadier than a gradient.
+    """
+    scales, step = run.scales, run.factors.steps
+    memory = run.factors.stride.memory(matrix_momentum(group, scales))
+    if decay := float(group["lr"] * group["weight_decay"]):
+        pace = float(rate.rate(group, group["peak"], scales, step)) * scales.schedule(step)
+        decay = decay / pace if pace else math.inf
+    return math.sqrt((1 - memory) / (1 + memory)), decay
 
 
 def choose_stride(optimizer: Optimizer, run: Run, plan: Plan, measured: Measured) -> None:

@@ -49,11 +49,7 @@ def _from_adamw(optimizer: Optimizer, factors: RunningFactors, saved: Any) -> di
 def before_any_step(factors: RunningFactors) -> dict[str, Any]:
     """The shared part of a state, with no tensor in it."""
     layers = {block.name: dict(formats.NO_STATISTICS) for block in factors.index.blocks}
-    blank = (
-        formats.nothing_measured()
-        | formats.unguarded(formats.nothing_measured())
-        | formats.unseen_mean(age=0)
-    )
+    blank = formats.nothing_measured() | formats.unseen_mean(age=0)
     return stores.header(factors) | blank | {"steps": 0, "layers": layers}
 
 

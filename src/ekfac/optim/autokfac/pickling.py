@@ -76,7 +76,7 @@ class Unpickled:
             *(packed["evaluating"], packed["buffers"], packed["age"]),
             *(Seen.read("the pickle", packed["seen"]), packed["last_stray"]),
         )
-        checkpoint.load_measured(optimizer, run, packed)
+        checkpoint.load_measured(optimizer, run, checkpoint.read_measured(packed))
         for group in optimizer.param_groups:
             if self._is_old and group["peak"] is None:
                 entries = {p: optimizer.state.get(p, {}) for p in group["params"]}

@@ -164,7 +164,10 @@ class Plan:
     def write_pulls(self, factors: RunningFactors, is_captured: bool) -> None:
         """A CUDA graph must have the pull's kernels from the start."""
         for bucket in self.matrices:
-            pulls = [min(factors.data[block].pull for block, _ in m.blocks) for m in bucket.members]
+            pulls = [
+                _sign(member.group) * min(factors.data[block].pull for block, _ in member.blocks)
+                for member in bucket.members
+            ]
             if bucket.is_pulled or any(pulls):
                 bucket.pulls.copy_(bucket.pulls.new_tensor(pulls))
             bucket.is_pulled = is_captured or any(pulls)
@@ -186,8 +189,7 @@ def _scalars(group: Any, rate: Any, scales: Scales, stride: Stride, is_adam: boo
     # Adam divides by the noise of one batch, where a matrix's step divides by that of the stride.
     size = step_size.ADAM_SIZE * stride.step_gain**2 if is_adam else stride.step_gain
     return Scalars(
-        # Every direction is odd in the gradient, so to go uphill only the rate need change sign.
-        rate=rate * size * (-1 if group["maximize"] else 1),
+        rate=rate * size * _sign(group),
         shrink=shrink if stride.length == 1 else 1 - (1 - shrink) ** stride.length,
         momentum_gain=1 - momentum,
         square_gain=1 - memory,
@@ -197,6 +199,11 @@ def _scalars(group: Any, rate: Any, scales: Scales, stride: Stride, is_adam: boo
         momentum=momentum,
         square_memory=memory,
     )
+
+
+def _sign(group: Mapping[str, Any]) -> int:
+    """Every direction is odd in the gradient, so only the rate and the pull turn to go uphill."""
+    return -1 if group["maximize"] else 1
 
 
 def _kind(member: Member) -> Hashable:

@@ -15,7 +15,6 @@ from ekfac.optim.autokfac.average import has_shape_of
 from ekfac.optim.autokfac.buckets import Bucket, Member
 from ekfac.optim.autokfac.direction import Readings
 from ekfac.optim.autokfac.layout import is_channels_last
-from ekfac.optim.autokfac.matrices import lookup_tables
 from ekfac.optim.autokfac.plan import Gradients, Plan, outline
 from ekfac.optim.autokfac.run import Run
 from ekfac.optim.autokfac.stacks import Form, has_few_rows
@@ -37,7 +36,7 @@ def refreshing_step(optimizer: Optimizer, run: Run) -> None:
         moving = [block for block in factors.index.in_use() if block.weight in dense]
         is_full = factors.is_refresh or any(factors.data[b].weight_rms is None for b in moving)
         paced = moving if is_full else []  # or only a layer that was late has been refreshed
-        tables = lookup_tables(factors.index.net)
+        tables = factors.index.tables()
         sized = {name: table for name, table in tables.items() if is_full and table in dense}
         sizes = step_size.weight_rms([b.weight for b in paced] + [*sized.values()], factors.ranks)
         for block, rms in zip(paced, sizes, strict=False):
@@ -68,7 +67,9 @@ def refreshing_step(optimizer: Optimizer, run: Run) -> None:
         measuring.choose_pulls(optimizer, run, plan, measured, learnt.tags)
         measuring.choose_stride(optimizer, run, plan, measured)
     elif stride.is_last:
-        update(plan, gradients, stride.is_first, _directions(plan, gradients, stride.is_first))
+        known = _directions(plan, gradients, stride.is_first)
+        with record_function("ekfac.update"):
+            update(plan, gradients, stride.is_first, known)
     else:
         accumulate(plan, gradients, stride.is_first)
     stride.advance()

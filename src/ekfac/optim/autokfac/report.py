@@ -11,7 +11,6 @@ from ekfac.distributed.group import RankGroup
 from ekfac.distributed.shards import is_sharded
 from ekfac.layers.block import Block
 from ekfac.optim.autokfac import measuring, rate, step_size
-from ekfac.optim.autokfac.matrices import lookup_tables
 from ekfac.optim.autokfac.run import Run
 from ekfac.optim.groups import members
 from ekfac.summary import ParameterSummary, Summary, layer_figures
@@ -27,10 +26,13 @@ def summary(optimizer: Optimizer, run: Run) -> Summary:
     }
     matrices = {block.weight: block for block in in_use}
 
+    def rms_of(weight: Tensor, measured: float | None) -> float | None:
+        if measured is not None or is_sharded(weight):  # this is a query, which one rank may make
+            return measured
+        return step_size.weight_rms([weight], RankGroup())[0]
+
     def rule_and_size(block: Block) -> tuple[str, float]:
-        rows, rms = data[block].rows, data[block].weight_rms
-        if rms is None and not is_sharded(block.weight):  # a query, which one rank may make
-            (rms,) = step_size.weight_rms([block.weight], RankGroup())
+        rows, rms = data[block].rows, rms_of(block.weight, data[block].weight_rms)
         source = (
             "activations" if (block.description.watched if rows is None else rows) else "gradients"
         )
@@ -39,11 +41,9 @@ def summary(optimizer: Optimizer, run: Run) -> Summary:
     def adam_size(parameter: Tensor) -> float:
         if (name := tables.get(parameter)) is None or is_lazy(parameter):
             return step_size.ADAM_SIZE
-        if (rms := run.table_rms.get(name)) is None and not is_sharded(parameter):
-            (rms,) = step_size.weight_rms([parameter], RankGroup())
-        return step_size.adam_size(rms)
+        return step_size.adam_size(rms_of(parameter, run.table_rms.get(name)))
 
-    trained, tables = {}, {p: name for name, p in lookup_tables(factors.index.net).items()}
+    trained, tables = {}, {p: name for name, p in factors.index.tables().items()}
     for group, parameter in members(optimizer):
         if parameter.requires_grad:
             block = matrices.get(parameter)
