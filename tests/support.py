@@ -192,8 +192,8 @@ def without_its_net(net, **options):
 
 def full_step(weight, fan_in, step=1):
     """The root mean square of a matrix's, as the manual gives it."""
-    usual, bound = max(fan_in, 64) ** -0.5, math.sqrt(3 * weight.detach().square().mean())
-    size = 0.07 * max(min(max(bound, usual / 4), usual), bound / 4)
+    usual, bound = max(fan_in, 32) ** -0.5, math.sqrt(3 * weight.detach().square().mean())
+    size = 0.07 * max(min(max(bound, usual / 2), usual), bound / 4)
     return size * schedule(step)
 
 

@@ -44,9 +44,9 @@ def power(factor, exponent, damping):
     return vectors * (values + damping) ** exponent @ vectors.T
 
 
-def expected_update(momentum, G, A, damping=1e-4):
+def expected_update(momentum, G, A, damping=1e-4, output_power=1 / 8):
     """The formula by singular values, at a root mean square of 1."""
-    before, after = power(G, -0.25, damping), power(A, -0.25, damping)
+    before, after = power(G, -output_power, damping), power(A, -0.25, damping)
     left, values, right = torch.linalg.svd(before @ momentum @ after, full_matrices=False)
     values = values / values.norm(4)
     for _ in range(2):
@@ -97,6 +97,18 @@ def test_follows_its_formula(name, source, monkeypatch):
         close(as_matrices(layer, layer.weight, None), expected)
 
 
+def test_a_calmer_run_takes_a_fuller_root(monkeypatch):
+    layer, x, g = nn.Linear(5, 4, False), torch.randn(20, 5), torch.randn(20, 4)
+    state = (optimizer := unlimited(layer)).state_dict()
+    state["param_groups"][0]["ekfac"]["pace"]["calm"] = 0.2
+    optimizer.load_state_dict(state)
+    monkeypatch.setattr("ekfac.optim.autokfac.step_size._CALMING_RATE", 0)
+    update = expected_update(g.T @ x, normalised(moment(g)), normalised(moment(x)), 2e-5, 0.225)
+    expected = layer.weight.detach() - 0.2 * full_step(layer.weight, 5) * update
+    run(layer, optimizer, [x], lambda net, x: net(x).backward(g))
+    close(layer.weight, expected)
+
+
 def with_leading_directions(factor, guess, iterations):
     """The 32 leading vectors, and the dense factor whose other eigenvalues are all alike."""
     span = torch.linalg.qr(torch.linalg.matrix_power(factor, iterations) @ guess).Q
@@ -129,7 +141,7 @@ def test_wide_sides_keep_their_leading_directions():
 def test_few_rows_lower_only_the_largest_singular_values(inputs, outputs):
     """With fewer rows than probes the estimate is exact, up to its ridge."""
     layer, x, g = nn.Linear(inputs, outputs, False), torch.randn(6, inputs), torch.randn(6, outputs)
-    G, A = (power(normalised(moment(rows)), -0.5, 1e-4) for rows in (g, x))
+    G, A = (power(normalised(moment(rows)), -p, 1e-4) for rows, p in [(g, 0.25), (x, 0.5)])
     whitened = G @ g.T @ x @ A
     left, values, right = torch.linalg.svd(whitened, full_matrices=False)
     drawn = probes(16, outputs, x.dtype, x.device)[0]

@@ -40,7 +40,7 @@ def test_it_warms_up_and_decays():
 
 
 @pytest.mark.parametrize(
-    ("fill", "usual"), [(0, 1 / 32), (0.04, 0.04 * 3**0.5), (0.2, 1 / 8), (2, 2 * 3**0.5 / 4)]
+    ("fill", "usual"), [(0, 1 / 16), (0.04, 0.04 * 3**0.5), (0.2, 1 / 8), (2, 2 * 3**0.5 / 4)]
 )
 def test_unusual_weights_change_the_size_of_the_step(fill, usual):
     net = nn.Linear(64, 3, bias=False)
@@ -140,7 +140,7 @@ def test_steps_are_proportional_to_a_schedulers_rate():
 
 def test_summary_gives_each_parameters_rule_and_rate():
     net = nn.Sequential(nn.Linear(5, 4), nn.LayerNorm(4), nn.Linear(4, 3).requires_grad_(False))
-    nn.init.constant_(net[0].weight, 0.1)
+    nn.init.constant_(net[0].weight, 0.125 / 3**0.5)
     summary = AutoKFAC(net, 5e-4).summary()
     assert {name: (p.rule, round(p.rate, 12)) for name, p in summary.parameters.items()} == {
         "0.weight": ("curvature from activations", 0.0004375),

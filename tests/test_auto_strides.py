@@ -1,10 +1,11 @@
-"""One update for several batches, and less momentum in a drift."""
+"""One update for several batches, and less momentum where the target moves."""
 
 import copy
 import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 from counting import Counter
 from support import (
     assert_same_state,
@@ -41,10 +42,11 @@ def test_noise_gives_one_update_for_four_batches():
     assert moves(net, optimizer, noisy_batches(8)) == [False, False, False, True] * 2
 
 
-def test_every_batch_of_a_stride_is_in_its_update():
+@pytest.mark.parametrize(("given", "memory"), [(0.8, 0.8 ** (4**-0.7)), (0.0, 0.75)])
+def test_every_batch_of_a_stride_is_in_its_update(given, memory):
     """A bias takes Adam's step, so its update has a closed form."""
-    net, optimizer = striding(weight_decay=2.0)
-    bias, memory = net[0].bias, 0.8 ** (4**-0.7)
+    net, optimizer = striding(weight_decay=2.0, momentum=given)
+    bias = net[0].bias
     start, entry = bias.detach().clone(), copy.deepcopy(optimizer.state[bias])
     momentum, square = entry["momentum"], entry["square"]
     for batch in noisy_batches(4):
@@ -154,3 +156,15 @@ def test_a_drift_leaves_no_momentum_to_overshoot_a_turn():
     before = net(x).sum()
     run(net, optimizer, [x], lambda net, x: (-net(x)).sum().backward())
     assert net(x).sum() > before
+
+
+@pytest.mark.parametrize("moves_on", [True, False])
+def test_only_a_target_that_moves_swings(moves_on):
+    """The same fit to a line, which either jumps at every third step or stays."""
+    net, x = nn.Linear(4, 1, bias=False), torch.randn(64, 4)
+    optimizer, lines = AutoKFAC(net), torch.randn(44 if moves_on else 1, 4, 1)
+    targets = (x @ (lines / lines.norm(dim=1, keepdim=True))).expand(44, -1, -1)
+    batches = targets.repeat_interleave(3, 0)
+    run(net, optimizer, batches, lambda net, y: F.mse_loss(net(x), y).backward())
+    swing = optimizer.state_dict()["param_groups"][0]["ekfac"]["pace"]["swing"]
+    assert swing > 0.15 if moves_on else swing == 0

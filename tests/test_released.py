@@ -1,5 +1,8 @@
 """States and pickles of released versions load, and go on as they did then."""
 
+from contextlib import nullcontext
+from unittest import mock
+
 import pytest
 import released
 import torch
@@ -71,13 +74,20 @@ def by_module(table):
     return {name.removesuffix(".weight"): item for name, item in table.items()}
 
 
+def recipe_of_format_2():
+    """With the constants that it had then, a run at its own pace must go on exactly as it did."""
+    constants = {"_NOISY_POWER": 1 / 4, "_LEAST_FAN_IN": 64, "_SMALLEST": 1 / 4}
+    return mock.patch.multiple("ekfac.optim.autokfac.step_size", **constants)
+
+
 def assert_migrated(net, optimizer, state, x, expected):
     assert_carried_over(optimizer, state)
     before, group = weights(net), state["param_groups"][0]
-    after = step(net, optimizer, x)
     if not group.get("own_pace"):
-        assert_same_pace(net, after - before, expected - before)
+        assert_same_pace(net, step(net, optimizer, x) - before, expected - before)
     else:  # exactly, except that the decay no longer waits for the warm-up
+        with recipe_of_format_2():
+            after = step(net, optimizer, x)
         decay = optimizer.param_groups[0]["weight_decay"]
         decay -= group["weight_decay"] * optimizer.stats()["pace"]
         assert abs(decay) < 0.6 * group["weight_decay"] + 1e-12
@@ -137,7 +147,9 @@ def resumed_with_its_scheduler(name, load=AutoKFAC.load_state_dict):
 
 @pytest.mark.parametrize("name", released.SCHEDULED)
 def test_a_run_with_a_saved_scheduler_keeps_its_pace(name):
-    net, changes, expected = resumed_with_its_scheduler(name)
+    is_own = name in ("own", "doubled", "cycle", "decay", "bare")
+    with recipe_of_format_2() if is_own else nullcontext():
+        net, changes, expected = resumed_with_its_scheduler(name)
     if name in ("own", "doubled", "cycle"):
         close(changes, expected)
     for part in (slice(1), slice(None)):

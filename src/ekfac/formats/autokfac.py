@@ -93,9 +93,9 @@ def unguarded(shared: Mapping[str, Any]) -> dict[str, Any]:
     `agreement` was a sum of cosines plus 0.7 each. With none `heard`, today's counts as that did.
     """
     pace = read(shared, {"pace": {}})["pace"]
-    new = {"drift": 0.0, "squares": 0.0, "heard": 0.0, "stride": 1, "waiting": 0}
+    new = {"drift": 0.0, "swing": 0.0, "squares": 0.0, "heard": 0.0, "stride": 1, "waiting": 0}
     repeats = {"first_seen": {}, "period": 0, "remembered": 0.0, "met": 0.0, "twins": 0.0}
-    guard = json.dumps({"repeats": repeats, "sizes": 0.0, "squares": 0.0, "first_error": 0.0})
+    guard = json.dumps({"repeats": repeats, "sizes": 0.0, "squares": 0.0, "largest_error": 0.0})
     return {"pace": pace | new, "guard": guard, "pulls": {}, "tables": {}}
 
 

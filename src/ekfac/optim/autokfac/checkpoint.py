@@ -24,7 +24,7 @@ from ekfac.store import saving as stores
 
 _MEASURED = {
     "pace": {
-        **dict.fromkeys(("excess", "drift", "squares", "heard"), number),
+        **dict.fromkeys(("excess", "drift", "swing", "squares", "heard"), number),
         **{"calm": partial(number, above=0, at_most=1), "agreement": finite},
         **{"stride": partial(integer, least=1), "waiting": count},
     },
@@ -90,7 +90,8 @@ def shared_of(optimizer: Optimizer, run: Run) -> tuple[dict[str, Any], dict[str,
     scales, stride, data = run.scales, run.factors.stride, run.factors.data
     return factors, {
         "pace": {
-            **{"excess": scales.excess, "calm": scales.oscillation_scale, "drift": scales.drift},
+            **{"excess": scales.excess, "calm": scales.oscillation_scale},
+            **{"drift": scales.drift, "swing": scales.swing},
             **{"agreement": cosines.total, "squares": cosines.squares, "heard": cosines.steps},
             **{"stride": stride.length, "waiting": stride.waiting},
         },
@@ -111,7 +112,8 @@ def read_measured(saved: Mapping[str, Any]) -> dict[str, Any]:
 def load_measured(optimizer: Optimizer, run: Run, saved: Mapping[str, Any]) -> None:
     """Takes what `read_measured` gave."""
     pace = saved["pace"]
-    run.scales, run.guard = Scales(pace["excess"], pace["calm"], pace["drift"]), saved["guard"]
+    run.scales = Scales(pace["excess"], pace["calm"], pace["drift"], pace["swing"])
+    run.guard = saved["guard"]
     run.plan, run.cosines = None, Cosines(pace["agreement"], pace["squares"], pace["heard"])
     run.factors.stride = Stride(pace["stride"], pace["waiting"])
     run.factors.arm()

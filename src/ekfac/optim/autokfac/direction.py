@@ -51,9 +51,9 @@ def precondition(stacks: Stacks, nesterov: Tensor, gradient: Tensor, momentum: T
 
 
 def _even_out(stacks: list[Stack], parts: list[Tensor]) -> list[Tensor]:
-    """G^-¼ orthogonalise(G^-¼ M A^-¼) A^-¼ for each stack, up to a scale.
+    """G^-p orthogonalise(G^-p M A^-¼) A^-¼ for each stack, up to a scale.
 
-    With few rows, it is G^-½ M A^-½ with its largest singular values lowered.
+    With few rows, it is G^-2p M A^-½ with its largest singular values lowered.
     """
     found, waiting, grams = [], [], []
     for index, (stack, part) in enumerate(zip(stacks, parts, strict=True)):

@@ -18,9 +18,10 @@ from ekfac.saved import count, each, read
 _STANDARD_ERRORS = 0.45  # with a third, noisy tables overfit; with 0.6, images underfit
 _LEAST_EPOCH = 2  # a batch that is half of the data has too little noise to measure by
 _WEIGHTS_AN_ERROR = 2  # a net with fewer cannot learn its errors by heart
-# Shares of the size that errors had at first. Below the one there is too little noise to fear, and
-# above the other the guard is whole.
+# Shares of the largest size that errors have had. Below the one there is too little noise to fear,
+# and above the other the guard is whole.
 _SLIGHT, _LARGE = 0.15, 0.3
+_NEAR = 0.7  # one batch's errors are seldom below this share of the mean by chance
 _MEMORY = 0.7  # the weight of the old errors at a refresh
 
 
@@ -30,20 +31,23 @@ class Guard:
 
     Attributes:
         sizes, squares: Running means of a batch's `Errors`.
-        first_error: Their ratio at the first refresh. It is the size of an error where there is
-            one, so it stays large while a classifier makes any mistakes.
+        largest_error: Their largest ratio so far. The ratio is the size of an error where there
+            is one, so it stays large while a classifier makes any mistakes.
     """
 
     repeats: Repeats = field(default_factory=Repeats)
     sizes: float = 0.0
     squares: float = 0.0
-    first_error: float = 0.0
+    largest_error: float = 0.0
 
     def note(self, errors: Errors) -> None:
-        gain = 1 - _MEMORY if self.first_error else 1
+        gain = 1 - _MEMORY if self.largest_error else 1
         self.sizes += gain * (errors.sizes - self.sizes)
         self.squares += gain * (errors.squares - self.squares)
-        self.first_error = self.first_error or (self.sizes and self.squares / self.sizes)
+        self.largest_error = max(self.largest_error, self.squares / self.sizes)
+
+    def is_near_the_largest(self, errors: Errors) -> bool:
+        return errors.squares > _NEAR * self.largest_error * errors.sizes
 
     def force(self, steps: int, weights: int) -> float:
         """The norm of a matrix's pull over that of its gradient, in a net of so many weights."""
@@ -51,7 +55,7 @@ class Guard:
         if not (_LEAST_EPOCH < epoch < steps and self.sizes and self.squares):
             return 0
         error = self.squares / self.sizes
-        noise = min((error / self.first_error - _SLIGHT) / (_LARGE - _SLIGHT), 1)
+        noise = min((error / self.largest_error - _SLIGHT) / (_LARGE - _SLIGHT), 1)
         room = 1 - _WEIGHTS_AN_ERROR * epoch * self.sizes / error / weights
         return _STANDARD_ERRORS / math.sqrt(epoch) * max(noise, 0) * max(room, 0)
 
@@ -63,7 +67,7 @@ class Guard:
     def read(cls, where: str, saved: Any) -> "Guard":
         counts = {"first_seen": each(count), "period": count}
         repeats = counts | dict.fromkeys(("remembered", "met", "twins"), number)
-        errors = dict.fromkeys(("sizes", "squares", "first_error"), number)
+        errors = dict.fromkeys(("sizes", "squares", "largest_error"), number)
         try:
             found = read(json.loads(saved), errors | {"repeats": repeats}, where)
             tags = {int(tag): step for tag, step in found["repeats"]["first_seen"].items()}

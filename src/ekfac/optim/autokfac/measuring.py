@@ -34,9 +34,10 @@ def measure_scales(run: Run, plan: Plan, stride: Stride, errors: trust.Errors) -
     plan.monitor.cosines.zero_()
     blocks = (block for block in run.factors.index.in_use() if block in readings)
     falls = [step_size.FULL_RATE * stride.step_gain * readings[block].slope for block in blocks]
-    run.scales.refresh(cosines, trust.excess(falls, errors.unit), run.factors.steps)
-    if errors.sizes and math.isfinite(errors.squares):
+    if is_known := bool(errors.sizes) and math.isfinite(errors.squares):
         run.guard.note(errors)
+    errors_stay = is_known and run.guard.is_near_the_largest(errors)
+    run.scales.refresh(cosines, trust.excess(falls, errors.unit), run.factors.steps, errors_stay)
     return Measured(readings, cosines)
 
 

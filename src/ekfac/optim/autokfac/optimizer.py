@@ -37,12 +37,13 @@ class AutoKFAC(Optimizer):
     For each matrix, with M its Nesterov momentum and G and A its running Kronecker factors, the
     update is
 
-        G^-¼ orthogonalise(G^-¼ M A^-¼) A^-¼
+        G^-p orthogonalise(G^-p M A^-¼) A^-¼
 
-    scaled to a set size. A wide layer with few rows takes a cheaper form of it. The factors are
-    K-FAC's (Martens and Grosse 2015) where hooks see the layer's calls, and otherwise come from
-    the gradient. The orthogonalisation is a short form of Muon's (Jordan et al. 2024). Every other
-    parameter takes an Adam step. A step whose gradients are not finite is skipped.
+    scaled to a set size, with p from ⅛ to ¼ as the noise falls. A wide layer with few rows takes a
+    cheaper form of it. The factors are K-FAC's (Martens and Grosse 2015) where hooks see the
+    layer's calls, and otherwise come from the gradient. The orthogonalisation is a short form of
+    Muon's (Jordan et al. 2024). Every other parameter takes an Adam step. A step whose gradients
+    are not finite is skipped.
 
     Where small batches make the gradients mostly noise, it makes one update for several of them.
     Where small data comes again and again, it holds the weights back from overfitting.

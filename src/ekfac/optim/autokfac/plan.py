@@ -142,9 +142,8 @@ class Plan:
         for bucket in self.matrices:
             for stack in bucket.stacks.each if bucket.stacks else ():
                 data = [factors.data[block] for block in stack.blocks]
-                stack.write_roots(
-                    data, [scales.damping(from_gradient=not each.rows) for each in data]
-                )
+                dampings = [scales.damping(from_gradient=not each.rows) for each in data]
+                stack.write_roots(data, dampings, scales.output_power)
 
     def write_sizes(self, factors: RunningFactors, table_rms: Mapping[Tensor, Any]) -> None:
         for adam in self.others:

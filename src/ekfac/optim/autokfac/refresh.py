@@ -73,7 +73,7 @@ def refreshing_step(optimizer: Optimizer, run: Run) -> None:
     else:
         accumulate(plan, gradients, stride.is_first)
     stride.advance()
-    if scales.oscillation_scale != before:  # which the damping follows
+    if scales.oscillation_scale != before:  # which the damping and the power follow
         with full_precision():
             plan.write_roots(factors, scales)
     factors.warn()

@@ -20,6 +20,7 @@ from ekfac.optim.autokfac.factors import Factors
 # Newton-Schulz costs as much as a forward and backward pass of 1 to 3 rows for each unit of the
 # shorter side. With few rows, most of the small singular values are noise in any case.
 _LEAST_ROWS_A_UNIT, _ALWAYS_WHOLE = 4, 128
+_INPUT_POWER = 1 / 4  # taken twice, it whitens the inputs
 
 
 def has_few_rows(shape: Shape, rows: float | None) -> bool:
@@ -85,17 +86,18 @@ class Stack:
         scale = scale.view(-1, *[1] * (len(self._stored) - 1))
         return torch.mul(matrices, scale, out=None if out is None else out.view(self._stored))
 
-    def write_roots(self, factors: Sequence[Factors], dampings: Sequence[float]) -> None:
+    def write_roots(
+        self, factors: Sequence[Factors], dampings: Sequence[float], output_power: float
+    ) -> None:
         """In place after the first time, since a CUDA graph holds their addresses."""
         each_matrix = [[damping] for damping in dampings for _ in range(self._groups)]
         damping = torch.tensor(each_matrix, **self.blocks[0].like)
         # Newton-Schulz needs only the short side's Gram matrix, so both long roots go on at once.
-        exponents = (
-            (-0.5, -0.5) if self.few_rows else (-0.5, -0.25) if self.is_tall else (-0.25, -0.5)
-        )
+        repeats = (2, 2) if self.few_rows else (2, 1) if self.is_tall else (1, 2)
+        powers = {"input": _INPUT_POWER, "output": output_power}
         left, right = (
-            Power.of(Eigen.joined([each.eigen(side) for each in factors]), exponent, damping)
-            for side, exponent in zip(self._sides, exponents, strict=True)
+            Power.of(Eigen.joined([f.eigen(side) for f in factors]), -times * powers[side], damping)
+            for side, times in zip(self._sides, repeats, strict=True)
         )
         if "left" in vars(self):
             self.left.copy_(left)

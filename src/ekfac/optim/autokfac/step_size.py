@@ -27,12 +27,16 @@ _CALMING_RATE = 0.05  # in the logarithm of the step, for each step
 _CALMEST = 1e-4
 _DAMPING, _LEAST_DAMPING = 1e-4, 1e-6  # as shares of a factor's mean eigenvalue
 _GRADIENT_DAMPING = 1e-2  # a few gradients say less of the small eigenvalues than many rows do
+_NOISY_POWER, _CALM_POWER = 1 / 8, 1 / 4
 _LONGEST_MEMORY = 4  # times the momentum's own
-# A cosine that stays positive means a drift. A step of set size goes no faster there for its
-# momentum, which only makes it late when the target turns, as a GAN's does. This one leaves none.
-_STEADY_DRIFT = 2 / 3
+# A step of set size goes no faster for its momentum, which only makes it late when the target
+# turns, as a GAN's does. That shows in a cosine that stays positive, or one that swings while the
+# errors stay as they are. Either of these leaves no momentum.
+_STEADY_DRIFT, _FULL_SWING = 2 / 3, 0.3
+_ABOVE_NOISE = 1 / 3  # the root mean square of a cosine whose swings mean something
 _PLAIN_DRIFT = 1 / 4  # more than noise gives over the steps between two refreshes
 FIRST_DRIFT = 16  # steps. Every run starts with one, while its momentum is being gathered
+_FIRST_SWING = 3 * FIRST_DRIFT  # the end of that drift is a swing too
 
 
 def warm_up_and_decay(step: Tensor) -> Tensor:
@@ -55,6 +59,10 @@ class Cosines(NamedTuple):
     def rms(self) -> float:
         return math.sqrt(self.squares / self.steps) if self.steps else 1
 
+    @property
+    def deviation(self) -> float:
+        return math.sqrt(max(self.rms**2 - self.mean**2, 0)) if self.steps else 0
+
 
 @dataclass
 class Scales:
@@ -63,13 +71,15 @@ class Scales:
     Attributes:
         excess: How many times too far a full step would move the predictions. 0 until measured.
         oscillation_scale: Falls below 1 while the steps overshoot. That happens when there is
-            little noise, which also calls for more momentum and less damping.
+            little noise, which also calls for more momentum, less damping and a fuller root.
         drift: The mean cosine of the gradient with the momentum, if that is positive.
+        swing: That cosine's standard deviation, where the target seems to move.
     """
 
     excess: float = 0.0
     oscillation_scale: float = 1.0
     drift: float = 0.0
+    swing: float = 0.0
 
     @property
     def trust_scale(self) -> float:
@@ -84,7 +94,7 @@ class Scales:
 
     def momentum(self, given: float) -> float:
         raised = 1 - (1 - given) * max(math.sqrt(self.oscillation_scale), 1 / _LONGEST_MEMORY)
-        return raised * max(1 - self.drift / _STEADY_DRIFT, 0)
+        return raised * max(1 - self.drift / _STEADY_DRIFT - self.swing / _FULL_SWING, 0)
 
     @property
     def noise(self) -> float:
@@ -95,8 +105,15 @@ class Scales:
         full = _GRADIENT_DAMPING if from_gradient else _DAMPING
         return max(full * self.oscillation_scale, _LEAST_DAMPING)
 
-    def refresh(self, cosines: Cosines, excess: float, step: int) -> None:
+    @property
+    def output_power(self) -> float:
+        """Of G's inverse. With noise, its weak directions hold little else, and are raised less."""
+        return _CALM_POWER + (_NOISY_POWER - _CALM_POWER) * self.oscillation_scale
+
+    def refresh(self, cosines: Cosines, excess: float, step: int, errors_stay: bool) -> None:
+        is_moving = step > _FIRST_SWING and errors_stay and cosines.rms > _ABOVE_NOISE
         self.drift = max(cosines.mean, 0) if step > FIRST_DRIFT else 0
+        self.swing = cosines.deviation if is_moving else 0
         agreement = cosines.total - _OVERSHOOTING * cosines.steps
         logarithm = math.log(self.oscillation_scale) + _CALMING_RATE * agreement
         self.oscillation_scale = max(math.exp(min(logarithm, 0)), _CALMEST)
@@ -114,8 +131,8 @@ _UNIT_TABLE_SIZE = 20.0
 
 # A matrix moves by this times the rate times the usual size of its weights.
 _GAIN = 10.0
-_LEAST_FAN_IN = 64  # a first layer with a handful of inputs would otherwise take huge steps
-_SMALLEST, _LARGEST = 1 / 4, 4  # the range of weights, as multiples of the usual, that is normal
+_LEAST_FAN_IN = 32  # a first layer with a handful of inputs would otherwise take huge steps
+_SMALLEST, _LARGEST = 1 / 2, 4  # the range of weights, as multiples of the usual, that is normal
 
 
 def adam_size(table_rms: float | None) -> float:

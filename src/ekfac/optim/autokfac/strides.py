@@ -54,8 +54,8 @@ class Stride:
         return float(self.length**_STEP_POWER)
 
     def memory(self, momentum: float) -> float:
-        """The weight that each batch leaves to the old momentum."""
-        return float(momentum ** (self.length**-_MEMORY_POWER))
+        """The weight that each batch leaves to the old momentum. Every batch has to count."""
+        return max(float(momentum ** (self.length**-_MEMORY_POWER)), 1 - 1 / self.length)
 
     def following(self, cosine_rms: float, steps: int, rows: float) -> "Stride":
         """The next one, after a refresh that has found these figures."""
