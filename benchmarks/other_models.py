@@ -181,3 +181,22 @@ def flow_loss(net, images, _):
         scale = 2 * (scale / 2).tanh()
         kept, changed, volume = (changed - shift) * scale.exp(), kept, volume + scale.mean() / 2
     return torch.cat([kept, changed], 1).square().mean() / 2 - volume - math.log(0.1)
+
+
+class MessagePassing(nn.Module):
+    """An interaction network of two rounds (Battaglia et al. 2016)."""
+
+    def __init__(self, width=48):
+        super().__init__()
+        self.enter, self.leave = nn.Linear(3, width), nn.Linear(width, 2)
+        self.edges, self.nodes = (
+            nn.ModuleList(perceptron([2 * width, width, width], nn.SiLU) for _ in range(2))
+            for _ in range(2)
+        )
+
+    def forward(self, states):
+        hidden = self.enter(states)
+        for edge, node in zip(self.edges, self.nodes, strict=True):
+            pairs = torch.cat(torch.broadcast_tensors(hidden[:, :, None], hidden[:, None]), -1)
+            hidden = hidden + node(torch.cat([hidden, edge(pairs).mean(2)], -1))
+        return self.leave(hidden)

@@ -14,6 +14,7 @@ POSITIONS = 64
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 VOCABULARY = 1500
 TOKENS = 16
+HELD_OUT = 2048
 
 
 def find(folder, name):
@@ -143,3 +144,16 @@ def poisson(folder):
         edge[:, side % 2] = side // 2
     grid = torch.cartesian_prod(*[torch.linspace(0, 1, 64)] * 2)
     return [(part[None], poisson_solution(part)[None]) for part in (points, grid)]
+
+
+def last_held_out(inputs, targets):
+    return [(inputs[rows], targets[rows]) for rows in (slice(-HELD_OUT), slice(-HELD_OUT, None))]
+
+
+def particles(folder):
+    """The places and charges of six particles in a plane, and the softened forces on them."""
+    states = torch.randn(40_000, 6, 3, generator=torch.Generator().manual_seed(0))
+    places, charges = states[..., :2], states[..., 2:]
+    gaps = places[:, :, None] - places[:, None]
+    fields = charges[:, None] * gaps / (gaps.square().sum(-1, keepdim=True) + 0.3) ** 1.5
+    return last_held_out(states, charges * fields.sum(2))

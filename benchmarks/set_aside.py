@@ -1,4 +1,4 @@
-"""Seven kinds of workload that were fixed before AutoKFAC's present recipe was tuned.
+"""Six kinds of workload that were fixed before AutoKFAC's present recipe was tuned.
 
 Each has its model, and any data and loss of its own.
 """
@@ -8,13 +8,8 @@ import readers
 import torch
 import torch.nn.functional as F
 from other_models import perceptron
+from readers import HELD_OUT, last_held_out
 from torch import nn
-
-HELD_OUT = 2048
-
-
-def last_held_out(inputs, targets):
-    return [(inputs[rows], targets[rows]) for rows in (slice(-HELD_OUT), slice(-HELD_OUT, None))]
 
 
 def point_clouds(folder):
@@ -40,34 +35,6 @@ class PointNet(nn.Module):
 
     def forward(self, points):
         return self.head(self.points(points.mT).amax(-1))
-
-
-def particles(folder):
-    """The places and charges of six particles in a plane, and the softened forces on them."""
-    states = torch.randn(40_000, 6, 3, generator=torch.Generator().manual_seed(0))
-    places, charges = states[..., :2], states[..., 2:]
-    gaps = places[:, :, None] - places[:, None]
-    fields = charges[:, None] * gaps / (gaps.square().sum(-1, keepdim=True) + 0.3) ** 1.5
-    return last_held_out(states, charges * fields.sum(2))
-
-
-class MessagePassing(nn.Module):
-    """An interaction network of two rounds (Battaglia et al. 2016)."""
-
-    def __init__(self, width=48):
-        super().__init__()
-        self.enter, self.leave = nn.Linear(3, width), nn.Linear(width, 2)
-        self.edges, self.nodes = (
-            nn.ModuleList(perceptron([2 * width, width, width], nn.SiLU) for _ in range(2))
-            for _ in range(2)
-        )
-
-    def forward(self, states):
-        hidden = self.enter(states)
-        for edge, node in zip(self.edges, self.nodes, strict=True):
-            pairs = torch.cat(torch.broadcast_tensors(hidden[:, :, None], hidden[:, None]), -1)
-            hidden = hidden + node(torch.cat([hidden, edge(pairs).mean(2)], -1))
-        return self.leave(hidden)
 
 
 FIELDS, VALUES = 8, 200

@@ -89,6 +89,7 @@ TUNED_ON = MAIN | {
     "lora": Workload(partial(other.PooledEncoder, adapters=True), 32, 300, readers.banking_tokens),
     "intents": Workload(other.IntentGRU, 64, 600, readers.banking_words),
     "flow": Workload(other.flow, 128, 1000, readers.small_clothes, own_loss=other.flow_loss),
+    "particles": Workload(other.MessagePassing, 64, 1500, readers.particles, F.mse_loss),
 }
 # No choice in AutoKFAC may rest on a run of these.
 SET_ASIDE = {
@@ -99,7 +100,6 @@ SET_ASIDE = {
         other.Denoiser, 64, 800, readers.small_clothes, own_loss=other.denoising_loss
     ),
     "points": Workload(aside.PointNet, 64, 1000, aside.point_clouds),
-    "particles": Workload(aside.MessagePassing, 64, 1500, aside.particles, F.mse_loss),
     "clicks": Workload(
         aside.recommender, 256, 1400, aside.clicks, F.binary_cross_entropy_with_logits
     ),

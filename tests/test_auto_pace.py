@@ -75,6 +75,34 @@ def test_the_limit_is_the_mean_movement_of_the_predictions(scale, clip):
     close(-(slope * movement).sum().item() / slope.abs().sum().item(), 0.1 * 0.5)  # in warm-up
 
 
+def limit_with(errors, earlier=()):
+    """The limit that a net which does not move settles at, if these are its outputs' gradients."""
+    net, x = nn.Linear(64, 1, bias=False), torch.full((len(errors), 64), 100.0)
+    nn.init.constant_(net.weight, 1 / 8)
+    nn.init.constant_(net.weight[:, :28], -1 / 8)  # the outputs are small beside a step's effect
+    optimizer = AutoKFAC(net, 0.0, update_freq=1)
+    for each in [*earlier, *[errors] * 40]:
+        optimizer.zero_grad()
+        net(x).backward(each[:, None])
+        optimizer.step()
+    return optimizer.stats()["limit"]
+
+
+@pytest.mark.parametrize(("large", "zeros"), [(2, 0), (2, 30), (6, 0), (99, 0)])
+def test_the_limit_allows_more_for_errors_with_a_heavy_tail(large, zeros):
+    """Outputs that have no error, as a Q-net's other actions, are no part of the tail."""
+    errors = torch.tensor([large] + [1.0] * 9)
+    tail = errors.var(correction=0) / errors.mean() ** 2 / (math.pi / 2 - 1)
+    gain = limit_with(F.pad(errors, (0, zeros))) / limit_with(torch.ones(10))
+    close(gain, tail.clamp(1, 4).item(), 1e-3)
+
+
+@pytest.mark.parametrize(("first", "share"), [(1.5, 1.0), (5, 0.4), (1000, 0.25)])
+def test_the_limit_falls_with_the_errors_but_not_for_ever(first, share):
+    errors = torch.ones(10)
+    close(limit_with(errors, [first * errors]) / limit_with(errors, [errors]), share, 1e-2)
+
+
 @pytest.mark.parametrize("bare", [False, True])
 def test_a_deep_net_with_no_norm_trains(bare, float32):
     net, teacher = deep_net(), torch.randn(48, 5)

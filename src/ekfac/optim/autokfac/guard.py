@@ -46,6 +46,11 @@ class Guard:
         self.squares += gain * (errors.squares - self.squares)
         self.largest_error = max(self.largest_error, self.squares / self.sizes)
 
+    @property
+    def remaining(self) -> float:
+        """The size of an error, as a share of the largest. It is 1 until that is known."""
+        return self.squares / self.sizes / self.largest_error if self.sizes and self.squares else 1
+
     def is_near_the_largest(self, errors: Errors) -> bool:
         return errors.squares > _NEAR * self.largest_error * errors.sizes
 
@@ -55,7 +60,7 @@ class Guard:
         if not (_LEAST_EPOCH < epoch < steps and self.sizes and self.squares):
             return 0
         error = self.squares / self.sizes
-        noise = min((error / self.largest_error - _SLIGHT) / (_LARGE - _SLIGHT), 1)
+        noise = min((self.remaining - _SLIGHT) / (_LARGE - _SLIGHT), 1)
         room = 1 - _WEIGHTS_AN_ERROR * epoch * self.sizes / error / weights
         return _STANDARD_ERRORS / math.sqrt(epoch) * max(noise, 0) * max(room, 0)
 

@@ -50,7 +50,7 @@ def refreshing_step(optimizer: Optimizer, run: Run) -> None:
         errors = trust.Errors()
         if paced:
             errors = trust.errors_at_the_head(
-                factors.ranks, learnt.head, moving, dense, factors.steps
+                factors.ranks, learnt.head, moving, dense, factors.steps, run.guard.remaining
             )
 
     gradients = plan.gradients() or [list(map(torch.zeros_like, b.tensors)) for b in plan.buckets]

@@ -5,6 +5,7 @@ one unit against its gradient, the loss would fall by the sum of those gradients
 is the outputs' mean movement, whatever the loss's scale, reduction or clipping.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -26,6 +27,12 @@ _NATS_IN_SPREAD = 10  # logits that are larger than this have larger units
 # Other outputs, such as pixels or prices, have no unit but their own spread.
 _UNITS_IN_SPREAD, _LEAST_UNIT = 5, 0.2
 _SETTLING = 30  # steps. Until then the spread says more of the initial weights than of the targets
+# The ratio weighs each output by its error. If a few errors dwarf the others, it tells how far
+# those few move, and they have further to go. So a tail beyond a normal one raises the unit.
+_NORMAL_TAIL, _MOST_FOR_A_TAIL = math.pi / 2 - 1, 4
+# A step that suited the first errors would drown what is left of them. So below this share of the
+# largest errors the unit falls with them, though not far, since one outlier may be the largest.
+_NEARLY_FITTED, _LEAST_FOR_A_FIT = 1 / 2, 1 / 4
 # With no outputs to go by, the whole step may do this many times what the last matrix's does.
 _MOST_TIMES_THE_LAST = 12.0
 _MOST_BLIND_EXCESS = 8.0  # since the last matrix need not be the head
@@ -64,8 +71,12 @@ def errors_at_the_head(
     moving: list[Block],
     gradients: Mapping[Tensor, Tensor],
     steps: int,
+    remaining: float,
 ) -> Errors:
-    """`gradients` may have been unscaled or clipped since the passes were recorded."""
+    """`gradients` may have been unscaled or clipped since the passes were recorded.
+
+    `remaining` is the size of the recent errors, as a share of the largest.
+    """
     block, sums = mine or (None, {})
     votes = ranks.add_numbers([bool(sums) and block is other for other in moving])
     if not any(votes):
@@ -82,7 +93,7 @@ def errors_at_the_head(
         weight = weight - weight.mean(1, keepdim=True)
     squares = (sandwich(None, weight, inputs) * weight).sum(-1).mean()  # of an output, over rows
     products = torch.stack([squares, actual.norm(), recorded.norm(), (actual * recorded).sum()])
-    sizes, energy, drift, rows, squared, norm, seen, overlap = read_together(
+    sizes, energy, drift, errors, rows, squared, norm, seen, overlap = read_together(
         [sums["head_sums"], products]
     )
     if not (seen and rows):
@@ -93,22 +104,34 @@ def errors_at_the_head(
     if drift < 0.01 * energy or overlap < 0.99 * norm * seen:
         unit = max(1, spread / _NATS_IN_SPREAD)
     else:
-        unit = max(spread / _UNITS_IN_SPREAD, _LEAST_UNIT, 1 / (1 + (steps - 1) / _SETTLING))
+        unit = _unit_of_values(spread, errors * energy / sizes / sizes - 1, remaining, steps)
     scale = norm / seen
     return Errors(sizes * scale * unit, sizes * scale * rows, energy * scale * rows * scale * rows)
 
 
+def _unit_of_values(spread: float, tail: float, remaining: float, steps: int) -> float:
+    """For outputs that are not logits. `tail` is var(|g|) / mean(|g|)²."""
+    for_the_tail = min(max(tail / _NORMAL_TAIL, 1), _MOST_FOR_A_TAIL)
+    for_the_fit = min(max(remaining / _NEARLY_FITTED, _LEAST_FOR_A_FIT), 1)
+    settled = max(spread / _UNITS_IN_SPREAD, _LEAST_UNIT) * for_the_tail
+    return max(settled, 1 / (1 + (steps - 1) / _SETTLING)) * for_the_fit
+
+
 def measure_head(rows: Rows) -> Sums:
-    """The rows' gradient and input factor, and the sums Σ |g|, Σ g², Σ (a row's Σ g)² and Σ 1."""
+    """The rows' gradient and input factor, and five sums.
+
+    Those are Σ |g|, Σ g², Σ (a row's Σ g)², and the numbers of errors that are not 0 and of rows.
+    """
     if rows.block.description.one_hot:
         return {}
-    gradient, sums = rows.zeros(*rows.shape.matrix), rows.zeros(4)
+    gradient, sums = rows.zeros(*rows.shape.matrix), rows.zeros(5)
     padding = rows.padding()
-    sums[3] = rows.held_counts()[0] - (0 if padding is None else padding)
+    sums[4] = rows.held_counts()[0] - (0 if padding is None else padding)
     for piece in (piece for piece in rows.own if not piece.grams):
         for x, gy in rows.chunks(piece, max(gradient.shape[1:])):
             for inputs, slopes in piece.layer.row_pairs(x, gy):
                 gradient += matmul(slopes.flatten(1, 2).mT, inputs.flatten(1, 2))
                 squares = (torch.linalg.vector_norm(t).square() for t in (slopes, slopes.sum(-1)))
-                sums[:3] += torch.stack([torch.linalg.vector_norm(slopes, 1), *squares])
+                sizes, errors = (torch.linalg.vector_norm(slopes, order) for order in (1, 0))
+                sums[:4] += torch.stack([sizes, *squares, errors])
     return {"head_gradient": gradient, "head_input": input_gram(rows, {}), "head_sums": sums}
