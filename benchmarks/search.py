@@ -40,3 +40,13 @@ def smallest_budget(reaches, budgets, guess):
             index = (low + high) // 2
         index = min(max(index, low + 1), high - 1)
     return budgets[high] if high < len(budgets) else None
+
+
+def nearest_budget(reaches, budgets, guess):
+    """The same rung by rung, which takes fewer runs from a good guess. Ends at the last budget."""
+    index = budgets.index(guess)
+    while index + 1 < len(budgets) and not reaches(budgets[index]):
+        index += 1
+    while index and reaches(budgets[index]) and reaches(budgets[index - 1]):
+        index -= 1
+    return budgets[index]

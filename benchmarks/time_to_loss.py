@@ -1,8 +1,9 @@
 """How soon each optimiser reaches the held-out loss that tuned AdamW ends with.
 
 Rates and budgets are read from settings.json. An optimiser that has no entry there, or any with
---tune, is first tuned on one seed, which takes hours. A scheduled optimiser's budget then grows
-until the median of the seeds reaches the target. One with no schedule runs until it does.
+--tune, is first tuned on one seed, which takes hours. A scheduled optimiser's budget then moves
+to the least at which the median of the seeds reaches the target. One with no schedule runs
+until it does.
 
 Results gather in --out, so workloads and optimisers can be run one at a time.
 """
@@ -16,7 +17,7 @@ from pathlib import Path
 import timing
 import torch
 from optimizers import OPTIMIZERS
-from search import ladder, smallest_budget, tune
+from search import ladder, nearest_budget, smallest_budget, tune
 from training import Training
 from workloads import WORKLOADS
 
@@ -75,12 +76,16 @@ class Race:
         return {"settings": settings, "budget": budget or self.workload.budget}
 
     def measure(self, found, seeds):
-        budgets = [steps for steps in self.budgets if steps >= found["budget"]]
-        for budget in budgets if self.contestant.scheduled else [None]:
-            runs = [self.run(budget, seed, **found["settings"]) for seed in range(seeds)]
-            if not self.target or statistics.median(run.loss for run in runs) <= self.target:
-                break
-        return {"settings": found["settings"], "runs": list(map(asdict, runs))}
+        def runs(budget):
+            return [self.run(budget, seed, **found["settings"]) for seed in range(seeds)]
+
+        def reaches(budget):
+            return statistics.median(run.loss for run in runs(budget)) <= self.target
+
+        budget = found["budget"] if self.contestant.scheduled else None
+        if budget and self.target:  # which moves with the seeds, and with the machine's rounding
+            budget = nearest_budget(reaches, self.budgets, budget)
+        return {"settings": found["settings"], "runs": list(map(asdict, runs(budget)))}
 
 
 def median(result, field):

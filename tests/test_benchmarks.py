@@ -11,7 +11,7 @@ import pytest
 import readers
 import torch
 from optimizers import OPTIMIZERS
-from search import ladder, smallest_budget, tune
+from search import ladder, nearest_budget, smallest_budget, tune
 from training import Training
 from workloads import SET_ASIDE, TUNED_ON, WORKLOADS, Workload
 
@@ -33,6 +33,8 @@ def test_the_smallest_budget_is_found(needed, guess):
     budgets = ladder(700)
     expected = next((budget for budget in budgets if budget >= needed), None)
     assert smallest_budget(lambda budget: budget >= needed, budgets, budgets[guess]) == expected
+    nearest = nearest_budget(lambda budget: budget >= needed, budgets, budgets[guess])
+    assert nearest == (expected or 700)
 
 
 @pytest.fixture(scope="module")
