@@ -89,14 +89,14 @@ def schedule_free(net, decay, lr):
     return [optimizer]
 
 
-def kfac(net, decay, lr, eps):
-    options = {"update_freq": 20, "stats_freq": 10, "alpha": 0.5, "pi": True}
-    return [KFAC(net, eps, max_fisher_norm=0.1 / lr, **options), *sgd(net, decay, lr)]
+def preconditioned(kind, net, decay, lr, eps, clip=0.1, **options):
+    """In front of SGD, whose steps have a Fisher norm of at most `clip` before their momentum."""
+    preconditioner = kind(net, eps, update_freq=20, max_fisher_norm=clip / lr, **options)
+    return [preconditioner, *sgd(net, decay, lr)]
 
 
-def ekfac(net, decay, lr, eps):
-    options = {"update_freq": 20, "ra": True}
-    return [EKFAC(net, eps, max_fisher_norm=0.1 / lr, **options), *sgd(net, decay, lr)]
+kfac = partial(preconditioned, KFAC, stats_freq=10, alpha=0.5, pi=True)
+ekfac = partial(preconditioned, EKFAC, ra=True)
 
 
 def autokfac(net, decay):

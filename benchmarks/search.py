@@ -1,16 +1,19 @@
 """Finding a baseline's best settings, and the smallest budget that reaches a loss."""
 
-GRID_FACTORS = {"lr": 2, "eps": 10, "step_multiplier": 2}
+GRID_FACTORS = {"lr": 2, "eps": 10, "clip": 2, "step_multiplier": 2}
 RUNG = 1.1  # neighbouring budgets differ by this factor
 MOST_RUNGS = 0  # no optimiser gets more steps than AdamW
 
 
 def tune(loss_of, start):
-    """Walks a geometric grid, one setting at a time, until both neighbours are worse."""
+    """Walks a geometric grid, one setting at a time, until both neighbours are worse.
+
+    Settings that have no grid stay as they start.
+    """
     best, moved = dict(start), True
     while moved:
         moved = False
-        for name in start:
+        for name in filter(GRID_FACTORS.__contains__, start):
             for factor in (GRID_FACTORS[name], 1 / GRID_FACTORS[name]):
                 while True:
                     trial = best | {name: float(f"{best[name] * factor:.6g}")}

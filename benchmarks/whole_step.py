@@ -11,7 +11,7 @@ from optimizers import adamw, autokfac
 from training import Training
 from workloads import WORKLOADS
 
-STEPS = {"tabular": 239, "deep": 700, "mlp": 203, "long": 3415, "gpt": 270}
+STEPS = {"tabular": 290, "deep": 770, "mlp": 203, "long": 3415, "gpt": 270}
 TURN = 20
 
 

@@ -25,6 +25,7 @@ def test_tuning_ends_at_an_interior_best_point():
         return abs(math.log(settings["lr"] / 0.025)) + abs(math.log(settings["eps"]))
 
     assert tune(loss, {"lr": 0.8, "eps": 0.01}) == {"lr": 0.025, "eps": 1}
+    assert tune(loss, {"lr": 0.025, "eps": 1, "pi": False}) == {"lr": 0.025, "eps": 1, "pi": False}
 
 
 @pytest.mark.parametrize("needed", [1, 100, 350, 700, 701])
