@@ -12,8 +12,8 @@ from support import assert_same_state, backward, close, data, run, through_a_fil
 from torch import nn
 from torch.nn.utils import prune
 
+from ekfac.fingerprint import fingerprints
 from ekfac.optim import AutoKFAC
-from ekfac.optim.autokfac.fingerprint import fingerprints
 
 
 def make(dtype=torch.float64):

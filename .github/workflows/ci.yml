@@ -19,7 +19,7 @@ jobs:
       - run: make test
       - run: make docs package
 
-  # The oldest torch that the package declares, and the newest Python.
+  # The oldest torch that the package declares, and the newest Python that torch.compile supports.
   versions:
     runs-on: ubuntu-latest
     timeout-minutes: 40
@@ -28,7 +28,7 @@ jobs:
       matrix:
         include:
           - { python: "3.11", torch: "torch==2.7.1" }
-          - { python: "3.x", torch: "torch==2.13.0" }
+          - { python: "3.14", torch: "torch==2.13.0" }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

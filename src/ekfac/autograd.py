@@ -1,8 +1,11 @@
 """All that the library assumes of autograd's internals. tests/test_torch_facts.py pins it."""
 
+import sys
+import threading
 import weakref
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from traceback import walk_stack
 from typing import Any
 
 import torch
@@ -11,6 +14,14 @@ from torch.autograd.graph import Node, disable_saved_tensors_hooks
 from torch.utils.module_tracker import ModuleTracker
 
 _tracker = ModuleTracker()
+
+
+@contextmanager
+def outside_inference_mode() -> Iterator[None]:
+    """Tensors made under it can never be saved for backward, or changed in place outside it."""
+    is_enabled = torch.is_grad_enabled()  # which leaving inference mode would turn on
+    with torch.inference_mode(False), torch.set_grad_enabled(is_enabled):
+        yield
 
 
 def in_backward() -> bool:
@@ -31,6 +42,50 @@ def after_backward(callback: Callable[[], None]) -> Callable[[], bool]:
     queue(lambda: queue(callback))
     reference = weakref.ref(callback)
     return lambda: reference() is not None
+
+
+def backward_roots() -> list[Tensor]:
+    """The losses that the running `backward()` was called on. There are none under `grad`."""
+    frames = sys._current_frames()
+    # An accelerator's hooks run in a thread of their own, while the caller's waits.
+    for top in (frames.pop(threading.get_ident()), *frames.values()):
+        for frame, _ in walk_stack(top):
+            if frame.f_code is torch.autograd.backward.__code__:
+                roots = frame.f_locals["tensors"]
+                roots = [roots] if isinstance(roots, Tensor) else roots
+                return [root for root in roots if isinstance(root, Tensor)]
+    return []
+
+
+def node_number(node: Node | None = None) -> int:
+    """Its place among the nodes that this thread has made, or else the next one's."""
+    return int(torch._C._autograd._get_sequence_nr() if node is None else node._sequence_nr())
+
+
+def argument(node: Node, name: str) -> Any:
+    """One of the operation's, or None. Those that are tensors go with the backward pass."""
+    return getattr(node, f"_saved_{name}", None)
+
+
+def axis_argument(node: Node, name: str, axes: int) -> list[int]:
+    """One or more axes, which torch gives as unsigned numbers."""
+    given = argument(node, name)
+    return [(axis - 2**64 * (axis >> 63)) % axes for axis in (given if name == "dims" else [given])]
+
+
+class _Saving(torch.autograd.Function):
+    """Saves a tensor, and is in no loss's graph."""
+
+    @staticmethod
+    def forward(context: Any, anchor: Tensor, tensor: Tensor) -> Tensor:
+        context.save_for_backward(tensor)
+        return anchor.new_empty(0)
+
+
+def save_as_activation(tensor: Tensor) -> Callable[[], Tensor]:
+    """Leaves a tensor to checkpointing or offloading. The result brings it back, in backward."""
+    node: Any = _Saving.apply(torch.empty(0, requires_grad=True), tensor)
+    return lambda: node.grad_fn.saved_tensors[0]
 
 
 def saves_lazily() -> bool:
@@ -74,6 +129,12 @@ def outside_transforms() -> AbstractContextManager[Any]:
 def version(tensor: Tensor) -> int:
     """A number that changes when the tensor is modified in place."""
     return int(tensor._version)
+
+
+def renew_hooks(leaf: Tensor) -> None:
+    """`swap_tensors` leaves a leaf its tables of hooks, which autograd then no longer reads."""
+    for table in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        setattr(leaf, table, getattr(leaf, table))
 
 
 def hookable(output: Tensor) -> tuple[Tensor, Tensor]:

@@ -69,7 +69,7 @@ class Settings:
     only: Any = None
     examples: Any = None
     class_axis: int | None = None
-    ignore_padding: bool = False
+    ignore_padding: bool = True
     shard_state: bool | None = None
 
     def __post_init__(self) -> None:

@@ -7,6 +7,7 @@ a place and the value there, and raises or returns the value to use.
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from numbers import Real
 from typing import Any
 
 import torch
@@ -51,24 +52,49 @@ def read(saved: Any, schema: Schema, where: str = "the state") -> Any:
 
 def read_versioned(saved: Any, kind: str, schema: Schema, version: int = 1) -> Any:
     """The same for a whole state, whose kind and version are checked first."""
-    read(saved, {"version": anything})
-    if saved.get("kind", kind) != kind:
+    if read(saved, {"version": count, "kind": text})["kind"] != kind:
         raise ValueError(f"the state is of kind {saved['kind']}, but is being loaded into {kind}")
     if saved["version"] != version:
         raise ValueError(
             f"the state has format version {saved['version']}, and this release reads version "
             f"{version}: upgrade ekfac"
         )
-    return read(read(saved, {"kind": anything}), schema)
+    return read(saved, schema)
 
 
 def anything(where: str, saved: Any) -> Any:
     return saved
 
 
+def flag(where: str, saved: Any) -> bool:
+    if not isinstance(saved, bool):
+        raise ValueError(f"{where} should be True or False, but is {saved!r}")
+    return saved
+
+
+def text(where: str, saved: Any) -> str:
+    if not isinstance(saved, str):
+        raise ValueError(f"{where} should be a string, but is a {type(saved).__name__}")
+    return saved
+
+
+def one_of(*choices: str) -> Schema:
+    def check(where: str, saved: Any) -> str:
+        if text(where, saved) not in choices:
+            raise ValueError(f"{where} should be one of {choices}, but is {saved!r}")
+        return saved
+
+    return check
+
+
+def is_of_version(saved: Any, *versions: int) -> bool:
+    version = saved.get("version") if isinstance(saved, Mapping) else None
+    return type(version) is int and version in versions
+
+
 def finite(where: str, saved: Any) -> float:
     """A number of either sign."""
-    number(where, abs(saved))
+    number(where, abs(saved) if isinstance(saved, Real) else saved)
     return float(saved)
 
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ekfac.autograd import saves_lazily
+from ekfac.autograd import in_backward, save_as_activation, saves_lazily
 from ekfac.capture.examples import count
-from ekfac.capture.pass_log import PassLog
+from ekfac.capture.pass_log import Backlog, PassLog
 from ekfac.layers.block import Block
 from ekfac.linalg.precision import full_precision
 from ekfac.statistics.batch import Batch, Counts
@@ -37,17 +37,26 @@ class GramAccumulator:
 
     def __init__(self, log: PassLog) -> None:
         self.early, self._log = False, log
-        self._waiting: deque[tuple[weakref.ref[Call], torch.Size, bool]] = deque()
+        self._waiting: deque[tuple[weakref.ref[Call], torch.Size] | None] = deque()
         self._shared: dict[Any, Any] = {}  # the last input's Gram matrix
 
-    def after_call(self, call: Call, output: Tensor) -> None:
-        # The gradient shows the padding, and it costs nothing to wait while autograd holds x too.
-        at_once = saves_lazily() or not call.block.settings.ignore_padding
-        self._waiting.append((weakref.ref(call), output.shape, at_once))
-        if len(self._waiting) > _SPARED_CALLS:
-            reference, sizes, at_once = self._waiting.popleft()
-            if at_once and (earlier := reference()) is not None and earlier.pass_token is None:
-                self._trade_input(earlier, _stand_in(earlier, sizes))
+    def after_call(self, call: Call, output: Tensor, is_compiled: bool) -> None:
+        x, shape, is_lazy = call.x, call.block.shape, saves_lazily()
+        assert x is not None
+        assert shape is not None
+        padded = call.block.settings.ignore_padding and call.layer.description.on_last_axis
+        # Only the gradient shows the padding, so the input waits for it as autograd's own do.
+        if padded and is_lazy and not is_compiled and _pays(call, x, shape.input_factor):
+            call.recall = save_as_activation(x)
+            call.keep(_hollow(x.shape))
+        if in_backward():  # most calls that checkpointing makes again get no gradient
+            return
+        at_once = not padded and (is_lazy or not call.block.settings.ignore_padding)
+        self._waiting.append((weakref.ref(call), output.shape) if at_once else None)
+        if len(self._waiting) > _SPARED_CALLS and (due := self._waiting.popleft()):
+            earlier, sizes = due[0](), due[1]
+            if earlier is not None and earlier.pass_token is None:
+                self._trade_input(earlier, earlier.block.weight.new_ones(()).expand(sizes))
 
     def on_gradient(self, call: Call, gradient: Tensor) -> Tensor:
         """Takes a call's only gradient, and returns what is left of it."""
@@ -59,12 +68,21 @@ class GramAccumulator:
             call.grams["output"] = output_gram(_rows(call, gradient))
         return _hollow(gradient.shape)
 
-    def add_up(
-        self, blocks: Iterable[Block], passes: list[Pass], measure: Callable[[Batch, Pass], Sums]
-    ) -> None:
-        """Moves the blocks' complete calls in `passes` to the log's sums, where that pays."""
-        for block in blocks:
-            for entry in self._worth_adding(block, passes):
+    def offer(self, ended: Pass) -> None:
+        """Puts a pass in the backlog of each block whose calls in it are complete."""
+        for block, calls in ended.calls.items():
+            if all(map(_is_complete, calls)):
+                backlog = self._log.backlog.setdefault(block, Backlog())
+                backlog.passes.append(ended)
+                tensors = (tensor for call in calls for tensor in (call.x, call.gy))
+                backlog.elements += sum(t.numel() for t in tensors if t is not None)
+
+    def add_up(self, blocks: Iterable[Block], measure: Callable[[Batch, Pass], Sums]) -> None:
+        """Moves the blocks' backlogs to the log's sums, where that pays."""
+        for block in filter(self._is_worth_adding, blocks):
+            for entry in self._log.backlog.pop(block).passes:
+                if block not in entry.calls or not all(map(_is_complete, entry.calls[block])):
+                    continue  # it has left `.grad` since, or was offered twice
                 rows = Rows(block, [entry])
                 with full_precision():
                     sums = measure(Batch(rows, Counts(), 1, self._shared, {}), entry)
@@ -76,16 +94,12 @@ class GramAccumulator:
                     call.let_go()
         self._shared.clear()
 
-    def _worth_adding(self, block: Block, passes: list[Pass]) -> list[Pass]:
-        complete = [
-            p for p in passes if block in p.calls and all(map(_is_complete, p.calls[block]))
-        ]
-        calls = (call for entry in complete for call in entry.calls[block])
-        held = sum(t.numel() for call in calls for t in (call.x, call.gy) if t is not None)
-        if (shape := block.shape) is None or block.skip_reason or held < LEAST_ELEMENTS:
-            return []
+    def _is_worth_adding(self, block: Block) -> bool:
+        backlog, shape = self._log.backlog.get(block), block.shape
+        if backlog is None or shape is None or block.skip_reason:
+            return False
         room = math.prod(shape.input_factor) + math.prod(shape.output_factor)
-        return complete if held >= room or block in self._log.sums else []
+        return backlog.elements >= max(LEAST_ELEMENTS, 0 if block in self._log.sums else room)
 
     def _trade_input(self, call: Call, gradient: Tensor) -> None:
         x, shape = call.x, call.block.shape
@@ -105,14 +119,6 @@ def _is_complete(call: Call) -> bool:
 def _pays(call: Call, tensor: Tensor, factor: tuple[int, ...]) -> bool:
     large = tensor.numel() >= max(LEAST_ELEMENTS, math.prod(factor))
     return large and call.intact and not call.layer.description.one_hot
-
-
-def _stand_in(call: Call, sizes: torch.Size) -> Tensor:
-    """For a gradient that has yet to come. It is zero where the net's mask is."""
-    mask, one = call.net_call.mask, call.block.weight.new_ones(())
-    if isinstance(mask, Tensor) and mask.shape == sizes[:-1]:
-        return mask.to(one)[..., None].expand(sizes)
-    return one.expand(sizes)
 
 
 def _rows(call: Call, gradient: Tensor) -> Rows:

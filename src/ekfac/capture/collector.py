@@ -9,13 +9,14 @@ from torch import Tensor
 from torch.profiler import record_function
 
 from ekfac.capture.accumulator import GramAccumulator
-from ekfac.capture.checks import Findings, Skips, gradient_overflow_ratio
+from ekfac.capture.checks import Findings
 from ekfac.capture.pass_log import PassLog
 from ekfac.capture.pooling import describe, gradient_sign, pool
 from ekfac.capture.recorder import Recorder
 from ekfac.capture.sampler import Sampler
 from ekfac.capture.side_pass import REENTRANT
-from ekfac.distributed.group import RankGroup
+from ekfac.capture.skips import Skips, gradient_overflow_ratio
+from ekfac.distributed.group import ANOTHER_RANK, RankGroup
 from ekfac.distributed.shards import device_of
 from ekfac.distributed.unsupported import refuse_deepspeed, refuse_fsdp1
 from ekfac.layers.block import Block
@@ -28,14 +29,14 @@ from ekfac.statistics.calls import Pass
 
 
 class Taken(NamedTuple):
-    """The passes that are in `.grad`. All but `findings` is the same on every rank."""
+    """The passes that are in `.grad`. All but `is_first` is the same on every rank."""
 
     batches: dict[Block, Batch]  # of the blocks that have rows
     examples: float
     with_gradient: set[Block]
     gradients_agree: bool  # whether the ranks have averaged them
     flags: list[bool]  # each is set if it was on any rank
-    findings: Findings | None  # on the first step with statistics since the blocks changed
+    is_first: bool  # whether it is the first step with statistics since the blocks changed
 
 
 class FactorCollector:
@@ -127,14 +128,22 @@ class FactorCollector:
         blocks: list[Block],
         gradients: Mapping[Tensor, Tensor],
         flags: Callable[[], list[bool]] = list,
+        check: Callable[[Findings | None], list[str]] = lambda _: [],
     ) -> Taken | None:
         """The blocks' batches. None if there is no gradient, or if anything is not finite.
 
-        As a rule it waits for the device once. `flags` is asked after that.
+        As a rule it waits for the device once. `flags` is asked after that, and so is `check`,
+        whose faults are raised on every rank.
         """
         ranks, log = self.join(), self.log
         with record_function("ekfac.check"):
             recording, rows, finite = self._settle(blocks, gradients.values())
+        findings, faults = self.findings if recording.rows else None, []
+        if finite and gradients:
+            faults = check(findings)
+            scale = self.loss_gain(recording.examples) * self._counting if findings else 0
+            if findings and (fault := self.sampler.fault(recording.examples, scale)):
+                faults.append(fault)
         calls = (call for block in recording.rows for call in log.calls(block))
         undrawn = any(call.sampled is None and not call.summed for call in calls)
         moving = {b: gradients[b.weight] for b in self.index.in_use() if b.weight in gradients}
@@ -144,31 +153,32 @@ class FactorCollector:
                 not finite,
                 undrawn and bool(self.settings.likelihood),
                 bool(gradients),
+                bool(faults),
                 *flags(),
             ],
             marked=moving,
             sign=gradient_sign(moving.values()) if ranks.size > 1 else 0,
         )
-        bad, undrawn, present, *asked = pooled.flags
+        bad, undrawn, present, has_faults, *asked = pooled.flags
         if undrawn:
             raise RuntimeError(
                 "likelihood= draws its targets when the net itself is called, and a layer ran "
                 f"outside that call: use net(x), not net.forward(x) or a part of it. {REENTRANT}"
             )
+        if has_faults:
+            raise ValueError(". Also, ".join(faults) or ANOTHER_RANK)
         if bad:
             named = ((name, parameter.grad) for name, parameter in self.index.named_parameters())
-            self.skips.add(named, self.settings.scaler is not None)
-            self.sampler.warning(0, 0)  # the evidence is spoilt
+            self.sampler.forget_evidence()
+            self.skips.skipped(named, self.settings.scaler is not None)
         if bad or not present:
             return None
-        self.skips.in_a_row, findings = 0, None
-        if recording.rows and self.findings is not None:
-            findings, self.findings = self.findings, None
-            scale = self.loss_gain(recording.examples) * self._counting
-            self.warn_once(self.sampler.warning(recording.examples, scale))
+        self.skips.taken()
+        if findings is not None:
+            self.findings = None
         gain = self.gain(pooled.examples / ranks.size) if pooled.counts else 1
         batches = {b: recording.batch(b, counts, gain) for b, counts in pooled.counts.items()}
-        return Taken(batches, pooled.examples, pooled.marked, pooled.agree, asked, findings)
+        return Taken(batches, pooled.examples, pooled.marked, pooled.agree, asked, bool(findings))
 
     def _settle(
         self, blocks: list[Block], gradients: Collection[Tensor]
@@ -194,11 +204,6 @@ class FactorCollector:
     def _is_usable(self, block: Block) -> bool:
         """Whether every call of the block that is in `.grad` was recorded and is unharmed."""
         calls = self.log.calls(block)
-        if any(call.x is not None and not call.intact for call in calls):
-            self.warn_once(
-                f"the input of layer {block.name!r} was modified in place before step(), so its "
-                "statistics are dropped. Give the layer a clone"
-            )
         return bool(calls) and all(call.intact for call in calls)
 
     def gain(self, examples: float) -> float:

@@ -1,12 +1,13 @@
 """A walk through a forward pass's graph, for what the layers' hooks cannot see."""
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 
-from ekfac.autograd import made_by
+from ekfac.autograd import argument, made_by, node_number
 from ekfac.layers.block import Block
 from ekfac.statistics.calls import Call
 
@@ -14,6 +15,7 @@ _BROADCASTING = tuple(
     f"{name}Backward" for name in ("Add", "Sub", "Mul", "Div", "Expand", "Repeat")
 )
 _RESHAPING = tuple(f"{name}Backward" for name in ("View", "Unsqueeze", "ToCopy"))
+_MOST_LOOSE_CALLS = 2048
 
 
 class _Recorded(NamedTuple):
@@ -23,18 +25,29 @@ class _Recorded(NamedTuple):
 
 
 class GraphWalk:
-    """Steps over the calls that were recorded. A weight that it reaches is used in another way."""
+    """Steps over the calls that were recorded. A weight that it reaches is used in another way.
 
-    def __init__(self) -> None:
+    Args:
+        whole: Whether it is of one call of the net, and not of all that leads to a loss.
+    """
+
+    def __init__(self, whole: bool) -> None:
+        self.whole, self._first = whole, node_number() if whole else 0
         self._calls: dict[Node, _Recorded] = {}  # by output
         self._blocks: dict[int, list[Block]] = {}  # by parameter
         self._users: dict[Node | None, set[Node]] = {}
+        self._is_complete = True
 
     @property
     def calls(self) -> list[Call]:
         return [recorded.call for recorded in self._calls.values()]
 
     def add(self, call: Call, x: Tensor, output: Tensor, redirect: Callable[[Node], None]) -> None:
+        # A loop that evaluates with gradients on would otherwise have all its graphs kept.
+        if not self.whole and len(self._calls) >= _MOST_LOOSE_CALLS:
+            self._calls, self._is_complete = {}, False
+        if not self._is_complete:
+            return
         before = get_gradient_edge(x).node if x.requires_grad else None
         self._calls[get_gradient_edge(output).node] = _Recorded(call, before, redirect)
         # A tied embedding that is no plain lookup is left out by design.
@@ -42,7 +55,7 @@ class GraphWalk:
             self._blocks.setdefault(id(parameter), []).append(call.block)
 
     def walk(
-        self, outputs: Iterable[Tensor], examples: int, axis: int
+        self, outputs: Iterable[Tensor], examples: int, axis: int, may_spread: bool
     ) -> tuple[set[Block], set[Block]]:
         """The blocks whose weights are used directly, and those that all examples share a call of.
 
@@ -50,17 +63,19 @@ class GraphWalk:
 
         Args:
             axis: The one that holds the examples, in tensors of three or more.
+            may_spread: Whether the graph is one that statistics will be taken from.
         """
-        direct, shared = set[Block](), set[Node]()
-        waiting: list[tuple[Any, bool]] = [(output.grad_fn, False) for output in outputs]
+        weights, shared, ends = set[Any](), set[Node](), [output.grad_fn for output in outputs]
+        waiting: list[tuple[Any, bool]] = [(end, False) for end in ends]
         visited = set()
         while waiting:
             node, broadcast = step = waiting.pop()
-            if node is None or step in visited:
+            # Older nodes are of an earlier call, whose result this one was given.
+            if node is None or step in visited or node_number(node) < self._first:
                 continue
             visited.add(step)
             if hasattr(node, "variable"):
-                direct.update(self._blocks.get(id(node.variable), ()))
+                weights.update([node] if id(node.variable) in self._blocks else ())
                 continue
             if node in self._calls:
                 call, before, _ = self._calls[node]
@@ -76,7 +91,25 @@ class GraphWalk:
             waiting += earlier
             for before, _ in earlier:
                 self._users.setdefault(before, set()).add(node)
-        return direct, {self._calls[n].call.block for n in shared if not self._spread(n, examples)}
+        of_data = self._downstream(self._calls).union(ends) if weights else set()
+        direct = {
+            block
+            for node in weights
+            # A penalty meets the rest of the graph only as one number.
+            if any(math.prod(made_by(met)) != 1 for met in self._downstream([node]) & of_data)
+            for block in self._blocks[id(node.variable)]
+        }
+        if may_spread and self.whole:
+            shared = {node for node in shared if not self._spread(node, examples)}
+        return direct, {self._calls[node].call.block for node in shared}
+
+    def _downstream(self, nodes: Iterable[Node]) -> set[Any]:
+        found, waiting = set[Node](), list(nodes)
+        while waiting:
+            if (node := waiting.pop()) not in found:
+                found.add(node)
+                waiting += self._users.get(node, ())
+        return found
 
     def _spread(self, node: Node, examples: int) -> bool:
         """Makes a shared lookup one for each example, if their gradients can be had apart."""
@@ -88,7 +121,7 @@ class GraphWalk:
             if len(users := self._users.get(user, set())) != 1:
                 return False
             (user,) = users
-        adds = getattr(user, "_saved_alpha", None) == 1 and user.name().startswith("AddBackward")
+        adds = argument(user, "alpha") == 1 and user.name().startswith("AddBackward")
         passes_on = adds or user.name().startswith("ExpandBackward")
         if not passes_on or made_by(user) != (examples, len(tokens), width):
             return False

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ekfac.autograd import unmapped
+from ekfac.capture.output_graph import lost_its_first_axis
 from ekfac.linalg.precision import working_dtype
 
 IGNORED = -100  # the label of a position that has no target
@@ -37,46 +38,42 @@ class Prediction:
     live: Tensor | None = None
     labels: Any = None
 
-    @classmethod
-    def of(
-        cls, likelihood: str, output: Any, given: Mapping[str, Any], class_axis: int | None
-    ) -> "Prediction":
-        """`given` may hold the `labels` and masks, by the names that Hugging Face uses."""
-        values, labels = values_of(likelihood, output), given.get("labels")
-        if likelihood == "categorical":
-            values = _classes_last(values, class_axis, labels)
-        positions = values.shape[:-1] if likelihood == "categorical" else values.shape
-        kind = type(output).__name__
-        mask = given.get("decoder_attention_mask" if "Seq2Seq" in kind else "attention_mask")
-        fits = isinstance(mask, Tensor) and mask.ndim == 2 and mask.shape == positions[:2]
-        live = mask.to(values.device, torch.bool) if fits and mask is not None else None
-        if isinstance(labels, Tensor) and labels.shape == positions:
-            labels = labels.to(values.device)
-            if is_causal(output):  # each position predicts the next one's label
-                labels = labels if live is None else labels.where(live, IGNORED)
-                labels = F.pad(labels[..., 1:], (0, 1), value=IGNORED)
-            if not labels.is_floating_point() and likelihood != "gaussian":
-                has_label = labels.long() != IGNORED
-                live = has_label if live is None else has_label & _along(live, has_label)
-        return cls(likelihood, values, live, labels)
+    def with_labels(self, labels: Any) -> "Prediction":
+        """A label of -100 or NaN is missing, and its position has no target."""
+        if not isinstance(labels, Tensor):
+            return replace(self, labels=labels)
+        is_soft = labels.is_floating_point()  # for classes, their probabilities
+        sizes = self.values.shape if is_soft else self.targets
+        if [n for n in labels.shape if n != 1] != [n for n in sizes if n != 1]:
+            return replace(self, labels=labels)
+        labels = labels.to(self.values.device).view(sizes)
+        if not is_soft and self.likelihood == "gaussian":
+            return replace(self, labels=labels)
+        missing = labels.isnan() if is_soft else labels.long() == IGNORED
+        if missing.is_cpu and not missing.any():  # looking costs a CPU nothing
+            return replace(self, labels=labels)
+        labels = labels.masked_fill(missing, 0)
+        live = ~(missing.any(-1) if missing.shape != self.targets else missing)
+        live = live if self.live is None else live & along(self.live, live)
+        return Prediction(self.likelihood, self.values, live, labels)
 
     @property
     def targets(self) -> torch.Size:
         """The shape that they have."""
         return self.values.shape[: -1 if self.likelihood == "categorical" else None]
 
-    def _means(self) -> Tensor:
+    def means(self) -> Tensor:
         values = self.values.detach().to(working_dtype(self.values.dtype))
         if self.likelihood == "gaussian":
             return values
         return values.softmax(-1) if self.likelihood == "categorical" else values.sigmoid()
 
-    def _masked(self, tensor: Tensor) -> Tensor:
-        return tensor if self.live is None else tensor.where(_along(self.live, tensor), 0)
+    def masked(self, tensor: Tensor) -> Tensor:
+        return tensor if self.live is None else tensor.where(along(self.live, tensor), 0)
 
     def sampled(self, generator: torch.Generator, samples: int = 1) -> Iterator[Tensor]:
         """Gradients of the negative log-likelihood of drawn targets, over the root of `samples`."""
-        means = self._means()
+        means = self.means()
         bounds = means.cumsum(-1) if self.likelihood == "categorical" else means
         for uniform in self._uniform(generator, samples, means).unbind(-1):
             if self.likelihood == "categorical":
@@ -89,11 +86,11 @@ class Prediction:
                 slope = means - (uniform < means).to(means.dtype)
             else:  # the normal distribution's quantile, since MPS has no ndtri
                 slope = (2 * uniform.clamp(min=torch.finfo(means.dtype).eps) - 1).erfinv_() * 2**0.5
-            yield self._masked(slope if samples == 1 else slope.div_(samples**0.5))
+            yield self.masked(slope if samples == 1 else slope.div_(samples**0.5))
 
     def exact(self) -> Iterator[Tensor]:
         """One gradient for each of an example's outputs. Their squares sum to the Hessian."""
-        means = self._means()
+        means = self.means()
         for index in product(*map(range, means.shape[1:])):
             slope = torch.zeros_like(means)
             place: tuple[slice | int, ...] = (slice(None), *index)
@@ -105,7 +102,7 @@ class Prediction:
                 slope[place] = (means[place] * (1 - means[place])).sqrt()
             else:
                 slope[place] = 1
-            yield self._masked(slope)
+            yield self.masked(slope)
 
     def losses(self) -> Tensor:
         """The negative log-likelihood of each label, without a Gaussian's constant."""
@@ -119,26 +116,28 @@ class Prediction:
             found = F.cross_entropy(values.flatten(0, -2), flat, reduction="none").view(
                 self.targets
             )
-        return self._masked(found)
+        return self.masked(found)
+
+    @property
+    def is_labelled(self) -> bool:
+        if not isinstance(labels := self.labels, Tensor):
+            return False
+        return labels.shape == (self.values.shape if labels.is_floating_point() else self.targets)
 
     def _fitted_labels(self) -> Tensor:
-        labels, sizes = self.labels, self.targets
-        if isinstance(labels, Tensor):
-            if labels.is_floating_point():  # for classes, their probabilities
-                sizes = self.values.shape
-            if [n for n in labels.shape if n != 1] == [n for n in sizes if n != 1]:
-                return labels.to(self.values.device).view(sizes)
+        if self.is_labelled:
+            return self.labels
         raise ValueError(
             f"likelihood={self.likelihood!r} needs targets of shape {tuple(self.targets)} for the "
             f"net's output of shape {tuple(self.values.shape)}, but the batch has "
-            f"{describe(labels)}. Reshape the targets, or pass a loss_fn"
+            f"{describe(self.labels)}. Reshape the targets, or pass a loss_fn"
         )
 
     def _uniform(self, generator: torch.Generator, samples: int, like: Tensor) -> Tensor:
         """(*targets, sample). Only live targets use up numbers, so batching changes no draw."""
         total, places = math.prod(self.targets), None
         if self.live is not None:
-            places = _along(self.live, like)[(...,) + (0,) * (like.ndim - len(self.targets))]
+            places = along(self.live, like)[(...,) + (0,) * (like.ndim - len(self.targets))]
             places = places.expand(self.targets).flatten().cumsum(0)
             total = int(places[-1]) if like.is_cpu else total  # which would stall an accelerator
         sizes = total, samples
@@ -148,38 +147,25 @@ class Prediction:
         return drawn.view(*self.targets, samples)
 
 
-def _along(mask: Tensor, tensor: Tensor) -> Tensor:
+def along(mask: Tensor, tensor: Tensor) -> Tensor:
     """A mask of the tensor's first axes, ready to be broadcast over the rest."""
     return mask[(...,) + (None,) * (tensor.ndim - mask.ndim)]
 
 
-def is_causal(output: Any) -> bool:
-    return "CausalLM" in type(output).__name__
-
-
-def _classes_last(logits: Tensor, axis: int | None, labels: Any) -> Tensor:
-    if axis is None:
-        sizes = labels.shape if isinstance(labels, Tensor) and logits.ndim > 2 else None
-        second = sizes == (len(logits), *logits.shape[2:]) and sizes != logits.shape[:-1]
-        axis = 1 if second else -1
-    if not -logits.ndim <= axis < logits.ndim:
-        raise ValueError(f"class_axis is {axis}, but the net returned {describe(logits)}")
-    if logits.ndim < 2 or logits.shape[axis] < 2:
-        raise _unsuitable("categorical", logits)
-    return logits if axis % logits.ndim == logits.ndim - 1 else logits.movedim(axis, -1)
-
-
-def values_of(likelihood: str, output: Any) -> Tensor:
+def values_of(likelihood: str, output: Any, is_lone: bool = False) -> Tensor:
+    """With `is_lone` they are of one example, whose axis `squeeze()` may have taken."""
     values = output.get("logits") if isinstance(output, Mapping) and "logits" in output else output
     values = getattr(values, "logits", values)
     if isinstance(values, Tensor) and (found := unmapped(values)) is not None and found[1]:
         values = found[0].movedim(found[1], list(range(len(found[1]))))
+    if is_lone and isinstance(values, Tensor) and lost_its_first_axis(values):
+        values = values[None]
     if not (isinstance(values, Tensor) and values.is_floating_point() and values.ndim):
-        raise _unsuitable(likelihood, values)
+        raise unsuitable(likelihood, values)
     return values
 
 
-def _unsuitable(likelihood: str, value: Any) -> ValueError:
+def unsuitable(likelihood: str, value: Any) -> ValueError:
     return ValueError(
         f"likelihood={likelihood!r} expects {_EXPECTED[likelihood]}, as a tensor or as `logits`, "
         f"but the net returned {describe(value)}. For any other output, wrap the net in a module "

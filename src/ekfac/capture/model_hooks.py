@@ -2,16 +2,18 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ekfac.autograd import in_backward, in_transform, outside_transforms, unmapped
+from ekfac.autograd import backward_roots, in_backward, in_transform, outside_transforms, unmapped
 from ekfac.capture.checks import Findings
 from ekfac.capture.examples import count, takes_arguments, tensors_in
 from ekfac.capture.graph_walk import GraphWalk
 from ekfac.capture.hooks import Attachment, Hook
+from ekfac.capture.preserving import UNCOMPILED, same_attributes, same_buffers, same_random_state
 from ekfac.capture.tags import tags_of
 from ekfac.layers.block import Block
 from ekfac.options import Settings
@@ -22,24 +24,30 @@ class ModelHooks:
     """Notes the shapes of each call of the net, and on request walks its graph.
 
     Args:
+        admits: Says whether a call of the net is this recorder's business.
         on_start: Is called before each call that autograd records, outside compiled graphs.
         on_end: Is given the arguments by name and the output, on steps that record. It breaks a
             compiled graph.
 
     Attributes:
         findings: What the walks found. While it is None, they are made only for lookups.
+        graph_walk: Takes in the layers' calls. Until the net is first called as a whole, that is
+            one for the first backward pass.
     """
 
     def __init__(
         self,
         net: nn.Module,
         settings: Settings,
+        admits: Callable[[nn.Module], bool],
         on_start: Callable[[], None],
         on_end: Callable[[Mapping[str, Any], Any], None] | None,
     ) -> None:
         self.findings: Findings | None = None
         self.graph_walk: GraphWalk | None = None
-        self.tagging = False
+        self.tagging, self._admits = False, admits
+        self._arguments: tuple[Any, Any] | None = None  # of the step's last call
+        self._is_hidden = False  # whether a compiled graph has kept a walk from being made
         self._settings, self._on_start, self._on_end = settings, on_start, on_end
         given = settings.examples
         self._count = given if callable(given) and takes_arguments(given) else None
@@ -54,6 +62,9 @@ class ModelHooks:
         self.arm([], False)
 
     def arm(self, recording: list[Block], counting: bool) -> None:
+        self._arguments, self._is_hidden = None, False
+        is_first = self.findings is not None and self._settings.likelihood is None
+        self.graph_walk = GraphWalk(whole=False) if is_first and recording else None
         self._has_lookups = any(block.description.one_hot for block in recording)
         self._after.on = on = counting or bool(recording)
         self._before.on = on or self._on_end is None
@@ -61,7 +72,7 @@ class ModelHooks:
     def close(self) -> None:
         if self._attachment is not None:
             self._attachment.remove()
-        self._on_start, self._on_end, self.graph_walk = _nothing, None, None
+        self._on_start, self._on_end, self.graph_walk, self._arguments = _nothing, None, None, None
 
     def current(self) -> NetCall:
         """The call that is under way. It takes in what a compiled one has left, first."""
@@ -71,21 +82,44 @@ class ModelHooks:
             self._current, self._compiled = NetCall(), None
         return self._current
 
+    def note_compiled_call(self) -> None:
+        self.graph_walk, self._is_hidden = None, True
+
+    def before_backward(self) -> None:
+        """Walks from the loss, if the net was called in parts, as Lightning's modules are."""
+        self.current()
+        if self.graph_walk is not None and not self.graph_walk.whole:
+            graph_walk, self.graph_walk = self.graph_walk, None
+            if self.findings is not None and graph_walk.calls and not self.findings.differentiated:
+                self._walk(graph_walk, backward_roots(), self.findings)
+
+    def walk_uncompiled(self, net: nn.Module, device: torch.device) -> None:
+        """Calls the net once more, as it is written, for what its compiled graphs have hidden."""
+        if not self._is_hidden or self._arguments is None:
+            return
+        (args, kwargs), on_end, self._on_end = self._arguments, self._on_end, None
+        try:
+            with UNCOMPILED, same_attributes(net), same_buffers(net), same_random_state(device):
+                _call_for_its_graph(net, args, kwargs, device)
+        finally:
+            self._on_end, self._arguments, self._is_hidden = on_end, None, False
+
     def _by_name(self, args: Any, kwargs: Any) -> Mapping[str, Any]:
         if len(args) == 1 and isinstance(args[0], Mapping):
             return {**args[0], **kwargs}
         return dict(zip(self._names, args, strict=False)) | kwargs
 
     def _start(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if not torch.is_grad_enabled() or in_backward():
+        if not torch.is_grad_enabled() or in_backward() or not self._admits(module):
             return
         self._on_start()
         self.current()
-        self._current = NetCall(mask=self._by_name(args, kwargs).get("attention_mask"))
+        self._current = NetCall()
         wanted = self._has_lookups or (self.findings is not None and self._after.on)
-        self.graph_walk = GraphWalk() if wanted else None
+        self.graph_walk = GraphWalk(whole=True) if wanted else None
 
     def _leave_shapes(self, module: nn.Module, args: Any, kwargs: Any, output: Any = None) -> None:
+        self._arguments = args, kwargs
         shapes = self._shapes(args, kwargs, output, lambda tensor: tuple(tensor.shape))
         self._compiled = *shapes, list(tensors_in((args, kwargs))) if self.tagging else None
 
@@ -99,14 +133,16 @@ class ModelHooks:
         return tuple(sizes for sizes in inputs if sizes), outputs[0] if outputs else (), given
 
     def _end(self, module: nn.Module, args: Any, kwargs: Any, output: Any = None) -> None:
-        if not torch.is_grad_enabled():  # perhaps in another thread, which must disturb nothing
+        # Perhaps in another thread, which must disturb nothing.
+        if not (torch.is_grad_enabled() and self._admits(module)):
             return
+        self._arguments = (args, kwargs) if self._is_hidden else None
         graph_walk, self.graph_walk = self.graph_walk, None
         if output is not None:  # which it is if the forward pass raised
             self.current().shapes = CallShapes(*self._shapes(args, kwargs, output, _whole_sizes))
             if self.tagging and not in_transform():
                 self._current.tags = tags_of((args, kwargs))
-        self._current.mask, self._current = None, NetCall()
+        self._current = NetCall()
         with outside_transforms():
             if graph_walk is not None and graph_walk.calls:
                 self._walk(graph_walk, output, self.findings or Findings())
@@ -116,9 +152,19 @@ class ModelHooks:
     def _walk(self, graph_walk: GraphWalk, output: Any, findings: Findings) -> None:
         outputs = [whole[0] for whole in map(unmapped, tensors_in(output)) if whole is not None]
         examples = count(graph_walk.calls, self._settings).examples if outputs else 0
-        direct, broadcast = graph_walk.walk(outputs, examples, int(not self._settings.batch_first))
+        axis, may_spread = int(not self._settings.batch_first), not self._is_hidden
+        direct, broadcast = graph_walk.walk(outputs, examples, axis, may_spread)
         findings.direct |= direct
         findings.broadcast |= broadcast
+
+
+@torch.enable_grad()
+def _call_for_its_graph(net: nn.Module, args: Any, kwargs: Any, device: torch.device) -> None:
+    """The call was perhaps made under autocast, and may need it."""
+    for casts in (False, True):
+        with suppress(Exception), torch.autocast(device.type, enabled=casts):
+            net(*args, **kwargs)
+            return
 
 
 def _nothing(*arguments: Any) -> None:

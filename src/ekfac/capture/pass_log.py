@@ -8,6 +8,7 @@ from functools import partial
 from itertools import chain, compress
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from ekfac.autograd import after_backward, retains_graph, version
@@ -23,11 +24,14 @@ class GradientMark:
     """Tells whether a `.grad` is as it was, without keeping it alive or reading it."""
 
     def __init__(self, gradient: Tensor) -> None:
-        self._gradient, self._version = weakref.ref(gradient), version(gradient)
+        # `swap_tensors` refuses a tensor that has a weak reference.
+        self._storage = weakref.ref(local(gradient).untyped_storage())
+        self._identity = id(gradient), version(gradient)
 
     def holds_for(self, gradient: Tensor | None) -> bool:
-        then = self._gradient()
-        return then is not None and then is gradient and version(then) == self._version
+        if gradient is None or (id(gradient), version(gradient)) != self._identity:
+            return False
+        return self._storage() is local(gradient).untyped_storage()
 
 
 @dataclass
@@ -40,29 +44,43 @@ class Backward:
     is_running: Callable[[], bool] = bool  # no longer, once it has raised
 
 
-class _Doubt(NamedTuple):
-    """Which blocks' gradients were all zero at some moment. It waits on the device for the step."""
+@dataclass
+class Backlog:
+    """Passes whose calls of a block still hold their tensors, though no more gradient can come."""
 
-    passes: list[Pass]  # those that were in `.grad` until then
+    passes: list[Pass] = field(default_factory=list)
+    elements: int = 0
+
+
+class _Doubt(NamedTuple):
+    """When some blocks' gradients were last all zero. It waits on the device for the step."""
+
     places: dict[Block, int]
-    zero: Tensor
+    until: Tensor  # for each block, the passes before this number have left `.grad`
 
 
 class PassLog:
     """Keeps the calls whose gradients are in `.grad`, by pass, and drops those that leave it.
+
+    A new pass must cost the same however many came before it, so nothing here walks over them.
 
     Args:
         on_close: Is told each pass as a backward pass through it ends.
 
     Attributes:
         guessed: Whether the examples of a pass had to be guessed.
+        repeated: Whether reentrant checkpointing may have made the same calls twice.
         sums: For each block, what was measured of the calls that have let go of their tensors.
+        backlog: For each block, the passes that are ready to be measured so.
     """
 
     def __init__(self, on_close: Callable[[Pass], None], settings: Settings) -> None:
-        self.guessed = False
+        self.guessed = self.repeated = self._may_repeat = False
         self.passes: list[Pass] = []
         self.sums: dict[Block, Sums] = {}
+        self.backlog: dict[Block, Backlog] = {}
+        self._blocks: dict[Block, None] = {}  # that the passes have calls of, in order
+        self._measured = self._next_number = 0
         self._backward: Backward | None = None
         self._shards: list[nn.Parameter] = []  # sharded weights that hold the passes' gradient
         self._marks: dict[Block, GradientMark] = {}
@@ -112,18 +130,17 @@ class PassLog:
         calls = [call for call in reversed(backward.gradients) if call.block in backward.reached]
         if not calls:
             return
-        revisited = {call.pass_token for call in calls if call.shows_examples}
-        entry = next((entry for entry in self.passes if entry.token in revisited), None)
-        if entry is None:
-            examples, is_guess = count(calls, self._settings)
-            most = self._settings.stats_examples or math.inf
-            room = most - sum(entry.measured for entry in self.passes)
-            self.passes.append(entry := Pass(examples, int(min(examples, room))))
-            self.guessed |= is_guess
+        if any(call.is_remade for call in calls):
+            self.repeated |= self._may_repeat and bool(self.passes)
+            self._may_repeat = not backward.final
+        revisited = {call.pass_token for call in calls if call.shows_examples} - {None}
+        earlier = (entry for entry in reversed(self.passes) if entry.token in revisited)
+        entry = (next(earlier, None) if revisited else None) or self._new_pass(calls)
         for call in calls:
             call.final = backward.final
             if call.pass_token is None:
                 entry.add(call)
+                self._blocks[call.block] = None
             if (gradient := backward.gradients.pop(call)) is not None:
                 call.add_gradient(gradient)
         self._mark(backward.reached)
@@ -133,11 +150,19 @@ class PassLog:
         if _hold_gradient(shards):
             self._shards = shards
 
+    def _new_pass(self, calls: list[Call]) -> Pass:
+        examples, is_guess = count(calls, self._settings)
+        measured = int(min(examples, (self._settings.stats_examples or math.inf) - self._measured))
+        self.passes.append(Pass(examples, measured, number=self._next_number))
+        self._measured, self._next_number = self._measured + measured, self._next_number + 1
+        self.guessed |= is_guess
+        return self.passes[-1]
+
     def add_sums(self, block: Block, entry: Pass, sums: Sums) -> None:
         """Takes over what was measured of a pass, as its calls let go of their tensors."""
         for doubt in self._doubts:
-            if block in doubt.places and entry in doubt.passes:
-                _void(sums, doubt.zero[doubt.places[block]])
+            if block in doubt.places:
+                _void(sums, doubt.until[doubt.places[block]] > entry.number)
         add_to(self.sums.setdefault(block, {}), sums)
 
     # Following zero_grad. Only a gradient's values prove that it was not zeroed, but reading them
@@ -157,16 +182,19 @@ class PassLog:
         self.forget_removed()
         self._doubt()
         doubts, self._doubts = self._doubts, []
-        values = iter(read_together([doubt.zero for doubt in doubts] + list(more)))
+        values = iter(read_together([doubt.until for doubt in doubts] + list(more)))
         for doubt in doubts:
-            self._drop(doubt.passes, {block for block in doubt.places if next(values)})
+            ends = {block: next(values) for block in doubt.places}
+            for end in set(ends.values()) - {0}:
+                void = [entry for entry in self.passes if entry.number < end]
+                self._drop(void, {block for block in ends if ends[block] == end})
         return list(values)
 
     def forget_removed(self) -> None:
         """The part of `forget_cleared` that needs no values, outside FSDP2."""
         if self._shards and not _hold_gradient(self._shards):
             self._shards = []
-            self._drop(self.passes, {block for entry in self.passes for block in entry.calls})
+            self._drop(self.passes, set(self._blocks))
         gone = {b for b in self._plain_blocks() if b.weight.grad is None or b.weight.grad.is_sparse}
         self._drop(self.passes, gone)
 
@@ -174,15 +202,18 @@ class PassLog:
         self._drop(self.passes, blocks)
 
     def _doubt(self) -> None:
-        if blocks := self._plain_blocks():
-            places = {block: place for place, block in enumerate(blocks)}
-            self._doubts.append(doubt := _Doubt(list(self.passes), places, _are_zero(blocks)))
-            for block in self.sums.keys() & places:
-                _void(self.sums[block], doubt.zero[places[block]])
+        if not (blocks := self._plain_blocks()):
+            return
+        places, zero = {block: place for place, block in enumerate(blocks)}, _are_zero(blocks)
+        if not self._doubts or self._doubts[-1].places != places:
+            self._doubts.append(_Doubt(places, torch.zeros_like(zero, dtype=torch.float32)))
+        self._doubts[-1].until.masked_fill_(zero, self._next_number)
+        for block in self.sums.keys() & places:
+            _void(self.sums[block], zero[places[block]])
 
     def _mark(self, blocks: Iterable[Block]) -> None:
         gradients = ((block, block.weight.grad) for block in blocks)
-        self._marks |= {block: GradientMark(g) for block, g in gradients if g is not None}
+        self._marks |= {b: GradientMark(g) for b, g in gradients if not (g is None or g.is_sparse)}
 
     def _drop(self, passes: list[Pass], blocks: Collection[Block]) -> None:
         if not blocks:
@@ -191,7 +222,10 @@ class PassLog:
             for call in chain.from_iterable(entry.calls.pop(block, ()) for block in blocks):
                 call.pass_token = call.gy = None
         self.passes = [entry for entry in self.passes if entry.calls]
+        self._blocks = {block: None for entry in self.passes for block in entry.calls}
+        self._measured = sum(entry.measured for entry in self.passes)
         self._doubts = self._doubts if self.passes else []
+        self.backlog = {b: each for b, each in self.backlog.items() if b in self._blocks}
         for block in self.sums.keys() & blocks:
             if not any(call.summed for call in self.calls(block)):
                 del self.sums[block]
@@ -209,12 +243,13 @@ class PassLog:
                 call.pass_token = call.summed = None
                 call.let_go()
         self.passes, self._shards, self._doubts, self._backward = [], [], [], None
-        self.sums, self._marks = {}, {}
+        self.sums, self.backlog, self._blocks, self._marks = {}, {}, {}, {}
+        self._measured = self._next_number = 0
+        self.guessed = self.repeated = self._may_repeat = False
 
     def _plain_blocks(self) -> list[Block]:
         """Those in the passes whose `.grad` FSDP2 does not manage."""
-        blocks = {block: None for entry in self.passes for block in entry.calls}
-        return [block for block in blocks if not managed_by_fsdp2(block.layers[0].module)]
+        return [block for block in self._blocks if not managed_by_fsdp2(block.layers[0].module)]
 
 
 def _are_zero(blocks: list[Block]) -> Tensor:

@@ -1,5 +1,6 @@
 """Turning a net's forward calls into entries of the log of passes."""
 
+import threading
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -10,13 +11,14 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
-from ekfac.autograd import in_backward, made_by, outside_transforms
+from ekfac.autograd import in_backward, made_by, outside_transforms, renew_hooks
 from ekfac.capture.accumulator import GramAccumulator
 from ekfac.capture.compiled import CompiledHook
 from ekfac.capture.hooks import Attachment, Hook, is_capturing, outside_graphs
 from ekfac.capture.layouts import plain_call
 from ekfac.capture.model_hooks import ModelHooks
 from ekfac.capture.pass_log import PassLog
+from ekfac.capture.reservation import examiner
 from ekfac.capture.sampler import Sampler
 from ekfac.capture.side_pass import Destination, SidePass
 from ekfac.distributed.shards import is_sharded
@@ -44,7 +46,7 @@ class Recorder:
         accumulator: GramAccumulator,
         on_start: Callable[[], None],
     ) -> None:
-        self.closed = False
+        self.closed = self.is_examining = False
         self.recording: Collection[Block] = ()  # the blocks whose calls keep their tensors
         self.side_pass = SidePass()
         self._log, self._sampler, self._accumulator = log, sampler, accumulator
@@ -53,9 +55,9 @@ class Recorder:
         self._attachments: list[Attachment] = []
         self._hooks: list[tuple[list[Block], Hook]] = []
         self._compiled: list[tuple[Block, CompiledHook]] = []
-        self._watched: dict[Block, tuple[Tensor, list[RemovableHandle]]] = {}
+        self._watched: dict[Block, tuple[dict[str, Any], list[RemovableHandle]]] = {}
         on_end = None if sampler is None else self._sample
-        self.model_hooks = ModelHooks(net, settings, self._start_net, on_end)
+        self.model_hooks = ModelHooks(net, settings, self._admits, self._start_net, on_end)
 
     def attach(self, blocks: list[Block]) -> None:
         """Puts hooks on these blocks' layers, and on no others."""
@@ -95,6 +97,13 @@ class Recorder:
         self.model_hooks.close()
         self._log.clear()
 
+    def _admits(self, module: nn.Module) -> bool:
+        """While a net is examined, its calls are of interest to the examiner alone."""
+        if (thread := examiner(module)) is None or not self.is_examining:
+            return thread is None
+        # On an accelerator, checkpointing makes its calls again in autograd's own thread.
+        return thread == threading.get_ident() or (self.side_pass.running and in_backward())
+
     def _start_net(self) -> None:
         self._on_start()
         if self._sampler is not None:
@@ -114,6 +123,8 @@ class Recorder:
         if module is not layer.host:  # a shallow copy shares the original's hooks
             if block.needs_calls and getattr(module, "_is_replica", False):
                 raise RuntimeError(DATA_PARALLEL)
+            return False
+        if not self._admits(module):
             return False
         self._follow_backward()
         return torch.is_grad_enabled() and not is_capturing()
@@ -137,14 +148,14 @@ class Recorder:
             # What autograd did not compute may be a buffer that the loop refills before step().
             if (call := self._call(block, layer, plain.x, dense, x.grad_fn is None)) is None:
                 return output
+            call.is_remade = in_backward()
+            self._after_call(call, dense, is_compiled=False)
             hook = receiver.register_hook(partial(self._receive, call, arrange))
             if call.x is not None and (gathered := self.side_pass.gathered) is not None:
                 edge = get_gradient_edge(receiver)
                 gathered.append(Destination(call, edge, arrange, dense.shape))
-            if call.x is not None and self.model_hooks.graph_walk is not None:
-                self.model_hooks.graph_walk.add(
-                    call, plain.source, receiver, partial(self._redirect, call, hook)
-                )
+            if call.x is not None and (graph_walk := self.model_hooks.graph_walk) is not None:
+                graph_walk.add(call, plain.source, receiver, partial(self._redirect, call, hook))
         return plain.handed_on
 
     def _redirect(self, call: Call, hook: RemovableHandle, node: Node) -> None:
@@ -162,9 +173,10 @@ class Recorder:
         if is_capturing():
             return None
         self._follow_backward()
-        self.model_hooks.graph_walk = None  # which cannot see into a graph
+        self.model_hooks.note_compiled_call()
         if (call := self._call(block, layer, x, output, copy=True)) is None:
             return None
+        self._after_call(call, output, is_compiled=True)
         if self.side_pass.gathered is not None and call.x is not None:
             self.side_pass.gathered.append(Destination(call, None, _as_it_is, output.shape))
         elif self.side_pass.running and call.x is not None:
@@ -199,10 +211,11 @@ class Recorder:
         call = Call.of(block, layer, self.model_hooks.current(), x)
         if keeps:
             call.keep(_kept(layer, x, output, copy))
-            # Most calls that checkpointing makes again get no gradient.
-            if self._accumulator.early and not in_backward():
-                self._accumulator.after_call(call, output)
         return call
+
+    def _after_call(self, call: Call, output: Tensor, is_compiled: bool) -> None:
+        if self._accumulator.early and call.x is not None:
+            self._accumulator.after_call(call, output, is_compiled)
 
     def _note_derivative(self, block: Block) -> None:
         if self.model_hooks.findings is not None:
@@ -217,8 +230,11 @@ class Recorder:
             self._note_derivative(call.block)
         if torch.func.debug_unwrap(gradient) is not gradient:  # many at once, for a Jacobian
             return
-        self.model_hooks.current()
+        self.model_hooks.before_backward()
         backward = self._log.open()
+        if call.recall is not None:
+            call.keep(call.recall())
+            call.recall = None
         if call.x is not None:
             gradient = arrange(gradient.detach())
             # The first gradient to come is the head's, whose rows are needed.
@@ -236,7 +252,8 @@ class Recorder:
 
     def _watch(self, block: Block, weight: nn.Parameter) -> None:
         """Hooks the weight that the forward pass sees, which may be new since the last one."""
-        if block in self._watched and self._watched[block][0] is weight:
+        # Its attributes stand for it, since `swap_tensors` changes those but not its identity.
+        if block in self._watched and self._watched[block][0] is vars(weight):
             return
         self._unwatch(block)
         log = self._log
@@ -247,13 +264,14 @@ class Recorder:
                 log.open()
 
         self._watched[block] = (
-            weight,
+            vars(weight),
             [
                 weight.register_hook(before_accumulating),
                 # Unlike the hook above, this one stays silent for autograd.grad.
                 weight.register_post_accumulate_grad_hook(lambda _: log.reach(block)),
             ],
         )
+        renew_hooks(weight)
 
     def _unwatch(self, block: Block) -> None:
         for handle in self._watched.pop(block, (None, []))[1]:

@@ -9,8 +9,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ekfac.capture import checks
-from ekfac.capture.likelihood import Prediction, checked_loss
+from ekfac.autograd import backward_roots
+from ekfac.capture import misuse
+from ekfac.capture.examples import tensors_in
+from ekfac.capture.likelihood import Prediction, checked_loss, values_of
+from ekfac.capture.meaning import Meaning
+from ekfac.capture.misuse import Comparison
 from ekfac.capture.side_pass import Seed
 from ekfac.options import Likelihood, Settings
 
@@ -37,8 +41,9 @@ class Sampler:
     """Makes the sampled loss of each forward pass. On the first step it looks for misuse."""
 
     def __init__(self, settings: Settings, seed: int | None = None) -> None:
-        self._likelihood, self._class_axis = settings.likelihood, settings.class_axis
-        self._checking, self._of_output, self._sums = True, list[str | None](), list[Tensor]()
+        self._likelihood, self.meaning = settings.likelihood, Meaning(settings.class_axis)
+        self._checking, self._of_output = True, list[str | None]()
+        self._comparison: Comparison | None = None
         self.resume(seed_for(settings.likelihood) if seed is None else seed)
 
     def advance(self, steps: int = 1) -> None:
@@ -61,23 +66,33 @@ class Sampler:
             return
         if self._stream is None or self._stream[0] != passes:  # the calls of a pass share one
             self._stream = passes, generator_for(self.seed, device, passes)
-        prediction = Prediction.of(self._likelihood, output, arguments, self._class_axis)
+        first = next(tensors_in(arguments), None)
+        is_lone = first is not None and not first.is_nested and first.shape[:1] == (1,)
+        values = values_of(self._likelihood, output, is_lone)
+        prediction = self.meaning.read(self._likelihood, values, output, arguments, lenient=True)
         (slope,) = prediction.sampled(self._stream[1])
         yield prediction.values, slope
-        if self._checking and not self._of_output:
-            self._of_output = [checks.of_output(prediction, self._class_axis is not None)]
         if self._checking:
+            self._of_output = self._of_output or [misuse.of_output(prediction)]
             # Without its graph, which would otherwise hold itself through the hook.
             bare = Prediction(self._likelihood, prediction.values.detach(), prediction.live)
-            prediction.values.register_hook(partial(self._compare, bare, slope.square().sum()))
+            # The loss is of the net's own tensor, which may have the classes elsewhere.
+            axis = self.meaning.class_axis if self._likelihood == "categorical" else None
+            values.register_hook(partial(self._compare, bare, -1 if axis is None else axis))
 
-    def _compare(self, prediction: Prediction, drawn: Tensor, gradient: Tensor) -> None:
-        self._sums = [sum(self._sums, checks.compare(prediction, drawn, gradient))]
+    def _compare(self, prediction: Prediction, class_axis: int, gradient: Tensor) -> None:
+        if self._checking and gradient.numel() and len(losses := backward_roots()) == 1:
+            new = Comparison.of(prediction, gradient.movedim(class_axis, -1), losses[0])
+            self._comparison = new if self._comparison is None else new.joined(self._comparison)
 
-    def warning(self, examples: float, gain: float) -> str | None:
-        """What seemed wrong so far, as for `checks.of_loss`. After this it stops looking."""
-        found, sums = next(iter(self._of_output), None), self._sums
-        self._checking, self._of_output, self._sums = self._checking and not self._of_output, [], []
-        if found or not sums:
-            return found
-        return checks.of_loss(sums[0], examples, gain)
+    def forget_evidence(self) -> None:
+        self._of_output, self._comparison = [], None
+
+    def fault(self, examples: float, gain: float) -> str | None:
+        """What was wrong so far, as for `Comparison.fault`. If nothing, it stops looking."""
+        found, comparison = next(iter(self._of_output), None), self._comparison
+        if found is None and comparison is not None and not comparison.sums.is_meta:
+            found = comparison.fault(examples, gain)
+        self._checking = self._checking and (found is not None or not self._of_output)
+        self.forget_evidence()
+        return found

@@ -47,6 +47,16 @@ class SidePass:
         gathered, self.gathered = self.gathered, None
         return gathered or []
 
+    def gradients(
+        self, outputs: Any, inputs: Any, slopes: Any = None, retain_graph: bool = True
+    ) -> tuple[Tensor | None, ...]:
+        """`torch.autograd.grad`, which the hooks take no notice of."""
+        self.running = True
+        try:
+            return torch.autograd.grad(outputs, inputs, slopes, retain_graph, allow_unused=True)
+        finally:
+            self.running = False
+
     def differentiate(
         self, destinations: Sequence[Destination], seeds: Sequence[Seed], retain_graph: bool
     ) -> list[Call]:
@@ -55,17 +65,12 @@ class SidePass:
             return []
         inputs: list[Any] = [self.anchor if d.edge is None else d.edge for d in destinations]
         outputs, slopes = zip(*seeds, strict=True)
-        self.running = True
         try:
-            gradients = torch.autograd.grad(
-                outputs, inputs, slopes, retain_graph=retain_graph, allow_unused=True
-            )
+            gradients = self.gradients(outputs, inputs, slopes, retain_graph)
         except RuntimeError as error:
             if "reentrant" in str(error):
                 raise RuntimeError(REENTRANT) from error
             raise
-        finally:
-            self.running = False
         reached = []
         for (call, edge, arrange, sizes), gradient in zip(destinations, gradients, strict=True):
             if (found := call.sampled if edge is None else gradient) is not None:

@@ -1,6 +1,6 @@
 """The curvature of a whole data set."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, Unpack
@@ -9,10 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from ekfac.capture.checks import warn_of_failures
+from ekfac.capture.meaning import Meaning
 from ekfac.capture.sampler import generator_for, seed_for
-from ekfac.curvature.forward import Forward, Loss, Objective
+from ekfac.curvature.forward import Loss, Objective
 from ekfac.curvature.matrix import Curvature
 from ekfac.curvature.means import means
+from ekfac.curvature.screening import Screening, Tally
 from ekfac.curvature.snapshot import refuse_sua_with_bias, snapshot
 from ekfac.curvature.sweep import Sweep
 from ekfac.curvature.watch import watching
@@ -48,7 +50,7 @@ def fit(
     method: Literal["ekfac", "kfac"] = "ekfac",
     likelihood: Likelihood | None = None,
     samples: Samples = 1,
-    loss_reduction: Literal["mean", "sum"] = "mean",
+    loss_reduction: Literal["mean", "sum"] | None = None,
     generator: torch.Generator | None = None,
     progress: bool = True,
     sua: bool = False,
@@ -64,14 +66,14 @@ def fit(
         net: The model.
         loader: Yields tuples, for `loss_fn(net(*inputs), target)`, or mappings, for
             `loss_fn(net(**batch), batch)`. Tensors are moved to the net's device.
-        loss_fn: A batch's loss: a mean over its examples, or one for each, of shape (N,). With
-            `likelihood` it is not called. For a Hugging Face batch, None is the loss on `labels`,
-            summed over each example's tokens.
+        loss_fn: A batch's loss: a mean or sum over its examples, or one for each, of shape (N,).
+            With `likelihood` it is not called. For a Hugging Face batch, None is the loss on
+            `labels`, summed over each example's tokens.
         method: `"kfac"` sweeps the data once. `"ekfac"` sweeps it again, for exact eigenvalues.
         likelihood: Use the model's own Fisher, as in `BaseKFAC`.
         samples: How many targets the likelihood draws for each example, at one backward pass each.
             `"exact"` gives the Gauss-Newton matrix, at one pass for each of an example's outputs.
-        loss_reduction: How a `loss_fn` of shape () joins the examples.
+        loss_reduction: How a `loss_fn` of shape () joins the examples. None finds it out.
         generator: The source of the targets. By default they follow `torch.manual_seed`.
         progress: Draw a progress bar on standard error.
         sua: As in `BaseKFAC`, but only for convolutions without a bias.
@@ -86,13 +88,13 @@ def fit(
         >>> fit(net, batches, torch.nn.functional.cross_entropy, progress=False).shapes
         {'weight': (3, 4), 'bias': (3,)}
     """
-    Settings(likelihood=likelihood, loss_reduction=loss_reduction)
+    Settings(likelihood=likelihood, loss_reduction=loss_reduction or "mean")
     if not (loss_fn is None or callable(loss_fn) or likelihood):
         raise TypeError(f"loss_fn must be callable or None, not {loss_fn!r}")
     check_samples(samples, likelihood)
     settings = Settings(sua=sua, ignore_padding=ignore_padding, **known(options, ModelOptions))
     objective = Objective(loss_fn, likelihood, samples if likelihood else 0, loss_reduction)
-    return estimate(net, loader, settings, objective, method, generator, progress)
+    return estimate(net, loader, settings, objective, method, generator, progress)[0]
 
 
 def check_samples(samples: Samples, likelihood: Likelihood | None) -> None:
@@ -110,9 +112,9 @@ def estimate(
     method: str,
     generator: torch.Generator | None,
     progress: bool,
-    observe: Callable[[Forward], Forward] = lambda forward: forward,
-) -> Curvature:
-    """`observe` is shown each batch of the first sweep."""
+    tally: Tally = lambda forward: [],
+) -> tuple[Curvature, list[float]]:
+    """With this rank's sums of `tally`, over the examples that the curvature is of."""
     if method not in ("ekfac", "kfac"):
         raise ValueError(f"method must be 'ekfac' or 'kfac', not {method!r}")
     if method == "ekfac" and isinstance(loader, Iterator):
@@ -124,23 +126,20 @@ def estimate(
     seed = seed_for(objective.likelihood if objective.samples != "exact" else None, generator)
     with watching(net, settings, f"fit(method={method!r})") as watch:
         refuse_sua_with_bias(watch.index.blocks)
-        spectra, examples = _sweep(Sweep(watch, objective, progress), loader, method, seed, observe)
-    return snapshot(watch.index, spectra, objective.likelihood, examples)
+        sweep = Sweep(watch, objective, Meaning(settings.class_axis), progress)
+        spectra, examples, totals = _sweep(sweep, loader, method, seed, tally)
+    return snapshot(watch.index, spectra, objective.likelihood, sweep.meaning, examples), totals
 
 
 def _sweep(
-    sweep: Sweep,
-    loader: Iterable[Any],
-    method: str,
-    seed: int,
-    observe: Callable[[Forward], Forward],
-) -> tuple[dict[Block, Spectrum], int]:
-    """Each block's spectrum, and the number of examples."""
+    sweep: Sweep, loader: Iterable[Any], method: str, seed: int, tally: Tally
+) -> tuple[dict[Block, Spectrum], int, list[float]]:
+    """Each block's spectrum, the number of examples, and the sums of `tally`."""
     watch = sweep.watch
     stream = partial(generator_for, seed, watch.index.device)  # both sweeps draw the same targets
     has_tables = any(block.description.elementwise for block in watch.index.blocks)
-    forwards: Iterable[Forward] = map(observe, sweep.forwards(loader, "factors", has_tables))
-    factors, counts = means(watch, forwards, stream(), lambda _, batch: _factors(batch))
+    screening = Screening(sweep, loader, "factors", has_tables, tally)
+    factors, counts = means(screening, stream(), lambda _, batch: _factors(batch))
     if not counts:
         raise ValueError("loader is empty, or has no finite batch that reaches a layer")
     spectra = _decomposed(watch.ranks, factors, counts)
@@ -150,14 +149,15 @@ def _sweep(
             bases = spectra[block].input_basis, spectra[block].output_basis
             return {"table": batch.squared_gradients(*bases)}
 
-        tables, counts = means(watch, sweep.forwards(loader, "eigenvalues", True), stream(), table)
+        screening = Screening(sweep, loader, "eigenvalues", True, tally)
+        tables, counts = means(screening, stream(), table)
         if not counts:
             raise ValueError(
                 "loader was empty on its second sweep, as a one-shot iterator is: "
                 "pass a list or a DataLoader, or use method='kfac'"
             )
         spectra |= {b: replace(spectra[b], values=sums["table"]) for b, sums in tables.items()}
-    return spectra, int(next(iter(counts.values())).examples)
+    return spectra, int(next(iter(counts.values())).examples), screening.totals
 
 
 def _factors(batch: Batch) -> Sums:

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ekfac.capture.examples import Reader, count, tensors_in
-from ekfac.capture.likelihood import Prediction, checked_loss, is_causal
+from ekfac.capture.likelihood import Prediction, checked_loss, values_of
+from ekfac.capture.meaning import Meaning, are_classes, is_causal, shift
 from ekfac.capture.side_pass import Seed
 from ekfac.curvature import row_examples
 from ekfac.curvature.items import Item, moved
@@ -32,57 +33,80 @@ class Objective:
     Attributes:
         samples: How many targets the likelihood draws, `"exact"`, or `"exact if few"`. With 0 the
             loss serves: `loss_fn`, or else the likelihood's on the batch's labels.
+        reduction: How the user says that `loss_fn` joins the examples.
         name: What the user calls `loss_fn`.
     """
 
     loss_fn: Loss | None
     likelihood: Likelihood | None
     samples: int | str = 0
-    reduction: str = "mean"
+    reduction: str | None = None
     name: str = "loss_fn"
+
+    @property
+    def calls_loss_fn(self) -> bool:
+        return self.loss_fn is not None and not self.samples
+
+    @property
+    def is_default_loss(self) -> bool:
+        return self.loss_fn is None and not self.samples
 
 
 class Forward:
     """The net's output for a batch, with the layers' calls.
 
     Attributes:
-        loss: As `loss_fn` gave it, or one for each example. None if targets are drawn.
+        gain: What turns `loss` into the sum of the examples' own. A `Sweep` sets it.
     """
 
     @torch.enable_grad()
-    def __init__(self, watch: Watch, item: Item, objective: Objective) -> None:
-        self.item, self.objective, self._settings = item, objective, watch.settings
-        self._side_pass = watch.recorder.side_pass
-        self.loss: Tensor | None = None
-        self._side_pass.gather()
+    def __init__(self, watch: Watch, item: Item, objective: Objective, meaning: Meaning) -> None:
+        self.item, self.objective, self.meaning = item, objective, meaning
+        self._settings, self.side_pass = watch.settings, watch.recorder.side_pass
+        self.gain: Tensor | float = 1.0
+        self._given_loss: Tensor | None = None
+        self.side_pass.gather()
         try:
             self.output = watch.net(*item.args, **item.kwargs)
-            if objective.loss_fn is not None and not objective.samples:
+            if objective.loss_fn is not None and objective.calls_loss_fn:
                 first = next(tensors_in(self.output), None)
                 target = moved(item.target, watch.index.device if first is None else first.device)
-                self.loss = checked_loss(
-                    objective.loss_fn(self.output, target), objective.name, True
-                )
+                loss = objective.loss_fn(self.output, target)
+                self._given_loss = checked_loss(loss, objective.name, per_example=True)
         finally:
-            self.destinations = self._side_pass.take()
+            self.destinations = self.side_pass.take()
         self.calls = [destination.call for destination in self.destinations]
         self._reader = Reader.of(self.calls, self._settings)
-        self.examples = self._count()
-        if objective.loss_fn is None and not objective.samples and self.examples:
-            self.loss = self._by_example(self.prediction(needs_labels=True).losses())
+        self.examples = self._count(self._given_loss)
 
-    def _count(self) -> int:
+    def _count(self, loss: Tensor | None) -> int:
         labels = next(tensors_in(self.item.labels), None)
         sizes = () if labels is None or labels.is_nested else tuple(labels.shape)
-        examples = count(self.calls, self._settings, sizes).examples if self.calls else 0
-        if self.loss is None or self.loss.numel() == 1:
-            return examples
-        if self._settings.examples is not None and len(self.loss) != examples:
+        examples, is_guess = count(self.calls, self._settings, sizes) if self.calls else (0, False)
+        if loss is not None and loss.numel() != 1:
+            if self._settings.examples is not None and len(loss) != examples:
+                raise ValueError(
+                    f"{self.objective.name} returned {len(loss)} losses for {examples} examples: "
+                    "sum each example's own"
+                )
+            return len(loss)
+        if is_guess:
             raise ValueError(
-                f"{self.objective.name} returned {len(self.loss)} losses for {examples} examples: "
-                "sum each example's own"
+                "the layers' inputs differ in their first size, and nothing shows which is the "
+                "number of examples: pass examples="
             )
-        return len(self.loss)
+        return examples
+
+    @cached_property
+    def loss(self) -> Tensor | None:
+        """As `loss_fn` gave it, or one for each example. None if targets are drawn."""
+        if self.objective.is_default_loss and self.examples:
+            with torch.enable_grad():
+                losses = self.prediction(needs_labels=True).losses()
+                return (
+                    losses.movedim(self.example_axis(losses), 0).reshape(self.examples, -1).sum(1)
+                )
+        return self._given_loss
 
     @property
     def is_sideways(self) -> bool:
@@ -94,21 +118,36 @@ class Forward:
     def has_each_loss(self) -> bool:
         return self.loss is not None and self.loss.shape == (self.examples,)
 
+    @property
+    def likelihood(self) -> str:
+        """The name of the one that reads the output."""
+        if isinstance(self.objective.likelihood, str):
+            return self.objective.likelihood
+        given = self.item.by_name
+        tokens = given.get("input_ids") if is_causal(self.output) else None
+        labels = next(tensors_in([given["labels"], given.get("shift_labels"), tokens]), None)
+        if labels is None or labels.is_floating_point() or not isinstance(self.item.target, dict):
+            raise TypeError(
+                f"{self.objective.name} must be callable, unless a likelihood is named or the "
+                "batches are mappings whose `labels` are classes"
+            )
+        return "categorical"
+
     @torch.enable_grad()
-    def prediction(self, needs_labels: bool = False) -> Prediction:
-        likelihood, given = self.objective.likelihood, self.item.by_name
-        if needs_labels and given["labels"] is None and is_causal(self.output):
-            given["labels"] = given.get("input_ids")
-        if not isinstance(likelihood, str):
-            labels = given["labels"]
-            has_classes = isinstance(labels, Tensor) and not labels.is_floating_point()
-            if not (has_classes and isinstance(self.item.target, dict)):
-                raise TypeError(
-                    f"{self.objective.name} must be callable, unless a likelihood is named or the "
-                    "batches are mappings whose `labels` are classes"
-                )
-            likelihood = "categorical"
-        return Prediction.of(likelihood, self.output, given, self._settings.class_axis)
+    def values(self) -> Tensor:
+        """The output's logits or means."""
+        return values_of(self.likelihood, self.output, is_lone=self.examples == 1)
+
+    @torch.enable_grad()
+    def prediction(self, needs_labels: bool = False, meaning: Meaning | None = None) -> Prediction:
+        given, values = self.item.by_name, self.values()
+        tokens: Any = given.get("input_ids")
+        mask = given.get("attention_mask")
+        lacks_labels = given["labels"] is None and given.get("shift_labels") is None
+        is_text = is_causal(self.output) and are_classes(tokens, values.shape[:2])
+        if needs_labels and lacks_labels and is_text:
+            given["shift_labels"] = shift(tokens, mask if getattr(mask, "ndim", 0) == 2 else None)
+        return (meaning or self.meaning).read(self.likelihood, values, self.output, given)
 
     def whose(self, tensor: Tensor) -> Tensor | None:
         """The example of each entry of an output, ready to be broadcast. None if it is unknown."""
@@ -121,18 +160,13 @@ class Forward:
         whose = torch.arange(length, device=tensor.device) * self.examples // length
         return whose.view(-1, *[1] * (tensor.ndim - axis - 1))
 
-    @torch.enable_grad()
-    def _by_example(self, losses: Tensor) -> Tensor:
-        return losses.movedim(self.example_axis(losses), 0).reshape(self.examples, -1).sum(1)
-
     def seeds(self, generator: torch.Generator) -> Iterator[Seed]:
         """Starts for backward passes that give each example the gradient of its own loss."""
         likelihood, samples = self.objective.likelihood, self.objective.samples
         if not self.calls:
             return
         if self.loss is not None:
-            is_mean = self.objective.reduction == "mean" and not self.has_each_loss
-            yield self.loss, torch.full_like(self.loss, self.examples if is_mean else 1)
+            yield self.loss, torch.ones_like(self.loss) * self.gain
         elif callable(likelihood):
             for _ in range(int(samples)):
                 with torch.enable_grad():
@@ -185,7 +219,7 @@ class Forward:
         ]
         if not starts:
             return {call.block for call in calls if call.length != self.examples}
-        differentiate = partial(self._side_pass.differentiate, self.destinations, retain_graph=True)
+        differentiate = partial(self.side_pass.differentiate, self.destinations, retain_graph=True)
         return row_examples.find(calls, starts, self.examples, differentiate)
 
     def recordings(self, seeds: Iterable[Seed]) -> Iterator[Recording]:
@@ -194,8 +228,9 @@ class Forward:
         seed = next(seeds, None)
         while seed is not None:
             following = next(seeds, None)
-            calls = self._side_pass.differentiate(self.destinations, [seed], following is not None)
+            calls = self.side_pass.differentiate(self.destinations, [seed], following is not None)
             if (seed := following) is None:
-                self.output, self.loss, self.destinations, self.calls = None, None, [], []
+                self.output = self.loss = self._given_loss = None
+                self.destinations, self.calls = [], []
             passes = [Pass.of(calls, self.examples)] if calls else []
             yield Recording(passes, (block for entry in passes for block in entry.calls))

@@ -1,8 +1,8 @@
 """The forms of a loader's batches."""
 
 import inspect
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,11 +14,16 @@ from ekfac.distributed.shards import device_of
 
 @dataclass(frozen=True)
 class Item:
-    """A batch, as the net's arguments and the second argument of the loss."""
+    """A batch, as the net's arguments and the second argument of the loss.
+
+    Attributes:
+        names: Of the net's parameters, in order.
+    """
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     target: Any
+    names: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, batch: Any, net: nn.Module) -> "Item":
@@ -46,7 +51,7 @@ class Item:
                 f"the loader's batch does not fit the net's forward{signature}: {error}. A tuple "
                 "is (*inputs, target), and a mapping holds the arguments by name"
             ) from None
-        return item
+        return replace(item, names=tuple(parameters))
 
     @property
     def labels(self) -> Any:
@@ -54,25 +59,44 @@ class Item:
 
     @property
     def by_name(self) -> dict[str, Any]:
-        """For `Prediction.of`."""
-        named = self.target if isinstance(self.target, Mapping) else self.kwargs
-        return {**named, "labels": self.labels}
+        """For `Meaning.read`."""
+        named = self.target if isinstance(self.target, Mapping) else {}
+        inputs = dict(zip(self.names, self.args, strict=False)) | self.kwargs
+        return {**inputs, **named, "labels": self.labels}
 
-    def part(self, examples: slice, total: int) -> "Item | None":
+    def part(self, examples: Sequence[int], total: int) -> "Item | None":
         """Some of the examples, if all that has a first axis of that length has them there."""
-        if not any(t.ndim and len(t) == total for t in tensors_in((self.args, self.kwargs))):
-            return None
+
+        def has_examples(leaf: Any) -> bool:
+            is_plain = isinstance(leaf, Tensor) and leaf.layout == torch.strided
+            return is_plain and not leaf.is_nested and leaf.shape[:1] == (total,)
 
         def cut(leaf: Any) -> Any:
-            has_examples = isinstance(leaf, Tensor) and leaf.ndim and len(leaf) == total
-            return leaf[examples] if has_examples else leaf
+            return leaf[list(examples)] if has_examples(leaf) else leaf
 
-        return Item(*_mapped(cut, (self.args, self.kwargs, self.target)))
+        if not any(map(has_examples, tensors_in((self.args, self.kwargs)))):
+            return None
+        args, kwargs, target = _mapped(cut, (self.args, self.kwargs, self.target))
+        return Item(args, kwargs, target, self.names)
+
+
+def is_empty(batch: Any) -> bool:
+    """A collator that filters its examples may be left with none."""
+    if batch is None or (isinstance(batch, Mapping | tuple | list) and not batch):
+        return True
+    sizes = [tensor.numel() for tensor in tensors_in(batch) if tensor.ndim]
+    return bool(sizes) and not any(sizes)
 
 
 def moved(item: Any, device: torch.device) -> Any:
     """Other objects, such as graphs, are moved by their own `to`."""
-    return _mapped(lambda leaf: leaf.to(device) if hasattr(leaf, "to") else leaf, item)
+
+    def move(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):  # autograd cannot save what was made under inference_mode
+            return leaf.to(device, copy=leaf.is_inference())
+        return leaf.to(device) if hasattr(leaf, "to") else leaf
+
+    return _mapped(move, item)
 
 
 def _mapped(function: Callable[[Any], Any], item: Any) -> Any:

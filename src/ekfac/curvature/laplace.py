@@ -8,28 +8,36 @@ from typing import Any, Literal, Self, Unpack
 import torch
 from torch import Tensor, nn
 
+from ekfac.autograd import outside_inference_mode
+from ekfac.capture.examples import tensors_in
 from ekfac.capture.likelihood import values_of
+from ekfac.capture.preserving import eval_mode
+from ekfac.capture.reservation import reserved
 from ekfac.curvature.evidence import Evidence
 from ekfac.curvature.fit import Samples, check_samples, estimate
 from ekfac.curvature.forward import Forward, Objective
 from ekfac.curvature.items import Item
 from ekfac.curvature.matrix import Curvature, notes_of, parts_of
-from ekfac.curvature.pairing import paired
+from ekfac.curvature.pairing import meaning_of, paired
 from ekfac.curvature.parts import Part
 from ekfac.curvature.sweep import Sweep
 from ekfac.curvature.variance import variances
 from ekfac.curvature.vectors import PerLayer, per_layer
 from ekfac.distributed.group import RankGroup
 from ekfac.distributed.shards import device_of, full_tensor
+from ekfac.fingerprint import fingerprints_of
+from ekfac.formats.curvature import todays_laplace
 from ekfac.layers.discovery import unwrap
 from ekfac.linalg.precision import read_together, working_dtype
+from ekfac.messages import listed
 from ekfac.options import LIKELIHOODS, ModelOptions, Settings, integer, known, number, spelled_out
-from ekfac.saved import anything, read_versioned
+from ekfac.saved import anything, count, each, one_of, optional, positive, read, read_versioned
 
 _NUMBERS = ("noise", "prior_precision", "loss", "targets")
-_SCHEMA = dict.fromkeys(_NUMBERS, number) | {
-    "prior_precision": anything,
-    "curvature": {"examples": anything, "likelihood": anything},
+_SCHEMA = {
+    **{"noise": positive, "prior_precision": anything, "loss": number, "targets": number},
+    "curvature": {"examples": integer, "likelihood": one_of(*LIKELIHOODS)},
+    "fingerprints": optional(each(optional(count))),
 }
 
 
@@ -38,8 +46,8 @@ class Laplace:
 
     With M examples and a Gaussian prior of precision τ, the posterior is centred on the net's
     weights and has precision M F + τ I. Predictions are of the linearised net (Immer et al. 2021).
-    Parameters that F does not cover stay fixed, and `skipped` lists them. Leave the net's weights
-    as they are while you use it.
+    Parameters that F does not cover stay fixed, and `skipped` lists them. If the net's weights
+    change, it refuses to answer until they are put back.
 
     Args:
         net: The trained model.
@@ -87,25 +95,16 @@ class Laplace:
         _check_noise(noise, likelihood)
         if not isinstance(prior_precision, Mapping):
             number("prior_precision", prior_precision, above=0)
-        settings = Settings(ignore_padding=True, **known(options, ModelOptions))
-        objective, sums = Objective(None, likelihood, samples or "exact if few"), [0.0, 0.0]
-
-        def observe(forward: Forward) -> Forward:
-            prediction = forward.prediction(needs_labels=True)
-            with torch.no_grad():
-                losses, live = prediction.losses(), prediction.live
-                share = losses.new_ones(()) if live is None else live.to(losses).mean()
-                loss, targets = read_together([losses.sum(), share * losses.numel()])
-            if math.isfinite(loss):  # or else the batch is left out
-                sums[:] = sums[0] + loss, sums[1] + round(targets)
-            return forward
-
+        settings = Settings(**known(options, ModelOptions))
+        objective = Objective(None, likelihood, samples or "exact if few")
         self._net, self._examples_in = unwrap(net), settings.examples
-        self._unit = estimate(
-            net, loader, settings, objective, method, generator, progress, observe
+        self._unit, sums = estimate(
+            net, loader, settings, objective, method, generator, progress, _loss_and_targets
         )
         ranks = RankGroup(settings.process_group, device_of(next(net.parameters())))
-        self._loss, self._targets = ranks.add_numbers(sums)
+        self._loss, self._targets = ranks.add_numbers(sums or [0.0, 0.0])
+        self._fingerprints: dict[str, int | None] | None = None
+        self._require_its_weights()
         self.noise, self.prior_precision = noise, prior_precision
         self._precisions()
 
@@ -137,6 +136,7 @@ class Laplace:
         _check_noise(noise, self._unit.likelihood)
         return self._evidence()(self._precisions(prior_precision), noise)
 
+    @outside_inference_mode()
     def tune(self, *, per_layer: bool | None = None, noise: bool = True) -> Self:
         """Sets the prior, and a Gaussian likelihood's noise, to those with the most evidence.
 
@@ -159,31 +159,41 @@ class Laplace:
         Args:
             x: A batch of inputs: a tensor, a tuple of arguments, or a mapping of them.
         """
+        return self._linearised(x)[:2]
+
+    def _linearised(self, x: Any) -> tuple[Tensor, Tensor, int]:
+        """The moments, and the axis that holds any classes."""
         curvature, size, precisions = self.curvature, self._size, self._precisions()
         layers = {(p.weight, p.shape.weight_start): name for name, p in parts_of(curvature).items()}
         options = {"process_group": False, "examples": self._examples_in}
         batch = x if isinstance(x, Mapping) else (*x, None) if isinstance(x, tuple) else (x, None)
         with paired(self._net, curvature, options) as (watch, parts):
+            self._compare_weights()
             covariances = {}
             for block, part in parts.items():
                 eps = float(precisions[layers[part.weight, part.shape.weight_start]]) / size
                 covariances[block] = part.spectrum.damped(eps).mul_(size).reciprocal_()
-            sweep = Sweep(watch, Objective(None, None, "exact"), progress=False, strict=True)
+            sweep = Sweep(watch, Objective(None, None, "exact"), meaning_of(curvature, watch))
             forward = sweep.forward(Item.of(batch, self._net), by_example=True)
+            likelihood, output, axis = str(curvature.likelihood), forward.output, -1
             with torch.enable_grad():
-                output = values_of(str(curvature.likelihood), forward.output)
-            return output.detach(), variances(forward, output, parts, covariances)
+                values = values_of(likelihood, output, is_lone=forward.examples == 1)
+            if likelihood == "categorical":
+                axis = sweep.meaning.axis_of(values, output, None) - values.ndim
+            moments = values.detach(), variances(forward, values, parts, covariances)
+        is_squeezed = values.ndim > next(tensors_in(output), values).ndim
+        mean, variance = (moment[0] if is_squeezed else moment for moment in moments)
+        return mean, variance, axis
 
     def predict(self, x: Any) -> Any:
         """Probabilities, by the probit approximation.
 
         For a Gaussian likelihood, the mean and the variance of an observation, noise included.
         """
-        (mean, variance), likelihood = self.moments(x), self._unit.likelihood
+        (mean, variance, axis), likelihood = self._linearised(x), self._unit.likelihood
         if likelihood == "gaussian":
             return mean, variance + float(self.noise) ** 2
         logits = mean / (1 + math.pi / 8 * variance).sqrt()
-        axis = notes_of(self._unit).get("class_axis", -1)
         return logits.softmax(axis) if likelihood == "categorical" else logits.sigmoid()
 
     def sample(
@@ -208,7 +218,8 @@ class Laplace:
         found = {name: float(value) for name, value in self._precisions().items()}
         prior = found if isinstance(self.prior_precision, Mapping) else next(iter(found.values()))
         numbers = float(self.noise), prior, self._loss, self._targets
-        header = {"version": 1, "kind": "Laplace", "curvature": self._unit.state_dict()}
+        header = {"version": 2, "kind": "Laplace", "curvature": self._unit.state_dict()}
+        header["fingerprints"] = self._fingerprints and dict(self._fingerprints)
         return header | dict(zip(_NUMBERS, numbers, strict=True))
 
     @classmethod
@@ -219,18 +230,22 @@ class Laplace:
         laplace = cls.__new__(cls)
         laplace.__setstate__({"net": unwrap(net), "state": state, "examples": examples})
         with paired(net, laplace.curvature, {"process_group": False}):
-            return laplace
+            cls._compare_weights(laplace)
+        return laplace
 
     def __getstate__(self) -> dict[str, Any]:
         return {"net": self._net, "state": self.state_dict(), "examples": self._examples_in}
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
-        state = read_versioned(pickled["state"], "Laplace", _SCHEMA)
+        state = read_versioned(todays_laplace(pickled["state"]), "Laplace", _SCHEMA, version=2)
         self._net, self._examples_in = pickled["net"], pickled["examples"]
         self._unit = Curvature.from_state_dict(state["curvature"])
         self.noise, self.prior_precision = state["noise"], state["prior_precision"]
         self._loss, self._targets = state["loss"], state["targets"]
-        self._precisions()
+        self._fingerprints = state["fingerprints"]
+        read(
+            state, lambda *_: (self._precisions(), _check_noise(self.noise, self._unit.likelihood))
+        )
 
     @property
     def _size(self) -> int:
@@ -240,7 +255,22 @@ class Laplace:
         given = self.prior_precision if given is None else given
         return per_layer("prior_precision", given, parts_of(self._unit))
 
+    def _require_its_weights(self) -> None:
+        with reserved(self._net), eval_mode(self._net):
+            self._compare_weights()
+
+    def _compare_weights(self) -> None:
+        """In `eval()`, which some modules change their weights for."""
+        now = fingerprints_of(self._net)
+        self._fingerprints = then = now if self._fingerprints is None else self._fingerprints
+        if moved := [name for name in then | now if then.get(name) != now.get(name)]:
+            raise ValueError(
+                f"the net's {listed('tensor', moved)} changed since the posterior was fitted "
+                "(they differ from its fingerprints): load those weights, or fit a new Laplace"
+            )
+
     def _weights(self) -> dict[str, Tensor]:
+        self._require_its_weights()
         return {
             name: full_tensor(self._net.get_parameter(name).detach()) for name in self._unit.shapes
         }
@@ -254,6 +284,15 @@ class Laplace:
             self._loss,
             self._targets if self._unit.likelihood == "gaussian" else 0,
         )
+
+
+def _loss_and_targets(forward: Forward) -> list[float]:
+    prediction = forward.prediction(needs_labels=True)
+    with torch.no_grad():
+        losses, live = prediction.losses(), prediction.live
+        share = losses.new_ones(()) if live is None else live.to(losses).mean()
+        loss, targets = read_together([losses.sum(), share * losses.numel()])
+    return [loss, round(targets)]
 
 
 def _square(part: Part, weights: Mapping[str, Tensor]) -> Tensor:

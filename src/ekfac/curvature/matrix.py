@@ -10,12 +10,25 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from ekfac.autograd import outside_inference_mode
 from ekfac.curvature.parts import Part, by_parameter
 from ekfac.curvature.vectors import PerLayer, Vectors, per_layer
+from ekfac.formats.curvature import todays_curvature
 from ekfac.linalg.noise import normal
 from ekfac.linalg.precision import true_products
-from ekfac.options import Settings, integer
-from ekfac.saved import anything, count, each, listed, read, read_versioned
+from ekfac.options import LIKELIHOODS, integer
+from ekfac.saved import (
+    anything,
+    count,
+    each,
+    flag,
+    listed,
+    one_of,
+    optional,
+    read,
+    read_versioned,
+    text,
+)
 
 Vector = TypeVar("Vector")
 
@@ -23,8 +36,15 @@ Vector = TypeVar("Vector")
 parts_of: Callable[["Curvature"], dict[str, Part]] = attrgetter("_parts")
 notes_of: Callable[["Curvature"], dict[str, Any]] = attrgetter("_notes")
 
-_NOTES = ("examples", "likelihood", "batch_first", "class_axis")  # each is saved only if it is set
-_SCHEMA = {"layers": each(anything), "shapes": each(listed(count)), "skipped": each(anything)}
+_NOTES = {
+    "examples": optional(integer),
+    "likelihood": optional(one_of(*LIKELIHOODS)),
+    "batch_first": flag,
+    "class_axis": optional(partial(integer, least=-64)),
+    "masked": optional(flag),
+    "shifted": optional(flag),
+}
+_SCHEMA = {"layers": each(anything), "shapes": each(listed(count)), "skipped": each(text)} | _NOTES
 
 
 class Curvature:
@@ -48,7 +68,7 @@ class Curvature:
         parts: dict[str, Part],
         shapes: dict[str, tuple[int, ...]],
         skipped: dict[str, str],
-        notes: Mapping[str, Any] = {},
+        notes: Mapping[str, Any],
     ) -> None:
         self._parts, self._notes = parts, dict(notes)
         self.shapes = shapes
@@ -57,12 +77,12 @@ class Curvature:
     @property
     def examples(self) -> int | None:
         """How many it was fitted on. None for a preconditioner's."""
-        return self._notes.get("examples")
+        return self._notes["examples"]
 
     @property
     def likelihood(self) -> str | None:
         """The one that it was fitted with, if that has a name."""
-        return self._notes.get("likelihood")
+        return self._notes["likelihood"]
 
     @property
     def layers(self) -> list[str]:
@@ -114,6 +134,7 @@ class Curvature:
         values = self._values()
         return torch.cat([part.flatten().to(values[0].device) for part in values]).sort().values
 
+    @outside_inference_mode()
     def to(self, *args: Any, **kwargs: Any) -> "Curvature":
         """The same matrix on another device or in another precision, as for `Tensor.to`."""
         parts = {
@@ -132,16 +153,18 @@ class Curvature:
         dtype = self._values()[0].new_zeros(()).numpy(force=True).dtype
         return LinearOperator(self.shape, product, product, dtype=dtype)
 
+    @outside_inference_mode()
     def state_dict(self) -> dict[str, Any]:
         """Plain, versioned data, which `torch.load` reads with `weights_only=True`."""
         layers = {name: part.save() for name, part in self._parts.items()}
-        header = {"version": 1, "kind": "Curvature"} | self._notes
+        header = {"version": 2, "kind": "Curvature"} | self._notes
         return header | {"layers": layers, "shapes": {**self.shapes}, "skipped": {**self.skipped}}
 
     @classmethod
+    @outside_inference_mode()
     def from_state_dict(cls, state: Mapping[str, Any]) -> "Curvature":
         """Rebuilds a snapshot from `state_dict()`, on the device of its tensors. No net needed."""
-        state = read_versioned(state, "Curvature", _SCHEMA)
+        state = read_versioned(todays_curvature(state), "Curvature", _SCHEMA, version=2)
         parts = {name: Part.load(name, entry) for name, entry in state["layers"].items()}
         shapes = {name: tuple(sizes) for name, sizes in state["shapes"].items()}
         read(shapes, dict.fromkeys(by_parameter(parts), anything), "the state's shapes")
@@ -149,10 +172,7 @@ class Curvature:
         if not parts or covered != sum(map(math.prod, shapes.values())):
             missing = sorted(set(shapes) - set(by_parameter(parts))) or sorted(shapes)
             raise ValueError(f"the state is truncated: its layers do not cover {missing}")
-        notes = {name: state[name] for name in _NOTES if name in state}
-        read(notes.get("examples", 1), integer, "the state's examples")
-        read(notes, lambda _, notes: Settings(**notes))
-        return cls(parts, shapes, dict(state["skipped"]), notes)
+        return cls(parts, shapes, dict(state["skipped"]), {name: state[name] for name in _NOTES})
 
     def __reduce__(self) -> tuple[Any, ...]:
         ours = ("_parts", "_notes", "shapes", "skipped")

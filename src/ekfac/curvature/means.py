@@ -1,6 +1,6 @@
 """Means of statistics over all of a loader's examples."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,10 +9,9 @@ from torch import Tensor
 
 from ekfac.capture.pooling import pool
 from ekfac.curvature.forward import Forward
-from ekfac.curvature.watch import Watch
+from ekfac.curvature.screening import Screening
 from ekfac.layers.block import Block
 from ekfac.linalg.precision import full_precision, read_together
-from ekfac.messages import NumericalWarning, warn
 from ekfac.statistics.batch import Batch, Counts, Recording
 from ekfac.statistics.calls import Sums, add_to
 
@@ -20,23 +19,26 @@ Measure = Callable[[Block, Batch], Sums]
 
 
 def means(
-    watch: Watch, forwards: Iterable[Forward], generator: torch.Generator, measure: Measure
+    screening: Screening, generator: torch.Generator, measure: Measure
 ) -> tuple[dict[Block, Sums], dict[Block, Counts]]:
     """The means of `measure` and their counts, over all ranks.
 
     More backward passes through a batch add positions, so their statistics add up.
     """
-    sums: dict[Block, Sums] = {}
+    watch, sums = screening.sweep.watch, dict[Block, Sums]()
     rows = dict.fromkeys(watch.index.blocks, (0.0, 0.0))
 
-    def take_in(forward: Forward) -> int:
+    def take_in(forward: Forward) -> bool:
         # Unless padding is in play, the first pass's input factor serves for the later ones.
         repeated, draw = dict[Block, Tensor](), 0
+        stream = generator.get_state()
         for draw, recording in enumerate(forward.recordings(forward.seeds(generator))):
             counted, finite = recording.answered(read_together(recording.questions(not draw)))
+            if not finite and draw:
+                raise ValueError("some targets' gradients overflow: cast the net to a wider dtype")
             if not finite:
-                warn("fit() left out a batch that was not finite", NumericalWarning)
-                return 0
+                generator.set_state(stream)  # so that the others draw as they would without it
+                return False
             for block, (outputs, inputs) in counted.items():
                 rows[block] = rows[block][0] + outputs, rows[block][1] + inputs
                 batch = recording.batch(block, Counts(), 1)
@@ -54,10 +56,11 @@ def means(
                 add_to(sums.setdefault(block, {}), measured)
         for block, factor in repeated.items():
             add_to(sums.setdefault(block, {}), {"input": factor.mul_(draw + 1)})
-        return forward.examples
+        return True
 
     with watch.ranks.together():
-        examples = sum(map(take_in, forwards))
+        screening.run(take_in)
+    examples = screening.examples
     counts = pool(watch.ranks, watch.index.blocks, examples, examples, rows).counts
     # A rank that never called a layer adds zeros.
     empty: Any = partial(Recording([], ()).batch, counts=Counts(), gain=1)

@@ -1,13 +1,17 @@
-"""Which column of a result belongs to which example, when ranks share the data."""
+"""Which column of a result belongs to which example."""
 
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
     DistributedSampler,
+    IterableDataset,
     RandomSampler,
+    SequentialSampler,
     SubsetRandomSampler,
     WeightedRandomSampler,
 )
@@ -15,54 +19,150 @@ from torch.utils.data import (
 from ekfac.capture.examples import tensors_in
 from ekfac.distributed.group import RankGroup
 
-
-def require_fixed(name: str, loader: Any) -> None:
-    if not isinstance(loader, Iterable) or isinstance(loader, Tensor | dict):
-        raise TypeError(
-            f"{name} must be a loader or a list of batches, not {type(loader).__name__}"
-        )
-    samplers = (
-        getattr(holder, "sampler", None)
-        for holder in (loader, getattr(loader, "batch_sampler", None))
-    )
-    if any(
-        isinstance(s, RandomSampler | SubsetRandomSampler | WeightedRandomSampler) for s in samplers
-    ):
-        raise ValueError(
-            f"{name} shuffles, so no score could be traced to its example: pass shuffle=False"
-        )
+_RANDOM = RandomSampler | SubsetRandomSampler | WeightedRandomSampler
 
 
-def length(loader: Any) -> int | None:
-    """A guess at the number of examples, where one is to be had without a sweep."""
-    if isinstance(loader, list | tuple):
-        firsts = (next(tensors_in(batch), None) for batch in loader)
-        return sum(len(first) for first in firsts if first is not None and first.ndim)
-    sampler = getattr(loader, "sampler", None)
-    return len(sampler) if isinstance(sampler, Sized) else None
+class Order:
+    """A loader, of which each of `ranks` has a share, and the places of its examples.
 
+    Where a sampler shares out one data set, they are in the data set's order. Otherwise they are
+    in the loader's, and the ranks' shares follow each other.
 
-def places(ranks: RankGroup, name: str, loader: Any, count: int) -> tuple[Tensor, int]:
-    """The place in the result of each of this rank's examples, and how many places there are.
-
-    A `DistributedSampler` gives them the data set's order, and -1 to the repeats that it fills up
-    with. Otherwise the ranks' shares follow each other.
+    Attributes:
+        repeats: How many of this rank's examples a sampler has added, to even out the shares.
     """
-    counts, sampler = ranks.gather(count), getattr(loader, "sampler", None)
-    if not sum(counts):
-        raise ValueError(f"{name} is empty")
-    if not (isinstance(sampler, DistributedSampler) and sampler.num_replicas == ranks.size):
-        return torch.arange(count, device="cpu") + sum(counts[: ranks.rank]), sum(counts)
-    total, indices = len(loader.dataset), torch.tensor(list(sampler)[:count], device="cpu")
-    turns = torch.arange(count, device="cpu") * ranks.size + sampler.rank
-    return indices.where(turns < total, -1), total
+
+    def __init__(self, name: str, loader: Any, ranks: RankGroup) -> None:
+        self.name, self._loader, self._ranks = name, loader, ranks
+        with ranks.together():
+            indices = self._indices()
+        self._places = self._shared_out(indices)
+        self.repeats = 0 if self._places is None else int((self._places < 0).sum())
+        with ranks.together():
+            is_strided = getattr(_sampler(loader), "shuffle", None) is False  # it may wrap around
+            if self._places is None and indices and indices != sorted(indices) and not is_strided:
+                raise self._untraceable("give it `list(sampler)`, which then names the examples")
+
+    def __iter__(self) -> Iterator[Any]:
+        """Whether a stream shuffles shows only when it is started again."""
+        batches, first = iter(self._loader), None
+        for batch in batches:
+            first = _mark(batch) if first is None and self._is_stream else first
+            yield batch
+        again = None if first is None else _mark(next(iter(self._loader), None))
+        if first is not None and again is not None and not torch.equal(first, again):
+            raise self._untraceable(f"pass `list({self.name})`, and keep that list")
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def length(self) -> int | None:
+        """A guess at the number of examples, where one is to be had without a sweep."""
+        if isinstance(self._loader, list | tuple):
+            firsts = (next(tensors_in(batch), None) for batch in self._loader)
+            return sum(first.size(0) for first in firsts if first is not None and first.ndim)
+        sampler = getattr(self._loader, "sampler", None)
+        return len(sampler) if isinstance(sampler, Sized) else None
+
+    def places(self, count: int) -> tuple[Tensor, int]:
+        """That of each of this rank's examples, or -1 for a repeat, and how many there are."""
+        with self._ranks.together():
+            if self._places is not None and count != len(self._places):
+                raise ValueError(
+                    f"the sampler of {self.name} names {len(self._places)} examples, but its "
+                    f"batches hold {count}: pass `list({self.name})`, for scores rank after rank"
+                )
+        if not sum(counts := self._ranks.gather(count)):
+            raise ValueError(f"{self.name} is empty")
+        if self._places is not None:
+            return self._places, len(self._loader.dataset)
+        return torch.arange(count, device="cpu") + sum(counts[: self._ranks.rank]), sum(counts)
+
+    def joined(self, scores: Tensor) -> Tensor:
+        """All ranks' (..., example), in their places. An example that a sampler drops gets NaN."""
+        where, total = self.places(scores.shape[-1])
+        if self._ranks.size == 1 and self._places is None:
+            return scores
+        whole = torch.full((*scores.shape[:-1], total), torch.nan, dtype=scores.dtype, device="cpu")
+        for part, spots in self._ranks.gather((scores.cpu(), where)):
+            whole[..., spots[spots >= 0]] = part[..., spots >= 0]
+        return whole.to(scores.device)
+
+    @property
+    def _is_stream(self) -> bool:
+        if isinstance(self._loader, DataLoader):
+            return isinstance(self._loader.dataset, IterableDataset)
+        return not isinstance(self._loader, Sequence | Iterator)
+
+    def _indices(self) -> list[int] | None:
+        """Those that a sampler will draw. None if they are in plain order, or the user's list."""
+        loader, sampler = self._loader, _sampler(self._loader)
+        if not isinstance(loader, Iterable) or isinstance(loader, Tensor | dict):
+            raise TypeError(
+                f"{self.name} must be a loader or a list of batches, not {type(loader).__name__}"
+            )
+        inner = getattr(sampler, "sampler", None)
+        says_so = getattr(loader, "shuffle", None) is True
+        if says_so or isinstance(sampler, _RANDOM) or isinstance(inner, _RANDOM):
+            raise self._untraceable()
+        if getattr(loader, "num_workers", 0) and not getattr(loader, "in_order", True):
+            raise self._untraceable("leave `in_order` on")
+        is_known = isinstance(sampler, SequentialSampler | Sequence | Tensor | Iterator)
+        if is_known or hasattr(sampler, "tolist") or self._is_stream or sampler is None:
+            return None
+        with torch.random.fork_rng([]):
+            indices, again = _drawn(loader), _drawn(loader)
+        if indices != again:
+            raise self._untraceable("give it `list(sampler)`, which then names the examples")
+        return indices if all(isinstance(index, int) for index in indices) else None
+
+    def _shared_out(self, indices: list[int] | None) -> Tensor | None:
+        """The places, if the ranks' samplers share out one data set."""
+        ranks, sampler = self._ranks, _sampler(self._loader)
+        is_split = isinstance(sampler, DistributedSampler) and sampler.num_replicas == ranks.size
+        if ranks.size == 1 and not is_split:
+            return None
+        data = getattr(self._loader, "dataset", None)
+        size = len(data) if indices is not None and isinstance(data, Sized) else None
+        shares, sizes = zip(*ranks.gather((indices, size)), strict=True)
+        if size is None or set(sizes) != {size}:
+            return None
+        if not is_split and len({tuple(share[:1]) for share in shares}) < ranks.size:
+            return None
+        seen, places = {index for share in shares[: ranks.rank] for index in share}, []
+        for index in shares[ranks.rank]:
+            places.append(-1 if index in seen else index)
+            seen.add(index)
+        return torch.tensor(places, dtype=torch.long, device="cpu")
+
+    def _untraceable(self, other_cure: str = "") -> ValueError:
+        return ValueError(
+            f"{self.name} shuffles, so no score could be traced to its example: pass shuffle=False"
+            + (f", or {other_cure}" if other_cure else "")
+        )
 
 
-def joined(ranks: RankGroup, scores: Tensor, where: Tensor, total: int) -> Tensor:
-    """All ranks' (..., example), in their places. An example that a sampler drops gets NaN."""
-    if ranks.size == 1 and torch.equal(where, torch.arange(total, device="cpu")):
-        return scores
-    whole = torch.full((*scores.shape[:-1], total), torch.nan, dtype=scores.dtype, device="cpu")
-    for part, spots in ranks.gather((scores.cpu(), where)):
-        whole[..., spots[spots >= 0]] = part[..., spots >= 0]
-    return whole.to(scores.device)
+def _sampler(loader: Any) -> Any:
+    """What chooses the examples."""
+    batches = getattr(loader, "batch_sampler", None)
+    if batches is None:
+        return getattr(loader, "sampler", None)
+    return batches.sampler if type(batches) is BatchSampler else batches
+
+
+def _drawn(loader: Any) -> list[Any]:
+    batches = getattr(loader, "batch_sampler", None)
+    return _flat(list(loader.sampler if batches is None else batches))
+
+
+def _flat(drawn: Any) -> list[Any]:
+    drawn = drawn.tolist() if hasattr(drawn, "tolist") else drawn
+    return [i for part in drawn for i in _flat(part)] if isinstance(drawn, list) else [drawn]
+
+
+def _mark(batch: Any) -> Tensor | None:
+    """What tells one batch from another. Labels come first, since inputs may be augmented."""
+    if isinstance(batch, Mapping):
+        batch = [batch, batch.get("labels")]
+    found = next(tensors_in(batch[::-1]), None) if isinstance(batch, tuple | list) else None
+    return None if found is None or found.layout != torch.strided else found.nan_to_num()

@@ -7,6 +7,7 @@ from typing import Any, TypedDict
 
 from torch import nn
 
+from ekfac.capture.meaning import Meaning
 from ekfac.curvature.matrix import Curvature, notes_of, parts_of
 from ekfac.curvature.parts import Part
 from ekfac.curvature.watch import Watch, watching
@@ -59,6 +60,12 @@ def paired(
                 found[block] = _beside(part, block)
         _require_fit([part.weight for part in by_place.values()])
         yield watch, found
+
+
+def meaning_of(curvature: Curvature, watch: Watch) -> Meaning:
+    """What the fit settled, for another loader. Its labels may be laid out otherwise."""
+    notes = notes_of(curvature)
+    return Meaning(watch.settings.class_axis, notes["masked"], was_shifted=notes["shifted"])
 
 
 def _beside(part: Part, block: Block) -> Part:

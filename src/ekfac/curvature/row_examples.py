@@ -39,21 +39,23 @@ def find(
     plain = {call: _rows(call) for call in calls}
     found = {call: rows.new_zeros(len(rows), dtype=torch.long) for call, rows in plain.items()}
     faults = {call: rows.new_zeros((), dtype=torch.bool) for call, rows in plain.items()}
+    sizes = {call: _sizes(call, rows) for call, rows in plain.items()}
     for place in (base**digit for digit in range(math.ceil(math.log(examples, base) - 1e-9))):
         differentiate([(t, g * 2.0 ** (whose // place % base).to(g)) for t, g, whose in starts])
         for call, before in plain.items():
-            after, size = _rows(call), before.abs().amax(1)
+            after, size = _rows(call), sizes[call]
             digits = (after.abs().amax(1) / size).log2().round().where(size > 0, 0)
-            error = (after / 2 ** digits[:, None] - before).abs().amax(1)
+            error = (after / 2 ** digits[:, None] - before).abs().amax(1).where(size > 0, 0)
             # Rounding can leave a row whose terms cancel with nothing but noise.
             allowed = _MOST_ERROR * size + size.max() * torch.finfo(size.dtype).eps * 16
             faults[call] |= (error > allowed).any() | (digits < 0).any() | (digits >= base).any()
             found[call] += place * digits.nan_to_num(0, 0, 0).clamp(0, base - 1).long()
     questions = []
     for call, rows in plain.items():
-        found[call] = found[call].where(rows.any(1), -1)
         in_order = torch.arange(len(rows), device=rows.device) * examples // len(rows)
-        moved = ((found[call] != in_order) & (found[call] >= 0)).any()
+        is_traced = sizes[call] > 0
+        moved = ((found[call] != in_order) & is_traced).any()
+        found[call] = found[call].where(is_traced, in_order.where(rows.any(1) & ~moved, -1))
         questions += [faults[call] | (found[call] >= examples).any(), moved]
     answers, shared = iter(read_together(questions)), set[Block]()
     for call in plain:
@@ -74,6 +76,14 @@ def give_to_one(calls: Sequence[Call]) -> None:
             rows = call.x.numel() // (1 if layer.one_hot else call.x.shape[-1])
             rows = rows if layer.on_last_axis else call.length
             call.row_examples = torch.zeros(rows, dtype=torch.long, device=call.x.device)
+
+
+def _sizes(call: Call, rows: Tensor) -> Tensor:
+    """It is 0 for rows that cannot be traced, since they are not finite or close to underflow."""
+    assert call.sampled is not None
+    dtype, sizes = call.sampled.dtype, rows.abs().amax(1)
+    floor = torch.finfo(dtype).tiny ** (1 if dtype == torch.float16 else 0.5)
+    return sizes.where((sizes > floor) & sizes.isfinite(), 0)
 
 
 def _rows(call: Call) -> Tensor:

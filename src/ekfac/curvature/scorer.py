@@ -1,21 +1,22 @@
 """The arithmetic of influence scores, a batch and a layer at a time."""
 
 import math
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ekfac.curvature import order
 from ekfac.curvature.by_example import ByExample
 from ekfac.curvature.forward import Forward
 from ekfac.curvature.matrix import damped
+from ekfac.curvature.order import Order
 from ekfac.curvature.parts import Part
 from ekfac.curvature.sweep import Sweep
 from ekfac.curvature.vectors import PerLayer
 from ekfac.layers.block import Block
 from ekfac.linalg.precision import full_precision
+from ekfac.messages import NumericalWarning, warn
 from ekfac.statistics.rows import Rows
 
 _DAMPING = 0.1  # of a layer's mean eigenvalue
@@ -33,7 +34,7 @@ class Scorer:
     """Scores the examples of one loader, of which each rank has a share."""
 
     def __init__(
-        self, sweep: Sweep, data: Iterable[Any], parts: dict[Block, Part], eps: PerLayer | None
+        self, sweep: Sweep, data: Order, parts: dict[Block, Part], eps: PerLayer | None
     ) -> None:
         self._sweep, self._data, self._parts = sweep, data, parts
         self._ranks, self._device = sweep.watch.ranks, sweep.watch.index.device
@@ -45,6 +46,7 @@ class Scorer:
         self._inverses = {block: values.pop(block.name).detach().reciprocal_() for block in parts}
         self._like = next(reversed(self._inverses.values()))
         self._count: int | None = None  # of this rank's examples, once they have been swept
+        self._queries = 0  # how many have been solved
 
     def own(self) -> Tensor:
         """Each example's influence on itself."""
@@ -58,17 +60,17 @@ class Scorer:
             return scores
 
         with self._ranks.together():
-            scores = torch.cat([self._like.new_zeros(0), *map(of_batch, self._forwards())])
-        return order.joined(self._ranks, scores, *self._places("data", len(scores)))
+            scores = torch.cat([self._like.new_zeros(0), *self._scores(of_batch)])
+        return self._data.joined(scores)
 
-    def solved(self, sweep: Sweep, queries: Iterable[Any], size: int) -> Iterator[Queries]:
+    def solved(self, sweep: Sweep, queries: Order, size: int) -> Iterator[Queries]:
         """Chunks of up to `size` queries. Each is overwritten by the next."""
-        size = min(size, order.length(queries) or size)
+        size = min(size, queries.length() or size)
         room = {
             b: t.new_empty(size, *self._parts[b].shape.matrix) for b, t in self._inverses.items()
         }
         filled, positions = 0, dict.fromkeys(room, 1)
-        for forward in sweep.forwards(queries, "queries", by_example=True):
+        for forward in sweep.forwards(queries, "queries"):
             blocks = {
                 b: ByExample(r, self._parts[b].spectrum) for b, r in _rows_of(forward).items()
             }
@@ -91,8 +93,9 @@ class Scorer:
 
     def _solve(self, room: dict[Block, Tensor], count: int, positions: dict[Block, int]) -> Queries:
         """Either the queries are rotated back, or all the examples are rotated as they come."""
-        examples = self._count or order.length(self._data) or _ASSUMED_EXAMPLES
+        examples = self._count or self._data.length() or _ASSUMED_EXAMPLES
         queries = Queries({block: gradients[:count] for block, gradients in room.items()}, set())
+        self._require_finite(queries)
         with full_precision():
             for block, gradients in queries.solved.items():
                 part = self._parts[block]
@@ -106,6 +109,16 @@ class Scorer:
                     gradient.copy_(part.spectrum.rotate_back(gradient))
         return queries
 
+    def _require_finite(self, queries: Queries) -> None:
+        sums = sum(each.flatten(1).sum(1).to(self._like) for each in queries.solved.values())
+        for is_finite in torch.as_tensor(sums).isfinite().tolist():
+            if not is_finite:
+                raise ValueError(
+                    f"the gradient of query {self._queries} is not finite: check its input and "
+                    "its target"
+                )
+            self._queries += 1
+
     def against(self, queries: Queries, top_k: int | None) -> tuple[Tensor, ...]:
         """All the scores, or the values and indices of the highest."""
         count = len(next(iter(queries.solved.values())))
@@ -118,42 +131,47 @@ class Scorer:
                     scores += ByExample(rows, spectrum).inner(queries.solved[block]).to(scores)
             return scores
 
-        batches, none = map(of_batch, self._forwards()), self._like.new_zeros(count, 0)
+        batches, none = self._scores(of_batch), self._like.new_zeros(count, 0)
         if top_k is not None:
             return self._highest(batches, none, top_k)
         with self._ranks.together():
             scores = torch.cat([none, *batches], 1)
-        return (order.joined(self._ranks, scores, *self._places("train", scores.shape[1])),)
+        return (self._data.joined(scores),)
 
     def _highest(
         self, batches: Iterable[Tensor], values: Tensor, top_k: int
     ) -> tuple[Tensor, Tensor]:
         indices, seen, ranks = values.long(), 0, self._ranks
+        kept = top_k + self._data.repeats
         with ranks.together():
             for scores in batches:
                 new = torch.arange(seen, (seen := seen + scores.shape[1]), device=scores.device)
-                # One more is kept, in case that a sampler has repeated an example.
-                values, indices = _top(
-                    [values, scores], [indices, new.expand_as(scores)], top_k + 1
-                )
-        where, total = self._places("train", seen)
+                values, indices = _top([values, scores], [indices, new.expand_as(scores)], kept)
+        where, total = self._data.places(seen)
         indices = where.to(indices.device)[indices]
         shares = ranks.gather((values.masked_fill(indices < 0, -math.inf).cpu(), indices.cpu()))
         found = _top([v for v, _ in shares], [i for _, i in shares], min(top_k, total))
         return found[0].to(values.device), found[1].to(values.device)
 
-    def _forwards(self) -> Iterator[Forward]:
-        return self._sweep.forwards(self._data, "scores", by_example=True)
-
-    def _places(self, name: str, count: int) -> tuple[Tensor, int]:
-        with self._ranks.together():
-            if self._count not in (None, count):
-                raise ValueError(
-                    f"{name} gave {self._count} examples and then {count}. It is swept once for "
-                    "each chunk of queries: pass a list or a DataLoader, or a larger query_chunk"
-                )
+    def _scores(self, of_batch: Callable[[Forward], Tensor]) -> Iterator[Tensor]:
+        """Each batch's (..., example). Those that are not finite are NaN."""
+        count, bad = 0, self._like.new_zeros((), dtype=torch.bool)
+        for scores in map(of_batch, self._sweep.forwards(self._data, "scores")):
+            scores = scores.nan_to_num_(math.nan, math.nan, math.nan)
+            count, bad = count + scores.shape[-1], bad | scores.isnan().any()
+            yield scores
+        if self._count not in (None, count):
+            raise ValueError(
+                f"{self._data.name} gave {self._count} examples and then {count}. It is swept once "
+                "for each chunk of queries: pass a list or a DataLoader, or a larger query_chunk"
+            )
         self._count = count
-        return order.places(self._ranks, name, self._data, count)
+        if bad:
+            warn(
+                f"some examples of {self._data.name} are not finite. Their scores are NaN, which "
+                "top_k ranks last",
+                NumericalWarning,
+            )
 
 
 def _rows_of(forward: Forward) -> dict[Block, Rows]:
@@ -164,5 +182,7 @@ def _rows_of(forward: Forward) -> dict[Block, Rows]:
 
 def _top(values: list[Tensor], indices: list[Tensor], count: int) -> tuple[Tensor, Tensor]:
     joined = torch.cat(values, 1)
-    highest, chosen = joined.topk(min(count, joined.shape[1]))
-    return highest, torch.cat(indices, 1).gather(1, chosen)
+    # torch.topk would put NaN first. Only a sampler's repeats, at -inf, come after it here.
+    ranked = joined.nan_to_num(torch.finfo(joined.dtype).min, neginf=-math.inf)
+    chosen = ranked.topk(min(count, joined.shape[1])).indices
+    return joined.gather(1, chosen), torch.cat(indices, 1).gather(1, chosen)

@@ -6,13 +6,14 @@ from typing import Any, Literal, Unpack
 import torch
 from torch import Tensor, nn
 
-from ekfac.curvature import order
 from ekfac.curvature.forward import Loss, Objective
 from ekfac.curvature.matrix import Curvature
-from ekfac.curvature.pairing import PassOptions, paired
+from ekfac.curvature.order import Order
+from ekfac.curvature.pairing import PassOptions, meaning_of, paired
 from ekfac.curvature.scorer import Scorer
 from ekfac.curvature.sweep import Sweep
 from ekfac.curvature.vectors import PerLayer
+from ekfac.distributed.group import RankGroup
 from ekfac.options import Settings, integer, known, spelled_out
 
 _QUERY_ELEMENTS = 2**26  # in a chunk of queries' gradients, by default
@@ -26,7 +27,7 @@ def self_influence(
     loss_fn: Loss | None = None,
     *,
     eps: PerLayer | None = None,
-    loss_reduction: Literal["mean", "sum"] = "mean",
+    loss_reduction: Literal["mean", "sum"] | None = None,
     progress: bool = True,
     **options: Unpack[PassOptions],
 ) -> Tensor:
@@ -42,10 +43,10 @@ def self_influence(
         >>> self_influence(net, curvature, data, progress=False).shape
         torch.Size([80])
     """
-    order.require_fixed("data", data)
     with paired(net, curvature, known(options, PassOptions)) as (watch, parts):
         loss = _objective(curvature, loss_fn, loss_reduction, "loss_fn")
-        return Scorer(Sweep(watch, loss, progress, strict=True), data, parts, eps).own()
+        sweep = Sweep(watch, loss, meaning_of(curvature, watch), progress)
+        return Scorer(sweep, Order("data", data, watch.ranks), parts, eps).own()
 
 
 @spelled_out(PassOptions)
@@ -60,7 +61,7 @@ def influence(
     eps: PerLayer | None = None,
     top_k: int | None = None,
     query_chunk: int | None = None,
-    loss_reduction: Literal["mean", "sum"] = "mean",
+    loss_reduction: Literal["mean", "sum"] | None = None,
     progress: bool = True,
     **options: Unpack[PassOptions],
 ) -> Any:
@@ -74,7 +75,7 @@ def influence(
         curvature: Its curvature. Only the parameters that this covers count.
         queries: A loader, with batches as for `fit`. Every rank gives the same.
         train: A loader that does not shuffle. With several ranks each gives its share, and all get
-            the whole result: in the data set's order under a `DistributedSampler`, and otherwise
+            the whole result: in the data set's order if a sampler shares it out, and otherwise
             rank after rank.
         loss_fn: As for `fit`. None is the curvature's likelihood, on the batch's targets.
         measure: The same form, for the queries. By default it is the loss.
@@ -83,7 +84,8 @@ def influence(
             with `train`.
         query_chunk: How many queries are served by one sweep over `train`. By default, as many as
             have 2²⁶ numbers in their gradients.
-        loss_reduction: How a `loss_fn` or `measure` of shape () joins the examples.
+        loss_reduction: How a `loss_fn` or `measure` of shape () joins the examples. None
+            finds it out.
         progress: Draw progress bars on standard error.
         **options: `batch_first`, `examples`, `class_axis` and `process_group`, as in `BaseKFAC`.
 
@@ -99,17 +101,17 @@ def influence(
         >>> influence(net, curvature, train[:1], train, progress=False).shape
         torch.Size([16, 80])
     """
-    order.require_fixed("queries", queries)
-    order.require_fixed("train", train)
     top_k = None if top_k is None else integer("top_k", top_k)
     size = None if query_chunk is None else integer("query_chunk", query_chunk)
     with paired(net, curvature, known(options, PassOptions)) as (watch, parts):
         loss = asked = _objective(curvature, loss_fn, loss_reduction, "loss_fn")
         if measure is not None:
             asked = _objective(curvature, measure, loss_reduction, "measure")
-        scorer = Scorer(Sweep(watch, loss, progress, strict=True), train, parts, eps)
+        asking = Order("queries", queries, RankGroup(False, watch.index.device))
+        sweep = Sweep(watch, loss, meaning_of(curvature, watch), progress)
+        scorer = Scorer(sweep, Order("train", train, watch.ranks), parts, eps)
         size = size or max(_QUERY_ELEMENTS // curvature.shape[0], 1)
-        chunks = scorer.solved(Sweep(watch, asked, False, strict=True), queries, size)
+        chunks = scorer.solved(Sweep(watch, asked, meaning_of(curvature, watch)), asking, size)
         found = [scorer.against(chunk, top_k) for chunk in chunks]
     if not found:
         raise ValueError("queries is empty")
@@ -119,8 +121,10 @@ def influence(
     return joined[0] if top_k is None else torch.return_types.topk((joined[0], joined[1]))
 
 
-def _objective(curvature: Curvature, function: Loss | None, reduction: str, name: str) -> Objective:
-    Settings(loss_reduction=reduction)
+def _objective(
+    curvature: Curvature, function: Loss | None, reduction: str | None, name: str
+) -> Objective:
+    Settings(loss_reduction=reduction or "mean")
     if not (function is None or callable(function)):
         raise TypeError(f"{name} must be callable or None, not {function!r}")
     return Objective(function, curvature.likelihood, 0, reduction, name)  # type: ignore[arg-type]

@@ -4,12 +4,13 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from ekfac.capture.meaning import Meaning
 from ekfac.curvature.matrix import Curvature
 from ekfac.curvature.parts import Part
 from ekfac.layers.block import Block
 from ekfac.layers.index import LayerIndex
 from ekfac.linalg.kronecker import Spectrum
-from ekfac.options import Likelihood, Settings
+from ekfac.options import Likelihood
 
 
 def refuse_sua_with_bias(blocks: list[Block]) -> None:
@@ -25,6 +26,7 @@ def snapshot(
     index: LayerIndex,
     spectra: dict[Block, Spectrum],
     likelihood: Likelihood | None,
+    meaning: Meaning,
     examples: int | None = None,
 ) -> Curvature:
     """It holds copies of the spectra."""
@@ -57,10 +59,9 @@ def snapshot(
     notes = {
         "examples": examples,
         "likelihood": likelihood if isinstance(likelihood, str) else None,
+        "batch_first": index.settings.batch_first,
+        "class_axis": meaning.class_axis,
+        "masked": meaning.masked,
+        "shifted": meaning.shifted,
     }
-    for name in ("batch_first", "class_axis"):
-        if (value := getattr(index.settings, name)) != getattr(Settings, name):
-            notes[name] = value
-    return Curvature(
-        parts, shapes, left, {k: note for k, note in notes.items() if note is not None}
-    )
+    return Curvature(parts, shapes, left, notes)

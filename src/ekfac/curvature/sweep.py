@@ -1,109 +1,113 @@
 """Running a net over a loader. `fit`, the scores and `Laplace` all go through here."""
 
+import inspect
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
-import torch
-
-from ekfac.capture import checks
+from ekfac.capture import misuse
+from ekfac.capture.meaning import Meaning
+from ekfac.curvature import own_loss
 from ekfac.curvature.forward import Forward, Objective
-from ekfac.curvature.items import Item
+from ekfac.curvature.items import Item, is_empty
+from ekfac.curvature.packing import unpacked
 from ekfac.curvature.progress import with_progress
-from ekfac.curvature.trial import Trial
+from ekfac.curvature.reduction import Reduction
+from ekfac.curvature.trial import FEW, trying
 from ekfac.curvature.watch import Watch
 from ekfac.distributed.shards import is_sharded
 from ekfac.layers.block import Block
-from ekfac.messages import listed, warn
+from ekfac.messages import listed
 
-_EACH_LOSS = "Return one loss for each example, of shape (N,), that depends on that example alone"
+_MOST_COMPARISONS = 4  # with the net's own loss, in search of a batch that tells
+_MOST_PADDING = 2  # as a factor on the tokens of documents that were packed
 
 
 class Sweep:
-    """Passes of a net over a loader, for one objective. The first batch is checked for misuse.
+    """Passes of a net over a loader, for one objective. It settles what the batches mean.
 
-    Args:
-        strict: Whether results are by example. What would only blur a mean is an error then.
+    Attributes:
+        may_probe: Not under FSDP2, whose ranks must all make the same passes.
     """
 
     def __init__(
-        self, watch: Watch, objective: Objective, progress: bool, strict: bool = False
+        self, watch: Watch, objective: Objective, meaning: Meaning, progress: bool = False
     ) -> None:
-        self.watch, self._objective, self._strict = watch, objective, strict
+        self.watch, self.objective, self.meaning = watch, objective, meaning
         self._progress = progress and watch.ranks.rank == 0
-        self._run = partial(Forward, watch, objective=objective)
-        # FSDP2's ranks must all make the same passes, so none may depend on the data.
-        sharded = watch.ranks.size > 1 and any(map(is_sharded, watch.net.parameters()))
-        self._may_probe, self._is_checked = not sharded, False
+        self.may_probe = not (watch.ranks.size > 1 and any(map(is_sharded, watch.net.parameters())))
+        self._reduction = Reduction(watch, self.may_probe)
+        has_name = isinstance(objective.likelihood, str) and not objective.calls_loss_fn
+        self._reads_output = has_name or objective.is_default_loss
+        self._comparisons = _MOST_COMPARISONS if self._reads_output and self.may_probe else 0
+        self._is_checked = self._are_rows_probed = False
         self._is_folded = False  # whether some call's first axis has been more than the examples
         self._shared: set[Block] = set()  # whose rows belong to no single example
 
-    def forwards(self, loader: Iterable[Any], label: str, by_example: bool) -> Iterator[Forward]:
-        """With `by_example`, the calls know which example each of their rows belongs to."""
+    def items(self, loader: Iterable[Any], label: str) -> Iterator[Item]:
+        net, may_unpack = self.watch.net, self.watch.settings.examples is None
+        takes_mask = "attention_mask" in inspect.signature(net.forward).parameters
+        growth = math.inf if not self.may_probe else _MOST_PADDING if takes_mask else 1
         for batch in with_progress(loader, label) if self._progress else loader:
-            yield self.forward(Item.of(batch, self.watch.net), by_example)
+            if not (self.may_probe and is_empty(batch)):
+                batches = unpacked(batch, growth) if may_unpack else None
+                yield from (Item.of(each, net) for each in batches or [batch])
+
+    def forwards(self, loader: Iterable[Any], label: str) -> Iterator[Forward]:
+        """Those that have examples, with calls that know whose each of their rows is."""
+        forwards = (self.forward(item, by_example=True) for item in self.items(loader, label))
+        return (forward for forward in forwards if forward.examples)
 
     def forward(self, item: Item, by_example: bool) -> Forward:
-        forward = self._run(item)
+        forward = Forward(self.watch, item, self.objective, self.meaning)
         if not forward.examples:
             return forward
         if not self._is_checked:
             self._check(forward)
+        if self._comparisons:
+            self._comparisons = 0 if own_loss.compare(forward) else self._comparisons - 1
+        if forward.loss is not None:
+            forward.gain = self._reduction.gain(forward)
+        if self.may_probe and forward.examples > 1 and not self._are_rows_probed:
+            self._probe_rows(forward)
         calls = (call for call in forward.calls if call.block not in self._shared)
-        self._is_folded |= any(call.length != forward.examples for call in calls)
-        if by_example and self._is_folded and self._may_probe:
+        folded = sorted({call.block.name for call in calls if call.length != forward.examples})
+        self._is_folded |= bool(folded)
+        if by_example and folded and not self.may_probe:
+            raise ValueError(
+                f"the rows of {listed('layer', folded)} are not one for each example, and under "
+                "FSDP2 they cannot be traced: pass method='kfac', or name the layers in skip="
+            )
+        if by_example and self._is_folded and self.may_probe:
             self._note_shared(forward.find_row_examples())
         return forward
-
-    def _complain(self, message: str) -> None:
-        if self._strict:
-            raise ValueError(message)
-        warn(message)
-
-    def _note_shared(self, blocks: set[Block]) -> None:
-        names, self._shared = sorted(b.name for b in blocks - self._shared), self._shared | blocks
-        # Drawn targets are independent, so the examples' shares of a row do not add up.
-        if names and (self._strict or not self._objective.samples):
-            self._complain(
-                f"the rows of {listed('layer', names)} cannot be told apart by example: a call is "
-                "broadcast over the batch, or examples are mixed after it. Give each example its "
-                "own rows, pass examples= or batch_first=, or name the layers in skip="
-            )
 
     def _check(self, forward: Forward) -> None:
         self._is_checked, findings, self.watch.findings = True, self.watch.findings, None
         if findings is not None:
             for message in replace(findings, broadcast=set()).messages():
-                self._complain(message.replace("train with AutoKFAC, or ", ""))
+                raise ValueError(message.replace("train with AutoKFAC, or ", ""))
             self._note_shared(findings.broadcast)
-        if isinstance(self._objective.likelihood, str) and self._objective.samples:
-            prediction, axis = forward.prediction(), self.watch.settings.class_axis
-            labelled = getattr(prediction.labels, "shape", None) == prediction.targets
-            if misuse := checks.of_output(prediction, axis is not None or labelled):
-                warn(misuse)
-        if self._may_probe:
-            device = self.watch.index.device
-            with torch.random.fork_rng([device] if device.type == "cuda" else []):
-                self._try(Trial(forward, self._run), forward)
+        if self._reads_output and (fault := misuse.of_output(forward.prediction())):
+            raise ValueError(fault)
 
-    def _try(self, trial: Trial, whole: Forward) -> None:
-        objective, found = self._objective, trial.reduction()
-        if found == "coupled":
-            raise ValueError(
-                f"{objective.name} couples the examples of a batch, or the net does, so they have "
-                f"no gradients of their own. {_EACH_LOSS}"
-            )
-        if found == "weighted":
-            self._complain(
-                f"{objective.name} weighs each example by the rest of its batch, as a mean over "
-                f"tokens or with class weights does. {_EACH_LOSS}"
-            )
-        elif found not in (None, objective.reduction) and not whole.has_each_loss:
-            warn(
-                f"{objective.name} is a {found} over the examples, but is taken for a "
-                f"{objective.reduction}, so results are off in scale: pass loss_reduction={found!r}"
-            )
-        probed = trial.few or whole
-        self._note_shared(probed.find_row_examples())
+    def _probe_rows(self, whole: Forward) -> None:
+        """A first axis may be as long as the batch, and yet hold something else."""
+        self._are_rows_probed = True
+        with trying(self.watch, whole) as trial:
+            probed = (trial(range(FEW)) if whole.examples > FEW else None) or whole
+            self._note_shared(probed.find_row_examples())
         self._is_folded |= any(call.row_examples is not None for call in probed.calls)
+
+    def _note_shared(self, blocks: set[Block]) -> None:
+        self._shared |= blocks
+        # Drawn targets are independent, so the examples' shares of a row do not add up.
+        is_drawn = isinstance(self.objective.samples, int) and self.objective.samples > 0
+        if blocks and not is_drawn:
+            raise ValueError(
+                f"the rows of {listed('layer', sorted(block.name for block in blocks))} cannot be "
+                "told apart by example: a call is broadcast over the batch, or examples are mixed "
+                "after it. Give each example its own rows, pass examples= or batch_first=, or name "
+                "the layers in skip="
+            )

@@ -22,6 +22,8 @@ def variances(
     It takes a backward pass for each of an example's outputs, and holds one at a time.
     """
     total = torch.zeros_like(output, dtype=working_dtype(output.dtype))
+    if not output.numel():
+        return total
     if (head := _head(forward, output)) is not None:
         forward.destinations = [other for other in forward.destinations if other is not head]
         block = head.call.block

@@ -3,13 +3,19 @@
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
+from ekfac.autograd import outside_inference_mode
 from ekfac.capture.collector import FactorCollector
 from ekfac.capture.guards import oom_hint
+from ekfac.capture.preserving import UNCOMPILED, eval_mode, same_buffers
+from ekfac.capture.reservation import reserved
 from ekfac.distributed.group import RankGroup
+from ekfac.layers.discovery import unwrap
 from ekfac.layers.index import LayerIndex
+from ekfac.linalg.precision import without_autocast
+from ekfac.messages import listed
 from ekfac.options import Settings
 
 
@@ -28,6 +34,7 @@ class Watch(FactorCollector):
             )
         super().__init__(index, settings, on_change=self._arm_all)
         self.net, self._purpose = index.net, purpose
+        self.recorder.is_examining = True
         self._arm_all()
 
     def _arm_all(self) -> None:
@@ -40,36 +47,21 @@ class Watch(FactorCollector):
 
 @contextmanager
 def watching(net: nn.Module, settings: Settings, purpose: str) -> Iterator[Watch]:
-    """The net is left as it was found."""
-    watch = Watch(net, settings, purpose)
-    with closing(watch), eval_mode(watch.net), oom_hint(watch.index.blocks):
+    """The net is left as it was found. The caller's autocast and inference mode are off inside."""
+    net = unwrap(net)
+    if names := [name for name, p in net.named_parameters() if not is_lazy(p) and p.is_inference()]:
+        raise ValueError(
+            f"autograd cannot reach {listed('parameter', names)}, made under inference_mode: build "
+            "and move the net outside it"
+        )
+    with (
+        reserved(net),
+        outside_inference_mode(),
+        without_autocast(),
+        closing(Watch(net, settings, purpose)) as watch,
+        same_buffers(net),
+        eval_mode(net),
+        UNCOMPILED,
+        oom_hint(watch.index.blocks),
+    ):
         yield watch
-
-
-@contextmanager
-def eval_mode(net: nn.Module) -> Iterator[None]:
-    """Runs the net in eval(), and then puts back its modes and any buffer that moved anyway."""
-    modes = {module: module.training for module in net.modules()}
-    buffers = [
-        (module, name, buffer, buffer.clone())
-        for module in modes
-        for name, buffer in module.named_buffers(recurse=False)
-        if not nn.parameter.is_lazy(buffer)
-    ]
-    dropouts = {module: module.dropout for module in modes if isinstance(module, nn.RNNBase)}
-    net.eval()
-    for recurrent in dropouts:  # cuDNN refuses their backward pass in eval()
-        recurrent.training, recurrent.dropout = True, 0.0
-    try:
-        # Compiled graphs would not see our hooks, which are new.
-        with torch.compiler.set_stance("force_eager"):
-            yield
-    finally:
-        for recurrent, dropout in dropouts.items():
-            recurrent.dropout = dropout
-        for module, training in modes.items():
-            module.training = training
-        for module, name, buffer, before in buffers:
-            if not torch.equal(buffer, before):
-                buffer.detach().copy_(before)
-            setattr(module, name, buffer)

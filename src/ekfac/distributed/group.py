@@ -12,6 +12,8 @@ from ekfac.linalg.batching import bins
 
 Item = TypeVar("Item")
 
+ANOTHER_RANK = "another rank has raised an error, whose message gives the cause"
+
 # Tensors are packed into collectives of about this size, which bounds the memory for packing.
 _BUCKET_BYTES = 2**27
 
@@ -71,7 +73,7 @@ class RankGroup:
             raise
         self.add([failed, *sums])
         if failed.item():
-            raise RuntimeError("another rank has raised an error, whose message gives the cause")
+            raise RuntimeError(ANOTHER_RANK)
 
     def add_numbers(self, numbers: Sequence[float]) -> Sequence[float]:
         if self.size == 1:

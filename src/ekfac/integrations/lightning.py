@@ -1,5 +1,6 @@
 """`AutoKFAC` or a preconditioner in a Lightning `Trainer`."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -34,6 +35,8 @@ class AutoKFACCallback(Callback):
         refuse_deepspeed(trainer.strategy)
         if not _optimizers(trainer):
             raise ValueError("AutoKFACCallback needs configure_optimizers() to return an AutoKFAC")
+        # Callbacks are not shown a checkpoint of the weights alone.
+        trainer.save_checkpoint = partial(_save_the_means, trainer)  # type: ignore[method-assign]
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         for optimizer in _optimizers(trainer):
@@ -54,17 +57,10 @@ class AutoKFACCallback(Callback):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         _average(trainer)
 
-    def on_save_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
-        if _has_its_own_mean(trainer):
-            return
-        # The checkpoint is already made, from weights that may have been those in training.
-        _average(trainer)
-        checkpoint["state_dict"] = trainer.strategy.lightning_module_state_dict()
-        checkpoint["optimizer_states"] = list(
-            map(trainer.strategy.optimizer_state, trainer.optimizers)
-        )
+
+def _save_the_means(trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+    _average(trainer)
+    type(trainer).save_checkpoint(trainer, *args, **kwargs)
 
 
 def _optimizers(trainer: Trainer) -> list[AutoKFAC]:

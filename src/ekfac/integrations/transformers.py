@@ -107,14 +107,27 @@ class PreconditionerCallback(Driver, TrainerCallback):
         if state.global_step:
             saved = torch.load(_find(args, state), map_location="cpu", weights_only=True)
         self.start_preconditioning(kwargs["model"], saved)
+        # Folders of an earlier run are not ours to write in, unless the trainer does so first.
+        self._found = {f: f.stat().st_mtime_ns for f in Path(args.output_dir).glob("checkpoint-*")}
         # Callbacks are not told which checkpoint is resumed, but they are given its state.
         state.stateful_callbacks[_ORIGIN] = {"output_dir": str(Path(args.output_dir).resolve())}
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._complete_checkpoint(args, state, control)
         optimizer = kwargs["optimizer"]
         scaler = getattr(optimizer, "scaler", None)
         # The scaler knows the optimiser inside Accelerate's wrapper.
         self.precondition(unwrapped(optimizer), scaler)
+
+    def _complete_checkpoint(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """A just-in-time checkpoint has no `on_save`. The trainer makes it just before an event."""
+        if not (getattr(args, "enable_jit_checkpoint", False) and control.should_training_stop):
+            return
+        written = _checkpoint(args.output_dir, state)
+        if written.exists() and written.stat().st_mtime_ns != self._found.get(written):
+            self.on_save(args, state, control)
+
+    on_step_begin = on_step_end = on_epoch_end = _complete_checkpoint
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if args.save_only_model or self.preconditioner is None:

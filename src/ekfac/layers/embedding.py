@@ -40,8 +40,8 @@ class Embedding(Linear):
         self, x: Tensor, gy: Tensor, diagonal: bool, with_sum: bool
     ) -> tuple[Tensor, None]:
         tokens = self.input_rows(x, gy).flatten()
-        # bincount would wait for the device.
-        counts = tokens.new_zeros(len(self.weight) + 1).index_add_(
-            0, tokens, torch.ones_like(tokens)
+        # bincount would wait for the device, and MPS cannot always add integers by index.
+        counts = gy.new_zeros(
+            len(self.weight) + 1, dtype=torch.promote_types(gy.dtype, torch.float32)
         )
-        return counts[None, :-1].to(gy.dtype), None
+        return counts.index_add_(0, tokens, counts.new_ones(len(tokens)))[None, :-1], None

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ekfac.linalg.batching import bins
+from ekfac.process_wide import ProcessWide
 
 # Where torch 2.9 and later keep the precision of float32 products. Older ones have one setting.
 _BACKENDS: list[Any] = [
@@ -32,7 +33,7 @@ def full_precision() -> ExitStack:
 def true_products() -> ExitStack:
     """Turns off autocast and TF32 alone."""
     stack = without_autocast()
-    stack.enter_context(_true_float32())
+    stack.enter_context(_TRUE_FLOAT32)
     return stack
 
 
@@ -59,6 +60,7 @@ def _true_float32() -> Iterator[None]:
     if overall == "highest" and set(each) <= {"none", "ieee"}:
         yield
         return
+    each = _own_precisions()
     if overall != "highest":
         torch.set_float32_matmul_precision("highest")
     for backend in _BACKENDS:
@@ -70,6 +72,19 @@ def _true_float32() -> Iterator[None]:
             torch.set_float32_matmul_precision(overall)
         for backend, precision in zip(_BACKENDS, each, strict=True):
             backend.fp32_precision = precision
+
+
+_TRUE_FLOAT32 = ProcessWide(_true_float32)
+
+
+def _own_precisions() -> list[str]:
+    """A backend that has none shows its parent's. Writing that back would make it its own."""
+    with ExitStack() as undo:
+        parents: list[Any] = [torch.backends, torch.backends.cudnn] if _BACKENDS else []
+        for parent in parents:
+            undo.callback(setattr, parent, "fp32_precision", parent.fp32_precision)
+            parent.fp32_precision = "none"
+        return [backend.fp32_precision for backend in _BACKENDS]
 
 
 @cache

@@ -22,6 +22,15 @@ def started(entry: Entry | None) -> Entry:
     return {} if entry is None or (isinstance(step, Tensor) and not step.numel()) else entry
 
 
+def exact(stored: Tensor, master: Tensor | None) -> Tensor:
+    """The values of a float32 master, except where the user has written others into the net."""
+    if master is None or stored.itemsize != 2:
+        return stored.to(torch.promote_types(stored.dtype, torch.float32))
+    # By their bits, or a compiler might leave out the rounding.
+    agree = master.to(stored.dtype).view(torch.int16) == stored.view(torch.int16)
+    return torch.where(agree, master, stored)
+
+
 def evaluate(closure: Callable[[], Any] | None) -> Any:
     if closure is None:
         return None

@@ -7,18 +7,20 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from ekfac.capture.checks import Skips, gradient_overflow_ratio, warn_of_failures
+from ekfac.autograd import outside_inference_mode
+from ekfac.capture.checks import warn_of_failures
 from ekfac.capture.guards import defer_sigint
 from ekfac.capture.hooks import outside_graphs
 from ekfac.capture.sampler import new_seed
+from ekfac.capture.skips import Skips, gradient_overflow_ratio
 from ekfac.distributed.group import RankGroup
-from ekfac.distributed.shards import device_of, local, split_like
+from ekfac.distributed.shards import as_shard, device_of, local, split_like
 from ekfac.layers.block import Block
 from ekfac.linalg.decomposer import Decomposer
 from ekfac.linalg.noise import normal
 from ekfac.linalg.precision import has_room, read_together, working_dtype
-from ekfac.optim import saving
-from ekfac.optim.groups import evaluate, members
+from ekfac.optim import callers, saving
+from ekfac.optim.groups import evaluate, exact, members
 from ekfac.options import Settings, integer, number, require_generator
 from ekfac.precondition.estimator import Estimator
 from ekfac.precondition.preconditioner import BaseKFAC, estimator_of
@@ -42,7 +44,8 @@ class SGLD(Optimizer):
         noise ~ Normal(0, 2 lr temperature P / num_data)
 
     The loss is the mean negative log-likelihood. `step()` drives the preconditioner, so do not
-    call that too; `state_dict()` includes its state. All ranks draw rank 0's noise.
+    call that too; `state_dict()` includes its state. All ranks draw rank 0's noise. The chain of
+    a weight in half precision is kept in float32, since most steps are below its rounding.
 
     Args:
         params: Parameters, or groups that may set `lr`, `prior_precision` and `temperature`.
@@ -84,6 +87,7 @@ class SGLD(Optimizer):
         if not (preconditioner is None or isinstance(preconditioner, BaseKFAC)):
             raise TypeError(f"preconditioner must be a KFAC or an EKFAC, not {preconditioner!r}")
         require_generator(generator)
+        callers.refuse_zero_redundancy("Use SGLD alone")
         self._num_data = number("num_data", num_data, above=0)
         self._burn_in = None if burn_in is None else integer("burn_in", burn_in, least=0)
         self._process_group = Settings(process_group=process_group).process_group
@@ -96,6 +100,7 @@ class SGLD(Optimizer):
         self._require_shared_weights()
         self._skips = Skips()
         device = members(self)[0][1].device
+        device = torch.device("cpu") if device.type == "meta" else device
         self._generator = generator or torch.Generator(device).manual_seed(new_seed())
         self._owns_generator = generator is None
         self._pause_if_frozen()
@@ -103,7 +108,7 @@ class SGLD(Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         _checked(self.defaults | param_group)
         super().add_param_group(param_group)
-        saving.look_started(self, ("step",))
+        saving.look_started(self, ("step", "master"))
 
     def _check_preconditioner(self) -> None:
         if (estimator := self._estimator) is None:
@@ -166,9 +171,9 @@ class SGLD(Optimizer):
             if bad:
                 names = [n for group in self.param_groups for n in group.get("param_names", ())]
                 names = names or list(map(str, range(len(parameters))))
-                self._skips.add(zip(names, (p.grad for p in parameters), strict=False))
+                self._skips.skipped(zip(names, (p.grad for p in parameters), strict=False))
             elif present:
-                self._skips.in_a_row = 0
+                self._skips.taken()
                 with defer_sigint():
                     self._move([])
             return loss
@@ -185,7 +190,7 @@ class SGLD(Optimizer):
     def _generator_here(self) -> torch.Generator:
         """Its own generator follows the model, or all noise would be copied between devices."""
         old, device = self._generator, members(self)[0][1].device
-        if not self._owns_generator or old.device.type == device.type:
+        if not self._owns_generator or device.type in (old.device.type, "meta"):
             return old
         return torch.Generator(device).manual_seed(old.initial_seed() + self._steps)
 
@@ -219,8 +224,18 @@ class SGLD(Optimizer):
         for group, parameter in moving:
             spread = (2 * group["temperature"] / self._num_data) ** 0.5
             change = local(noise[parameter]).mul_(spread).sub_(local(drift[parameter]))
-            local(parameter).add_(change, alpha=group["lr"] ** 0.5)
+            if parameter.itemsize != 2:
+                local(parameter).add_(change, alpha=group["lr"] ** 0.5)
+                continue
+            self.state[parameter]["master"] = master = self._master(parameter)
+            local(parameter).copy_(local(master).add_(change, alpha=group["lr"] ** 0.5))
         self._steps += 1
+
+    def _master(self, parameter: Tensor) -> Tensor:
+        """A new float32 tensor of where a weight in half precision really is."""
+        stored, master = local(parameter.detach()), self.state[parameter].get("master")
+        fits = master is not None and master.shape == parameter.shape
+        return as_shard(exact(stored, local(master).to(stored.device) if fits else None), parameter)
 
     def _shape_noise(self, lone: Stack, white: Tensor) -> Tensor:
         """Gives standard normal noise the covariance P."""
@@ -235,8 +250,13 @@ class SGLD(Optimizer):
 
     def _entries(self) -> saving.Entries:
         # Checkpoint helpers expect some state for every parameter.
-        return {p: {"step": saving.new_counter(self._steps)} for _, p in members(self)}
+        entries = {p: {"step": saving.new_counter(self._steps)} for _, p in members(self)}
+        for parameter, entry in entries.items():
+            if parameter.itemsize == 2 and parameter.requires_grad:
+                entry["master"] = self._master(parameter)
+        return entries
 
+    @outside_inference_mode()
     def state_dict(self) -> dict[str, Any]:
         """A copy of the state, the preconditioner's included, as plain data."""
         return saving.save(self, self._contents)
@@ -252,13 +272,15 @@ class SGLD(Optimizer):
         }
         return self._entries(), shared
 
+    @outside_inference_mode()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resumes bit for bit. A state that does not fit is refused before anything changes."""
         saving.load(self, state_dict, self._check_state)
 
     def _check_state(self, saved: saving.Saved) -> saving.Checked:
         shared = self._checked_shared(saving.shared_part(saved))
-        groups, state = saving.read_groups(self, saved, _checked, self._entries(), names={})
+        required = {parameter: ["step"] for _, parameter in members(self)}
+        groups, state = saving.read_groups(self, saved, _checked, required, names={})
         return saving.Checked(groups, state, lambda: self._load_shared(shared))
 
     def _load_shared(self, shared: saving.Saved) -> None:

@@ -1,6 +1,5 @@
-"""A preconditioner's warnings. Each names the layer or the option, and the cure."""
+"""A preconditioner's errors and warnings. Each names the layer or the option, and the cure."""
 
-import math
 from collections.abc import Iterable
 
 import torch
@@ -15,15 +14,20 @@ from ekfac.layers.discovery import module_of
 from ekfac.layers.index import LayerIndex
 from ekfac.linalg.precision import full_precision, read_together
 from ekfac.messages import listed
+from ekfac.options import Settings
+from ekfac.precondition.scaling import ScaleProbe
 from ekfac.precondition.states.base import BaseState
 from ekfac.statistics.calls import Pass
 from ekfac.statistics.rows import Rows
 
-_LEAST_LOSS_SCALE = 256
 _MOST_IN_TABLES = 0.99  # small language models are mostly embeddings, and that is ordinary
 # The shares of a gradient's norm that may be unexplained. Penalties and clipping are no fault.
 _MOST_FROM_DERIVATIVES, _MOST_BY_HAND = 0.25, 0.7
 _SAMPLED_ELEMENTS = 1024
+NO_STATISTICS = (
+    "Call the modules rather than use their weights, take gradients by backward() with tracking "
+    "on, and make the preconditioner before the first compiled call"
+)
 
 
 class Checks:
@@ -33,12 +37,12 @@ class Checks:
         self._index = index
         self._unrecorded: dict[Block, Tensor] = {}  # the share of `.grad` that no call explains
         self._as_left: dict[Block, Tensor] = {}  # a sample of `.grad`, as backward left it
-        self._probe: tuple[Block, Tensor] | None = None  # and the size of one
+        self._probe: ScaleProbe | None = None
         self._scale_checked, self._unmeasured = False, set[Block]()
 
     def end_pass(self, collector: FactorCollector, ended: Pass) -> None:
         if not self._scale_checked and ended.last and ended.last.weight.grad is not None:
-            self._probe = ended.last, _size(ended.last)
+            self._probe = ScaleProbe(ended.last)
         findings = collector.findings
         if findings is None or collector.settings.likelihood:  # whose statistics are not the loss's
             return
@@ -52,11 +56,58 @@ class Checks:
                 with full_precision():
                     self._unrecorded[block] = _unrecorded_share(Rows(block, [ended], sampled=False))
 
-    def before_learning(
-        self, collector: FactorCollector, findings: Findings | None, states: Iterable[BaseState]
-    ) -> None:
-        """Gives the warnings that are due, before anything is changed."""
-        messages = [self._of_loss_scale(collector, states)]
+    def faults(
+        self, collector: FactorCollector, states: Iterable[BaseState], findings: Findings | None
+    ) -> list[str]:
+        """What would make the step wrong."""
+        log, found = collector.log, [self._of_loss_scale(collector.settings, states)]
+        if findings is not None:
+            if not any(
+                map(is_sharded, self._index.net.parameters())
+            ):  # or ranks would have to agree
+                collector.recorder.model_hooks.walk_uncompiled(self._index.net, self._index.device)
+            found += self._weighed(findings, collector.settings).messages()
+        if log.guessed:
+            found.append(
+                "the layers saw batches of different sizes, so the number of examples is not "
+                "known: call the net as a whole, or pass examples="
+            )
+        if log.repeated:
+            found.append(
+                "reentrant checkpointing cannot tell a second backward pass through a graph from "
+                "a new batch: pass use_reentrant=False to checkpoint()"
+            )
+        calls = (call for entry in log.passes for each in entry.calls.values() for call in each)
+        if names := sorted({c.block.name for c in calls if c.x is not None and not c.intact}):
+            found.append(
+                f"the input of {listed('layer', names)} was modified in place before step(), so "
+                "it can give no statistics: give the layer a clone"
+            )
+        return [message for message in found if message]
+
+    def _weighed(self, findings: Findings, settings: Settings) -> Findings:
+        """Those that matter."""
+        unrecorded, self._unrecorded = self._unrecorded, {}
+        shares = zip(unrecorded, read_together(list(unrecorded.values())), strict=True)
+        large = {block for block, share in shares if share > _MOST_FROM_DERIVATIVES}
+        return Findings(
+            findings.direct,
+            set() if settings.likelihood else findings.broadcast,
+            large | (findings.direct & findings.differentiated),
+        )
+
+    def _of_loss_scale(self, settings: Settings, states: Iterable[BaseState]) -> str | None:
+        if (probe := self._probe) is None:
+            return None
+        controls_norm = settings.constraint_norm or settings.max_fisher_norm
+        is_linear = not (controls_norm or any(state.wants_gradients() for state in states))
+        fault = probe.fault(settings, is_linear)
+        self._probe, self._scale_checked = None, fault is None
+        return fault
+
+    def warn(self, collector: FactorCollector, is_first: bool) -> None:
+        """Of what leaves the step right, but is perhaps not what was meant."""
+        messages = self._of_replaced_gradients() + self._of_coverage() if is_first else []
         if lost := self._index.lost:
             self._index.lost = []
             messages.append(
@@ -64,37 +115,23 @@ class Checks:
                 "preconditioned. summary() gives the reasons. Make weights plain again, as "
                 "prune.remove() does"
             )
-        if collector.log.guessed:
-            messages.append(
-                "the layers saw batches of different sizes, so the number of examples is a guess: "
-                "call the net as a whole, or pass examples="
-            )
-        if findings is not None:
-            messages += self._weighed(findings, collector).messages() + self._of_coverage()
         for message in messages:
             collector.warn_once(message)
 
-    def _weighed(self, findings: Findings, collector: FactorCollector) -> Findings:
-        """Those that matter, and the gradients that were replaced."""
-        unrecorded, as_left, self._unrecorded, self._as_left = (
-            self._unrecorded,
-            self._as_left,
-            {},
-            {},
-        )
-        edited = {
-            block: _unexplained_share(_sample(block.weight.grad), before, _sample(block.weight))
-            for block, before in as_left.items()
+    def _of_replaced_gradients(self) -> list[str]:
+        as_left, self._as_left = self._as_left, {}
+        shares = {
+            block.name: _unexplained_share(_sample(block.weight.grad), old, _sample(block.weight))
+            for block, old in as_left.items()
             if not (block.skip_reason or block.weight.grad is None)
         }
-        shares = iter(read_together([*unrecorded.values(), *edited.values()]))
-        large = {block for block in unrecorded if next(shares) > _MOST_FROM_DERIVATIVES}
-        return Findings(
-            findings.direct,
-            set() if collector.settings.likelihood else findings.broadcast,
-            large | (findings.direct & findings.differentiated),
-            {block for block in edited if next(shares) > _MOST_BY_HAND},
-        )
+        found = zip(shares, read_together(list(shares.values())), strict=True)
+        names = sorted(name for name, share in found if share > _MOST_BY_HAND)
+        return [
+            f"`.grad` of {listed('layer', names)} was replaced after backward(). It is "
+            "preconditioned by the curvature of the last passes: if that is not meant, change the "
+            "gradients after step()"
+        ] * bool(names)
 
     def _of_coverage(self) -> list[str]:
         """Whether most of the weights are left alone, though the user did not ask for that."""
@@ -116,41 +153,13 @@ class Checks:
                 messages.append(f"most of the weights are not preconditioned: {names}. {cure}")
         return messages
 
-    def _of_loss_scale(self, collector: FactorCollector, states: Iterable[BaseState]) -> str | None:
-        """Tells from the probe whether a GradScaler has unscaled the gradients since."""
-        if self._probe is None:
-            return None
-        (block, before), self._probe, self._scale_checked = self._probe, None, True
-        ratio = math.nan if block.weight.grad is None else float(before / _size(block))
-        if (settings := collector.settings).scaler is None:
-            power_of_two = math.frexp(ratio)[0] == 0.5
-            if power_of_two and ratio >= _LEAST_LOSS_SCALE and settings.likelihood is None:
-                return (
-                    f"the gradients were divided by {ratio:.0f} after backward, as a GradScaler "
-                    "does, but the statistics were not: pass it as scaler="
-                )
-        # Where the step is linear in the gradient, the scale may be divided out afterwards.
-        elif ratio == 1 != settings.scaler.get_scale() and (
-            settings.constraint_norm
-            or settings.max_fisher_norm
-            or any(state.wants_gradients() for state in states)
-        ):
-            return "the gradients are still scaled: call scaler.unscale_(optimizer) before step()"
-        return None
-
     def no_statistics(self, collector: FactorCollector, block: Block, gradient: Tensor) -> None:
         if block not in self._unmeasured and local(gradient).any():
             self._unmeasured.add(block)
             collector.warn_once(
                 f"layer {block.name!r} has a gradient but no statistics, so it is not "
-                "preconditioned. Call the module rather than use its weight directly, keep "
-                "tracking on, and make the preconditioner before the first compiled call; "
-                "or name the layer in skip="
+                f"preconditioned. {NO_STATISTICS}, or name the layer in skip="
             )
-
-
-def _size(block: Block) -> Tensor:
-    return local(block.weight.grad).detach().float().abs().sum()
 
 
 def _is_a_product(block: Block) -> bool:

@@ -17,7 +17,7 @@ from ekfac.layers.index import LayerIndex
 from ekfac.layers.registry import Registry
 from ekfac.layers.shape import Shape
 from ekfac.options import Settings
-from ekfac.precondition.checks import Checks
+from ekfac.precondition.checks import NO_STATISTICS, Checks
 from ekfac.precondition.refresh import learn
 from ekfac.precondition.solve import observe, precondition
 from ekfac.precondition.stacks import StackCache, States, Tensors
@@ -176,8 +176,7 @@ class Estimator(LayerStore[StateData]):
 
     def end_pass(self, ended: Pass) -> None:
         self._checks.end_pass(self.collector, ended)
-        # The latest pass stays as it is, since users may ask for `state.x` and `state.gy`.
-        if earlier := [entry for entry in self.collector.log.passes if entry is not ended]:
+        if self.collector.log.backlog:
             self.fit(ended.calls)
             due, states = self.due(), {b: self.states[b] for b in ended.calls}
             # A table that is due has to wait for the new basis.
@@ -185,7 +184,9 @@ class Estimator(LayerStore[StateData]):
                 b for b, s in states.items() if s.stackable and not (b in due and s.remeasured())
             ]
             with oom_hint(blocks), record_function("ekfac.statistics"):
-                self.collector.accumulator.add_up(blocks, earlier, self._sums_of)
+                self.collector.accumulator.add_up(blocks, self._sums_of)
+        # The latest pass waits for the next, since users may ask for `state.x` and `state.gy`.
+        self.collector.accumulator.offer(ended)
 
     def _sums_of(self, batch: Batch, _: Pass) -> Sums:
         state = self.states[batch.rows.block]
@@ -209,7 +210,10 @@ class Estimator(LayerStore[StateData]):
 
         with defer_sigint(), self.stepping():
             try:
-                taken = collector.take(self.index.in_use() if learns else [], gradients, flags)
+                check = partial(self._checks.faults, collector, self.states.values())
+                taken = collector.take(
+                    self.index.in_use() if learns else [], gradients, flags, check
+                )
                 step = taken and self._learn(taken, gradients, learns)
                 del taken
                 collector.log.clear()  # the activations go before the solves take memory
@@ -221,7 +225,13 @@ class Estimator(LayerStore[StateData]):
     def _learn(self, taken: Taken, gradients: dict[Tensor, Tensor], learns: bool) -> Step:
         self.assign_owners(taken)
         self._gradients_agree, (forced, has_tables) = taken.gradients_agree, taken.flags
-        self._checks.before_learning(self.collector, taken.findings, self.states.values())
+        is_recording = learns and self.tracking and not self.collector.closed
+        has_curvature = taken.batches or any(data.ready for data in self.data.values())
+        if is_recording and taken.with_gradient and not has_curvature:
+            raise ValueError(
+                "no layer has statistics, so nothing would be preconditioned. " + NO_STATISTICS
+            )
+        self._checks.warn(self.collector, taken.is_first)
         due = self.due(forced)
         # Passes that were summed into a table, in the old basis, cannot give a new one.
         served = {

@@ -8,6 +8,7 @@ from typing import Any, Generic, Self, TypeVar, Unpack
 
 from torch import Tensor, nn
 
+from ekfac.autograd import outside_inference_mode
 from ekfac.capture.checks import warn_of_failures
 from ekfac.capture.hooks import outside_graphs
 from ekfac.curvature.matrix import Curvature
@@ -90,7 +91,7 @@ class BaseKFAC:
         examples (int | Callable | None): The number of examples that a pass's loss averages over,
             where it cannot be seen. A callable with parameters is given the net's arguments.
         ignore_padding (bool): Leave out a linear layer's positions whose gradient is exactly zero.
-            Default False.
+            Default True.
         class_axis (int | None): Where `"categorical"` finds the classes. By default, last.
         max_factor_dim (int): A wider factor keeps only its diagonal. Default 8192.
         stats_examples (int | None): Take a step's statistics from at most this many examples on
@@ -175,6 +176,7 @@ class BaseKFAC:
                 if update_params:
                     self._written = Written(step.ready, step.gradients)
 
+    @outside_inference_mode()
     def calc_grad(self, grads: Iterable[Tensor | None]) -> list[Any]:
         """Preconditioned copies of `grads`, given in `net.parameters()` order. No state changes.
 
@@ -201,10 +203,12 @@ class BaseKFAC:
             precondition(RankGroup(), stacks, copies, estimator.settings)
         return [copies.get(parameter) for _, parameter in named]
 
+    @outside_inference_mode()
     def summary(self) -> Summary:
         """Each layer's factor sizes and bytes, and each parameter left alone, with the reason."""
         return self._estimator.summary()
 
+    @outside_inference_mode()
     def stats(self) -> dict[str, float]:
         """Figures for a logger: `steps`, `skipped_steps`, `refreshes` and `curvature_share`.
 
@@ -227,6 +231,7 @@ class BaseKFAC:
                     figures |= of_written(Stack(states, [block]), inverse)
         return figures
 
+    @outside_inference_mode()
     def curvature(self) -> Curvature:
         """A snapshot of the present estimate of the Fisher matrix, without damping."""
         estimator, spectra = self._estimator, {}
@@ -238,12 +243,15 @@ class BaseKFAC:
             with full_precision():
                 spectra[block] = state.fisher_spectrum(decomposer := Decomposer())
             warn_of_failures([block] * decomposer.failed)
-        return snapshot(estimator.index, spectra, estimator.settings.likelihood)
+        meaning = estimator.collector.sampler.meaning
+        return snapshot(estimator.index, spectra, estimator.settings.likelihood, meaning)
 
+    @outside_inference_mode()
     def state_dict(self) -> dict[str, Any]:
         """A copy of the state, as plain data. It is the same on every rank."""
         return saving.save(self._estimator)
 
+    @outside_inference_mode()
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Resumes, with the saved `eps`, `update_freq`, `alpha` and `max_fisher_norm`.
 

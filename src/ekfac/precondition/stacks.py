@@ -32,7 +32,9 @@ def alike(
         state, weight = states[block], block.weight
         if not state.stackable or state.shape.sua:  # whose groups come after the taps
             return block
-        form = state.shape.unpacked, weight.shape[1:], weight.device, weight.dtype
+        # On CUDA, `_foreach_copy_` has written wrong values into a list of mixed precisions.
+        dtypes = weight.dtype, getattr(block.bias, "dtype", None)
+        form = state.shape.unpacked, weight.shape[1:], weight.device, dtypes
         return id(type(state)), form, key(block)
 
     def load(block: Block) -> float:

@@ -1,6 +1,7 @@
 """What is recorded: a layer's calls, and the backward passes in which they meet."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -33,7 +34,6 @@ class NetCall:
     """Shared by the layers' calls in one call of the net. Its shapes come when that ends."""
 
     shapes: CallShapes | None = None
-    mask: Tensor | None = None  # its `attention_mask`
     tags: Tensor | None = None  # of its examples, if they were asked for
 
 
@@ -59,6 +59,8 @@ class Call:
     summed: tuple[int, int] | None = None  # its output and input rows, once they are in a sum
     cut: int | None = None  # the axis along which only the first `length` were kept
     live: Tensor | None = None  # for a call with `grams`, `Piece.live`
+    recall: Callable[[], Tensor] | None = None  # gives `x`, while checkpointing has dropped it
+    is_remade: bool = False  # whether checkpointing made it, during a backward pass
     row_examples: Tensor | None = None  # the example of each row, if the layout hides it
 
     @classmethod
@@ -116,6 +118,7 @@ class Pass:
     calls: dict[Block, list[Call]] = field(default_factory=dict)
     token: object = field(default_factory=object)
     last: Block | None = None  # of the latest call, which is as a rule the net's head
+    number: int = 0  # its place among the step's passes, those that were dropped included
 
     @classmethod
     def of(cls, calls: list[Call], examples: int) -> "Pass":

@@ -16,7 +16,7 @@ from ekfac.distributed.shards import local
 from ekfac.linalg.precision import working_dtype
 from ekfac.optim.autokfac.edits import Seen, Sight
 from ekfac.optim.autokfac.running_statistics import Statistic
-from ekfac.optim.groups import Entry
+from ekfac.optim.groups import Entry, exact
 from ekfac.optim.saving import new_counter, read_entry
 from ekfac.options import integer
 from ekfac.saved import Droppable, anything, count, optional, read
@@ -25,15 +25,6 @@ RECENCY = 8  # a step has the weight 8 / t, so the mean lags by a ninth of the r
 # The age that an edit leaves. A step that finds the edit itself ends at 0, and so does the next
 # step from here, so the run does not depend on who finds it.
 VOID = -1
-
-
-def exact(stored: Tensor, master: Tensor | None) -> Tensor:
-    """The master's values, except where the user has written others into the net."""
-    if master is None or stored.itemsize != 2:
-        return stored.to(torch.promote_types(stored.dtype, torch.float32))
-    # By their bits, or a compiler might leave out the rounding.
-    agree = master.to(stored.dtype).view(torch.int16) == stored.view(torch.int16)
-    return torch.where(agree, master, stored)
 
 
 def has_shape_of(entry: Entry, tensor: Tensor) -> bool:

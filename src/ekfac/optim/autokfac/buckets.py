@@ -11,9 +11,9 @@ from ekfac.capture.hooks import outside_graphs
 from ekfac.distributed.group import RankGroup
 from ekfac.distributed.route import Route
 from ekfac.distributed.shards import as_shard, device_of, is_sharded, local
+from ekfac.fingerprint import column_sums, padding_for
 from ekfac.layers.block import Block
 from ekfac.linalg.precision import working_dtype
-from ekfac.optim.autokfac.fingerprint import column_sums, padding_for
 from ekfac.optim.autokfac.layout import Layout
 from ekfac.optim.autokfac.stacks import Form, Stacks
 from ekfac.optim.groups import Entry

@@ -10,8 +10,8 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from ekfac.linalg.precision import working_dtype
-from ekfac.optim import saving
-from ekfac.optim.autokfac import average, callers, hyperparameters, migration, modes, rate
+from ekfac.optim import callers, saving
+from ekfac.optim.autokfac import average, hyperparameters, migration, modes, rate
 from ekfac.optim.autokfac.average import Averages
 from ekfac.optim.autokfac.guard import Guard
 from ekfac.optim.autokfac.run import Run

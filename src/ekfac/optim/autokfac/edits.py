@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ekfac.fingerprint import fingerprints
 from ekfac.linalg.precision import read_together
-from ekfac.optim.autokfac.fingerprint import fingerprints
 from ekfac.optim.autokfac.running_statistics import Statistic
 from ekfac.saved import count, each, listed, optional, read
 

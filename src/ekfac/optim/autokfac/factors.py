@@ -120,7 +120,8 @@ class RunningFactors(LayerStore[Factors]):
 
     def end_pass(self, ended: Pass) -> None:
         with oom_hint(ended.calls), record_function("ekfac.statistics"):
-            self.collector.accumulator.add_up(ended.calls, self.collector.log.passes, _sums_of)
+            self.collector.accumulator.offer(ended)
+            self.collector.accumulator.add_up(ended.calls, _sums_of)
 
     def learn(self, gradients: Mapping[Tensor, Tensor]) -> Learnt | None:
         """Refreshes the blocks that are due. None if there is no gradient, or a bad batch."""

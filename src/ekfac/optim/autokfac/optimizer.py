@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, ParamsT
 
+from ekfac.autograd import outside_inference_mode
 from ekfac.capture.guards import defer_sigint
 from ekfac.capture.hooks import is_capturing, outside_graphs
 from ekfac.formats.autokfac import with_room_for_format_2
 from ekfac.layers.discovery import unwrap
 from ekfac.linalg.precision import without_autocast
-from ekfac.optim import saving
-from ekfac.optim.autokfac import callers, checkpoint, hyperparameters, modes, pickling, rate, report
+from ekfac.optim import callers, saving
+from ekfac.optim.autokfac import checkpoint, hyperparameters, modes, pickling, rate, report
 from ekfac.optim.autokfac.average import to_save
 from ekfac.optim.autokfac.factors import RunningFactors
 from ekfac.optim.autokfac.finding import Parts
@@ -119,7 +120,10 @@ class AutoKFAC(Optimizer):
         shard_state: bool | None = None,
         **options: Unpack[ModelOptions],
     ) -> None:
-        callers.refuse_zero_redundancy()
+        callers.refuse_zero_redundancy(
+            "Use AutoKFAC alone, which shares out the work itself. To share out the memory too, "
+            "pass shard_state=True"
+        )
         settings = Settings(
             update_freq=update_freq,
             likelihood=likelihood,
@@ -271,6 +275,7 @@ class AutoKFAC(Optimizer):
         self._run.follow(self)
         super().zero_grad(set_to_none)
 
+    @outside_inference_mode()
     def eval(self) -> None:
         """Puts the running means of the weights and of batch norm's statistics in the net.
 
@@ -278,14 +283,17 @@ class AutoKFAC(Optimizer):
         """
         modes.switch(self, self._run, evaluating=True)
 
+    @outside_inference_mode()
     def train(self) -> None:
         """Puts back the weights that are being trained, unless you have written others since."""
         modes.switch(self, self._run, evaluating=False)
 
+    @outside_inference_mode()
     def summary(self) -> Summary:
         """The layers that have curvature, and in `parameters` each one's rule and rate."""
         return report.summary(self, self._followed())
 
+    @outside_inference_mode()
     def stats(self) -> dict[str, float]:
         """Figures for a logger. Under FSDP2, all ranks call it.
 
@@ -301,6 +309,7 @@ class AutoKFAC(Optimizer):
         """Removes the hooks from the net. So does dropping the last reference."""
         self._run.factors.collector.close()
 
+    @outside_inference_mode()
     def state_dict(self) -> dict[str, Any]:
         """A copy of the state, as plain data. Under FSDP2 each rank calls it for its shards."""
         if shared := "_unpickled" in vars(self) and self._unpickled.shared():
@@ -309,6 +318,7 @@ class AutoKFAC(Optimizer):
         saved = saving.save(self, partial(checkpoint.contents, self, self._followed()))
         return with_room_for_format_2(saved) if callers.is_torch_merging_a_state() else saved
 
+    @outside_inference_mode()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resumes bit for bit, or goes on from a state of AdamW.
 

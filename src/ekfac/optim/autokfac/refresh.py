@@ -10,7 +10,8 @@ from torch.profiler import record_function
 from ekfac.distributed.shards import is_sharded
 from ekfac.layers.block import Block
 from ekfac.linalg.precision import full_precision, working_dtype
-from ekfac.optim.autokfac import callers, measuring, modes, step_size, trust
+from ekfac.optim import callers
+from ekfac.optim.autokfac import measuring, modes, step_size, trust
 from ekfac.optim.autokfac.average import has_shape_of
 from ekfac.optim.autokfac.buckets import Bucket, Member
 from ekfac.optim.autokfac.direction import Readings

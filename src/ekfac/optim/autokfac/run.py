@@ -58,6 +58,7 @@ class Run:
     capture: Capture | None = None
     held: list[Tensor] = field(default_factory=list)
     _revision: int = 0
+    _unsettled: int = 0  # the ordinary steps since the device was last asked
 
     def follow(self, optimizer: Optimizer) -> None:
         """Catches up with changes to the net and to the groups. It is quick if there are none."""
@@ -133,6 +134,7 @@ class Run:
         plan.write_scalars(optimizer.param_groups, self.scales, factors.stride, factors.steps + 1)
         if factors.collector.log.passes:  # of a layer that was armed, and then got no gradient
             factors.collector.log.clear()
+        self._unsettled += 1
         factors.count()
         factors.stride.advance()
         if factors.is_refresh:
@@ -150,12 +152,16 @@ class Run:
         """Takes the masked steps out of the count, so that a bad batch costs just that batch."""
         masked, self.cosines = self.read()
         self.factors.count(-masked)
-        if masked > 0 and self.plan is not None:
-            monitor, skips = self.plan.monitor, self.factors.collector.skips
-            norms = dict(zip(monitor.parameters, monitor.largest.cpu().clone(), strict=True))
-            monitor.largest.zero_()
-            named = self.factors.index.named_parameters()
-            skips.add(((name, norms.get(parameter)) for name, parameter in named), steps=masked)
+        taken, self._unsettled = max(self._unsettled - masked, 0), 0
+        skips = self.factors.collector.skips
+        if masked <= 0 or self.plan is None:
+            skips.taken(taken)
+            return
+        monitor = self.plan.monitor
+        norms = dict(zip(monitor.parameters, monitor.largest.cpu().clone(), strict=True))
+        monitor.largest.zero_()
+        named = ((name, norms.get(p)) for name, p in self.factors.index.named_parameters())
+        skips.skipped(named, steps=masked, among=taken)
 
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:

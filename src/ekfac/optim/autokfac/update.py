@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from ekfac.optim.autokfac.average import exact
+from ekfac.fingerprint import column_sums
 from ekfac.optim.autokfac.buckets import AdamBucket, Bucket, MatrixBucket, Scalars
 from ekfac.optim.autokfac.direction import Readings, compare, precondition
-from ekfac.optim.autokfac.fingerprint import column_sums
 from ekfac.optim.autokfac.plan import Gradients, Plan
+from ekfac.optim.groups import exact
 
 
 def update(

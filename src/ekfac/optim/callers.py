@@ -6,12 +6,11 @@ from typing import Any
 _ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
 
 
-def refuse_zero_redundancy() -> None:
+def refuse_zero_redundancy(cure: str) -> None:
     if _caller(_ZERO, "ZeroRedundancyOptimizer.") is not None:
         raise ValueError(
-            "ZeroRedundancyOptimizer gives each rank a part of the net, and does not save the "
-            "curvature. Use AutoKFAC alone, which shares out the work itself. To share out the "
-            "memory too, pass shard_state=True, or use torch.distributed.fsdp.fully_shard"
+            "ZeroRedundancyOptimizer gives each rank a part of the net, and saves only what is of "
+            f"one parameter. {cure}, or use torch.distributed.fsdp.fully_shard"
         )
 
 

@@ -43,6 +43,15 @@ def fingerprints(tensors: Mapping[Key, Tensor]) -> dict[Key, int | None]:
     return dict.fromkeys(tensors) | dict(zip(plain, numbers, strict=True))
 
 
+def fingerprints_of(net: nn.Module) -> dict[str, int | None]:
+    """Of its parameters, and of the buffers that are saved with them."""
+    buffers = dict(net.named_buffers())
+    saved = net.state_dict().keys() if buffers else ()
+    return fingerprints(
+        dict(net.named_parameters()) | {k: t for k, t in buffers.items() if k in saved}
+    )
+
+
 def _has_plain_values(tensor: Tensor) -> bool:
     is_plain = type(tensor) in (Tensor, nn.Parameter) or is_sharded(tensor)
     is_dense = is_plain and tensor.layout == torch.strided and not tensor.is_meta

@@ -1,0 +1,81 @@
+"""Signs that the net's output, or the training loss, is not what `likelihood=` takes it for."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ekfac.capture.likelihood import Prediction, along
+from ekfac.capture.loss_graph import has_step
+from ekfac.capture.meaning import CLASS_AXIS
+from ekfac.capture.output_graph import last_operation
+from ekfac.linalg.precision import read_together
+
+_FEWEST_TARGETS = 4  # for each example. With fewer, a mean is too like a sum for it to matter
+_FEWEST_VALUES = 64  # fewer logits may look like probabilities by chance
+_LEAST_PROBABILITY = 1e-4  # that a gradient is divided by
+
+
+def of_output(prediction: Prediction) -> str | None:
+    """It waits for the device."""
+    likelihood, values = prediction.likelihood, prediction.values.detach().float()
+    last = last_operation(prediction.values)
+    is_linear = last in ("Addmm", "Mm", "Linear", "Convolution")
+    if likelihood == "gaussian" or is_linear or values.is_meta or not values.numel():
+        return None
+    low, high, off = read_together([*values.aminmax(), (values.sum(-1) - 1).abs().max()])
+    looks_so = off < 1e-2 if likelihood == "categorical" else high - low > 0.5
+    looks_so = looks_so and 0 <= low <= high <= 1 and values.numel() >= _FEWEST_VALUES
+    if looks_so or last == ("Softmax" if likelihood == "categorical" else "Sigmoid"):
+        return (
+            f"likelihood={likelihood!r} expects logits, but the net's output looks like "
+            "probabilities: move the last softmax or sigmoid out of the net, into the loss"
+        )
+    return None
+
+
+class Comparison(NamedTuple):
+    """What the training loss's gradient at the net's output shows, for one backward pass."""
+
+    sums: Tensor  # the targets, and the squares of the gradient and of its sums along two axes
+    weight: Tensor  # of a target in the loss. It is 0 where that cannot be seen
+
+    @classmethod
+    def of(cls, prediction: Prediction, gradient: Tensor, loss: Tensor) -> "Comparison":
+        means, live = prediction.means(), prediction.live
+        gradient = gradient.detach().to(means)
+        targets = gradient.new_full((), math.prod(prediction.targets))
+        targets = targets if live is None else targets * live.to(targets).mean()
+        has_choice = prediction.likelihood == "categorical" and gradient.ndim > 2
+        drifts = [gradient.sum(-1), gradient.sum(1)] if has_choice else [targets * 0] * 2
+        squares = [tensor.square().sum() for tensor in (gradient, *drifts)]
+        if prediction.likelihood == "gaussian":
+            # A loss of w r² / 2 has the gradient w r. Other terms would make w seem smaller.
+            weight = squares[0] / (2 * loss.detach().to(targets).sum())
+            if has_step(loss, "Add") or has_step(loss, "Sub"):
+                weight = weight.maximum((squares[0] / targets).sqrt())
+        else:  # the gradient is w (p - y), and some y is at 0 or 1
+            room = means.where(gradient > 0, 1 - means)
+            ratios = (gradient.abs() / room).where(room > _LEAST_PROBABILITY, 0)
+            weight = (ratios if live is None else ratios * along(live, ratios)).max()
+        return cls(torch.stack([targets, *squares]), weight)
+
+    def joined(self, other: "Comparison") -> "Comparison":
+        return Comparison(self.sums + other.sums, self.weight.maximum(other.weight))
+
+    def fault(self, examples: float, gain: float) -> str | None:
+        """`gain` turns the gradient into that of an example's own loss. 0 if scale is no matter."""
+        targets, squares, last_drift, second_drift, weight = read_together(self)
+        # A softmax's gradients sum to zero over the classes.
+        if second_drift < 1e-4 * squares < 1e-2 * last_drift:
+            return f"the loss finds the classes on another axis than likelihood=: {CLASS_AXIS}"
+        each = targets / max(examples, 1)
+        # In a sum over an example's targets each has a weight of 1, and in a mean 1 / each.
+        if each >= _FEWEST_TARGETS and 0.25 / each < weight * gain < 2.5 * each**-0.8:
+            return (
+                f"the loss is a mean over an example's {each:.0f} outputs or positions, but "
+                "likelihood= gives the Fisher matrix of their sum, so the steps would be far too "
+                f"short at any eps: sum the loss over them, or multiply it by {each:.0f}"
+            )
+        return None
