@@ -1,7 +1,8 @@
 """Programs that were run with a released version, and whose results are in `fixtures/`.
 
 `python tests/released.py NAME` records `objects-NAME.pt`. With names of cases after that, it
-records only those objects, and with `scheduled` the runs of `SCHEDULED`.
+records only those objects, with `scheduled` the runs of `SCHEDULED`, and with `curvature` a
+`Curvature` and a `Laplace`.
 The pickles name this module's classes, so those keep their names.
 """
 
@@ -161,9 +162,7 @@ def record_objects():
     batches = saved["batches"]
     net, preconditioner = trained(*CASES["KFAC"])
     curvature = preconditioner.curvature()
-    v = {name: torch.randn(shape) for name, shape in curvature.shapes.items()}
-    saved["Curvature"] = {"pickle": pickled(curvature), "v": v, "solved": curvature.solve(v, 0.1)}
-    saved["Curvature"]["state"] = curvature.state_dict()
+    saved["Curvature"] = record_curvature(curvature)
     saved["norm"] = pickled(preconditioner.state_storage[net[0]])
     state = preconditioner.state_storage[net[1][0]]
     saved["parts"] = {"pickle": pickled((state, preconditioner.summary())), "xxt": state.xxt}
@@ -177,6 +176,22 @@ def record_objects():
         "next": [step(net, net.sampler, x) for x in batches],
     }
     return saved | {"Laplace": record_laplace(), "evaluating": record_evaluating()}
+
+
+def record_curvature(curvature):
+    v = {name: torch.randn(shape) for name, shape in curvature.shapes.items()}
+    saved = {"state": curvature.state_dict(), "pickle": pickled(curvature)}
+    return saved | {"v": v, "solved": curvature.solve(v, 0.1)}
+
+
+def record_after_training():
+    torch.set_default_dtype(torch.float64)
+    torch.manual_seed(0)
+    laplace = record_laplace()
+    return {
+        "Laplace": laplace,
+        "Curvature": record_curvature(unpickled(laplace["pickle"]).curvature),
+    }
 
 
 def record_laplace():
@@ -257,6 +272,8 @@ def record(release, names):
     with (FIXTURES / f"objects-{release}.pt").open("xb") as file:
         if names == ["scheduled"]:
             return torch.save(record_scheduled(), file)
+        if names == ["curvature"]:
+            return torch.save(record_after_training(), file)
         torch.save(record_cases(names) if names else record_objects(), file)
 
 

@@ -77,14 +77,13 @@ def test_awkward_loops(loop):
     [*CLASSES.values(), partial(KFAC, update_freq=3, likelihood="categorical")],
     ids=[*CLASSES, "likelihood"],
 )
-@pytest.mark.filterwarnings("ignore:the loss seems to be a mean")
 def test_one_graph_on_every_step_though_a_layer_is_never_called(method):
     net, backend = GPT2(8, 3, 11, 4), Graphs()
     net.spare = nn.Linear(2, 2)
     stepper, compiled = method(net), torch.compile(net, backend=backend)
     for step in range(1, 7):
         net.zero_grad()
-        net.random_loss(compiled).backward()
+        (4 * net.random_loss(compiled)).backward()  # a sum over the four positions
         stepper.step()
         assert backend.runs == step
 

@@ -206,7 +206,7 @@ def test_bad_vectors_and_states():
     with pytest.raises(ValueError, match="eps"):
         fitted.logdet(0)
     for damage, message in [
-        (lambda state: state.update(version=2), "version 2"),
+        (lambda state: state.update(version=3), "version 3"),
         (lambda state: state["layers"].pop("2"), r"2\.weight"),
         (lambda state: state["layers"]["2"]["values"].fill_(math.inf), "layer '2'"),
     ]:
@@ -332,7 +332,7 @@ def test_exact_and_many_samples_give_the_gauss_newton_trace(likelihood):
         fit(net, [(x, x)], linear_loss, samples=2)
 
 
-def test_each_form_of_loss_and_a_warning_for_the_wrong_one():
+def test_each_form_of_loss_and_an_error_for_a_wrong_claim():
     net, loader = mlp(), in_batches(torch.randn(20, 5), torch.randint(3, (20,)), 10)
 
     def trace(reduction, **options):
@@ -341,7 +341,8 @@ def test_each_form_of_loss_and_a_warning_for_the_wrong_one():
 
     close(trace("none"), trace("mean"))
     close(trace("sum", loss_reduction="sum"), trace("mean"))
-    with pytest.warns(UserWarning, match="loss_reduction='sum'"):
-        trace("sum")
-    with pytest.warns(UserWarning, match="loss_reduction='mean'"):
+    close(trace("sum"), trace("mean"))
+    with pytest.raises(ValueError, match="is a sum"):
+        trace("sum", loss_reduction="mean")
+    with pytest.raises(ValueError, match="is a mean"):
         trace("mean", loss_reduction="sum")

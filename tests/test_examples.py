@@ -117,9 +117,8 @@ def test_bad_examples_and_a_guess():
     net.zero_grad()
     preconditioner = KFAC(net)
     loss_of(net[2:](net[0](torch.randn(7, 5))[:5])).backward()
-    with pytest.warns(UserWarning, match="examples=") as caught:
+    with pytest.raises(ValueError, match="examples="):
         preconditioner.step()
-    assert caught[0].filename == __file__
 
 
 def encoder_layer():

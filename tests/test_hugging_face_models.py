@@ -45,7 +45,7 @@ def lora():
 @pytest.mark.parametrize("make", [gpt2, bert, llama, lora])
 def test_every_untied_layer_matches_the_oracle(make):
     net, tokens = make().double(), torch.randint(11, (6, 5))
-    preconditioner = KFAC(net, 1e-4)
+    preconditioner = KFAC(net, 1e-4, ignore_padding=False)  # the oracle counts every position
     seen = {}
 
     def keep(module, args, output):

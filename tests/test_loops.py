@@ -310,9 +310,8 @@ def test_an_input_that_was_overwritten_is_reported():
     hidden = net[:2](torch.randn(8, 5))
     loss_of(net[2:](hidden)).backward()
     hidden.detach().zero_()
-    with pytest.warns(UserWarning, match="layer '2'") as caught:
+    with pytest.raises(ValueError, match="layer '2' was modified in place"):
         preconditioner.step()
-    assert "modified in place" in str(caught[0].message)
 
 
 @pytest.mark.parametrize("how", ["close", "with", "del"])
@@ -343,7 +342,7 @@ def test_a_misused_grad_scaler_is_noticed(given, float32, device):
     scaler.scale(loss_of(net(torch.randn(8, 5)))).backward()
     if not given:
         scaler.unscale_(torch.optim.SGD(net.parameters()))
-    with pytest.warns(UserWarning, match="unscale_" if given else "scaler="):
+    with pytest.raises(ValueError, match="unscale_" if given else "scaler="):
         preconditioner.step()
 
 

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import Oracle, Rows, gradient_of, moment
+from oracle import gradient_of, moment
 from support import (
     EPS,
     AutoStep,
@@ -176,15 +176,24 @@ def test_a_layer_that_missed_its_refresh_has_it_when_next_used():
 
 
 def test_a_weight_used_without_its_module_warns_once(recwarn):
-    net = nn.Sequential(nn.Linear(5, 3))
+    net = nn.Sequential(nn.Linear(5, 3), nn.Linear(3, 3))
     preconditioner = KFAC(net)
     for x in data(8, 5):
         net.zero_grad()
-        loss_of(F.linear(x, net[0].weight)).backward()
-        before = gradients(net)
+        loss_of(net[1](F.linear(x, net[0].weight))).backward()
+        before = gradients(net[0])
         preconditioner.step()
-        close(gradients(net), before, 0)
+        close(gradients(net[0]), before, 0)
     assert ["layer '0'" in str(warning.message) for warning in recwarn] == [True]
+    assert recwarn[0].filename == __file__
+
+
+def test_a_run_in_which_nothing_is_preconditioned_is_refused():
+    net = nn.Linear(5, 3)
+    preconditioner = KFAC(net)
+    loss_of(F.linear(torch.randn(8, 5), net.weight)).backward()
+    with pytest.raises(ValueError, match="no layer has statistics"):
+        preconditioner.step()
 
 
 @every_class
@@ -229,14 +238,12 @@ def test_an_expert_takes_its_rows_as_positions(kind, share):
 
 
 @pytest.mark.parametrize("shape", [(4,), (1, 4)])
-def test_position_embeddings_do_not_set_the_batch_size(shape):
+def test_position_embeddings_that_all_examples_share_are_refused(shape):
     net = nn.ModuleList([nn.Embedding(4, 5), nn.Linear(5, 3)])
     preconditioner = EKFAC(net, EPS, include=nn.Embedding)
-    hidden, g = net[0](torch.arange(4).view(shape)) + torch.randn(9, 4, 5), torch.randn(9, 4, 3)
-    ((net[1](hidden) * g).sum() / 9).backward()
-    preconditioner.step()
-    rows = Rows(F.pad(hidden.detach(), (0, 1), value=1), g)
-    close(gradient_of(net[1])[0], Oracle("EKFAC", EPS).step(rows))
+    loss_of(net[1](net[0](torch.arange(4).view(shape)) + torch.randn(9, 4, 5))).backward()
+    with pytest.raises(ValueError, match="all examples share one call of layer '0'"):
+        preconditioner.step()
 
 
 @pytest.mark.parametrize("form", ["module", "type", "glob", "parent"])

@@ -195,21 +195,30 @@ def test_the_first_fixture_of_states(kind):
     close(step(net, stepper, saved["x"]), saved[kind]["next"])
 
 
-@pytest.mark.parametrize("file", ["format-1.pt", "objects-03a2fd9.pt"])
+def assert_holds(state, old):
+    """A later format has all that an earlier one had."""
+    for key, item in old.items():
+        if key == "curvature":
+            assert_holds(state[key], item)
+        elif key != "version":
+            assert_same_state(state[key], item)
+
+
+@pytest.mark.parametrize("file", ["format-1.pt", "objects-03a2fd9.pt", "objects-curvature-2.pt"])
 def test_the_state_of_a_curvature(file):
     saved = torch.load(FIXTURES / file, weights_only=True)["Curvature"]
     curvature = ekfac.Curvature.from_state_dict(saved["state"])
-    assert_same_state(curvature.state_dict(), saved["state"])
+    assert_holds(curvature.state_dict(), saved["state"])
     close(curvature.solve(saved["v"], 0.1), saved["solved"])
 
 
-@pytest.mark.parametrize("file", ["laplace-1.pt", "objects-03a2fd9.pt"])
+@pytest.mark.parametrize("file", ["laplace-1.pt", "objects-03a2fd9.pt", "objects-curvature-2.pt"])
 def test_a_laplace(file):
     saved, net = torch.load(FIXTURES / file, weights_only=True), released.small()
     saved = saved.get("Laplace", saved)
     net.load_state_dict(saved["net"])
     for laplace in (ekfac.Laplace.from_state_dict(net, saved["state"]), unpickled(saved["pickle"])):
-        assert_same_state(laplace.state_dict(), saved["state"])
+        assert_holds(laplace.state_dict(), saved["state"])
         close(laplace.predict(saved["x"]), saved["predicted"])
 
 

@@ -134,13 +134,12 @@ def contrastive(output, _):
 
 def test_bad_input(classifier):
     net, curvature, x, y = classifier
-    data, weighted = [(x, y)], nn.CrossEntropyLoss(torch.tensor([1.0, 5, 25]))
+    data = [(x, y)]
     for arguments, message in [
         ((nn.Sequential(nn.Linear(5, 3)), curvature, data), "another model.*'0.weight'"),
         ((net, curvature, []), "data is empty"),
         ((net, curvature, [(x, y[:, None].expand(-1, 2))]), r"targets of shape \(23,\)"),
         ((net, curvature, data, contrastive), "couples"),
-        ((net, curvature, data, weighted), "weighs each example"),
         ((net, curvature, DataLoader(TensorDataset(x, y), 5, shuffle=True)), "shuffle=False"),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -159,13 +158,13 @@ def test_bad_input(classifier):
         lambda net, x: net.head(F.batch_norm(net.body(x), None, None, training=True)),
     ],
 )
-@pytest.mark.filterwarnings("ignore::UserWarning")
 def test_rows_that_are_not_one_examples_are_refused(run):
     net, data = (
         Wired(run, body=nn.Linear(5, 5), head=nn.Linear(5, 3)),
         [torch.randn(2, 9, 5).unbind()],
     )
-    curvature = fit(net, data, likelihood="gaussian", **QUIET)
+    plain = Wired(lambda net, x: net.head(net.body(x)), body=net.body, head=net.head)
+    curvature = fit(plain, data, likelihood="gaussian", **QUIET)
     with pytest.raises(ValueError, match=r"'body'|couples"):
         self_influence(net, curvature, data, lambda output, _: output.sum(1), **QUIET)
 

@@ -1,9 +1,9 @@
-"""What cannot be put right is said once, at the user's line, with a cure that works."""
+"""What cannot be put right is refused, with a cure that works. Warnings leave the result right."""
 
 import copy
 import math
 import warnings
-from pathlib import Path
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -52,11 +52,9 @@ def test_a_gradient_that_the_hooks_miss(forward, message, how):
             return train(net, KFAC(net, **options), batches)
         return fit(net, [(x,) for x in batches], lambda y, _: loss_of(y), progress=False, **options)
 
-    with pytest.warns(UserWarning, match=message) as caught:
+    with pytest.raises(ValueError, match=message) as caught:
         use()
-    (warning,) = caught
-    assert "layer 'body'" in str(warning.message)
-    assert Path(warning.filename).parent == Path(__file__).parent
+    assert "layer 'body'" in str(caught.value)
     assert not said(lambda: use(skip="body"))
 
 
@@ -78,8 +76,8 @@ def test_a_loss_on_derivatives_is_named_unless_it_is_a_small_penalty(derivative,
         (loss_of(net(x)) + weight * slope.square().mean()).backward()
 
     net = mlp()
-    messages = said(lambda: train(net, KFAC(net), data(16, 5), physical))
-    assert ["derivatives" in message for message in messages] == [True] * (weight > 1)
+    with pytest.raises(ValueError, match="derivatives") if weight > 1 else nullcontext():
+        assert train(net, KFAC(net), data(16, 5), physical).isfinite().all()
 
 
 @pytest.mark.parametrize(
@@ -101,20 +99,14 @@ def test_gradients_that_are_assigned_by_hand(edit, warns):
 
 
 @pytest.mark.parametrize(
-    ("likelihood", "last", "shape", "message"),
-    [
-        ("categorical", nn.Softmax(-1), (5,), "probabilities"),
-        ("bernoulli", nn.Sigmoid(), (5,), "probabilities"),
-        ("categorical", nn.Identity(), (2, 2, 5), "class_axis"),
-    ],
+    ("likelihood", "last"), [("categorical", nn.Softmax(-1)), ("bernoulli", nn.Sigmoid())]
 )
-def test_an_output_that_is_not_what_the_likelihood_expects(likelihood, last, shape, message):
-    net, batches = mlp().append(last), data(16, *shape)
-    with pytest.warns(UserWarning, match=message) as caught:
-        train(net, KFAC(net, likelihood=likelihood), batches)
-    assert len(caught) == 1
-    with pytest.warns(UserWarning, match=message):
+def test_probabilities_in_place_of_logits(likelihood, last):
+    net, batches = mlp().append(last), data(16, 5)
+    with pytest.raises(ValueError, match="probabilities"):
         fit(net, [(x,) for x in batches], None, likelihood=likelihood, progress=False)
+    with pytest.raises(ValueError, match="probabilities"):
+        train(net, KFAC(net, likelihood=likelihood), batches)
 
 
 def test_classes_on_the_second_axis():
@@ -128,9 +120,9 @@ def test_classes_on_the_second_axis():
     def summed(net, x):
         (5 * F.cross_entropy(net(x), y)).backward()
 
-    with pytest.warns(UserWarning, match="class_axis=1"):
-        train(net, EKFAC(net, likelihood="categorical"), [x], summed)
-    preconditioner = EKFAC(net, likelihood="categorical", class_axis=1)
+    with pytest.raises(ValueError, match="class_axis=1"):
+        train(net, EKFAC(net, likelihood="categorical", class_axis=-1), [x], summed)
+    preconditioner = EKFAC(net, likelihood="categorical")
     train(net, preconditioner, [x], summed)
     close(preconditioner.curvature().trace(), expected, 0.03)
 
@@ -143,7 +135,7 @@ def test_two_calls_draw_their_own_targets():
 
 
 @pytest.mark.parametrize("likelihood", ["gaussian", "categorical"])
-def test_a_mean_over_outputs_stalls_and_its_cure_trains(likelihood):
+def test_a_mean_over_outputs_is_refused_and_its_cure_trains(likelihood):
     x = torch.randn(128, 40, 3)
     y = x.roll(1, -1) if likelihood == "gaussian" else x.argmax(-1)
 
@@ -160,8 +152,8 @@ def test_a_mean_over_outputs_stalls_and_its_cure_trains(likelihood):
             torch.optim.SGD(net.parameters(), 0.5).step()
         return loss(net).item() / first
 
-    with pytest.warns(UserWarning, match=f"multiply it by {y[0].numel()}"):
-        assert remaining(1) > 0.85
+    with pytest.raises(ValueError, match=f"multiply it by {y[0].numel()}"):
+        remaining(1)
     assert remaining(y[0].numel()) < 0.3
 
 

@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from itertools import chain
 from traceback import walk_stack
 from typing import Any
 
@@ -46,14 +47,14 @@ def after_backward(callback: Callable[[], None]) -> Callable[[], bool]:
 
 def backward_roots() -> list[Tensor]:
     """The losses that the running `backward()` was called on. There are none under `grad`."""
-    frames = sys._current_frames()
+    others = sys._current_frames()
+    del others[threading.get_ident()]  # a frame that held itself would keep its callers' tensors
     # An accelerator's hooks run in a thread of their own, while the caller's waits.
-    for top in (frames.pop(threading.get_ident()), *frames.values()):
-        for frame, _ in walk_stack(top):
-            if frame.f_code is torch.autograd.backward.__code__:
-                roots = frame.f_locals["tensors"]
-                roots = [roots] if isinstance(roots, Tensor) else roots
-                return [root for root in roots if isinstance(root, Tensor)]
+    for frame, _ in chain(walk_stack(sys._getframe(1)), *map(walk_stack, others.values())):
+        if frame.f_code is torch.autograd.backward.__code__:
+            roots = frame.f_locals["tensors"]
+            roots = [roots] if isinstance(roots, Tensor) else roots
+            return [root for root in roots if isinstance(root, Tensor)]
     return []
 
 

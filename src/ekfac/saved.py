@@ -18,6 +18,8 @@ from ekfac.options import integer, number
 
 Schema = Mapping[str, Any] | Callable[[str, Any], Any]
 
+_ROUNDING = 0.1  # far more than half precision leaves, since no sound state may be refused
+
 count = partial(integer, least=0)
 positive = partial(number, above=0)
 
@@ -135,3 +137,27 @@ def tensor(sizes: tuple[int, ...] | None = None, may_be_complex: bool = False) -
         return saved
 
     return check
+
+
+def squares(where: str, saved: Tensor) -> Tensor:
+    """Eigenvalues or means of squares. Rounding may leave some just below zero."""
+    values = local(saved).real
+    if values.numel() and not values.is_meta and values.min() < -_ROUNDING * values.max().abs():
+        raise ValueError(f"{where} is negative: use an earlier checkpoint")
+    return saved
+
+
+def factor(where: str, saved: Tensor) -> Tensor:
+    """(group, n, n) and positive semi-definite, or else its diagonal."""
+    squares(where, saved.diagonal(0, -2, -1) if saved.ndim == 3 else saved)
+    return saved
+
+
+def basis(where: str, saved: Tensor) -> Tensor:
+    if saved.numel() and not saved.is_meta and saved.abs().max() > 1 + _ROUNDING:
+        raise ValueError(f"{where} does not hold unit vectors: use an earlier checkpoint")
+    return saved
+
+
+def both(first: Schema, second: Schema) -> Schema:
+    return lambda where, saved: read(read(saved, first, where), second, where)

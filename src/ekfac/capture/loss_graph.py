@@ -29,16 +29,16 @@ def has_step(loss: Tensor, operation: str) -> bool:
     return any(node.name().startswith(f"{operation}Backward") for node in last_steps(loss))
 
 
-def reduction(loss: Tensor, examples: int | None = None) -> Literal["mean", "sum"] | None:
+def reduction(loss: Tensor, examples: int) -> Literal["mean", "sum"] | None:
     """None for a plain `sum()`, since a mean over the examples may have come before it.
 
-    Given the number of `examples`, a division makes a mean only if it is by a multiple of that.
+    A division makes a mean only if it is by a multiple of the number of examples.
     """
     kinds = {argument(node, "reduction") for node in last_steps(loss)}
     if _MEAN in kinds or has_step(loss, "Mean"):
         return "mean"
     if has_step(loss, "Div"):
-        return "mean" if not examples or any(d % examples == 0 for d in divisors(loss)) else None
+        return "mean" if any(d % examples == 0 for d in divisors(loss)) else None
     return "sum" if _SUM in kinds and not has_step(loss, "Mul") else None
 
 

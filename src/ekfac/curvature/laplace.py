@@ -37,7 +37,7 @@ _NUMBERS = ("noise", "prior_precision", "loss", "targets")
 _SCHEMA = {
     **{"noise": positive, "prior_precision": anything, "loss": number, "targets": number},
     "curvature": {"examples": integer, "likelihood": one_of(*LIKELIHOODS)},
-    "fingerprints": optional(each(optional(count))),
+    "fingerprints": each(optional(count)),
 }
 
 
@@ -103,7 +103,7 @@ class Laplace:
         )
         ranks = RankGroup(settings.process_group, device_of(next(net.parameters())))
         self._loss, self._targets = ranks.add_numbers(sums or [0.0, 0.0])
-        self._fingerprints: dict[str, int | None] | None = None
+        self._fingerprints: dict[str, int | None] = {}
         self._require_its_weights()
         self.noise, self.prior_precision = noise, prior_precision
         self._precisions()
@@ -219,7 +219,7 @@ class Laplace:
         prior = found if isinstance(self.prior_precision, Mapping) else next(iter(found.values()))
         numbers = float(self.noise), prior, self._loss, self._targets
         header = {"version": 2, "kind": "Laplace", "curvature": self._unit.state_dict()}
-        header["fingerprints"] = self._fingerprints and dict(self._fingerprints)
+        header["fingerprints"] = dict(self._fingerprints)
         return header | dict(zip(_NUMBERS, numbers, strict=True))
 
     @classmethod
@@ -262,7 +262,7 @@ class Laplace:
     def _compare_weights(self) -> None:
         """In `eval()`, which some modules change their weights for."""
         now = fingerprints_of(self._net)
-        self._fingerprints = then = now if self._fingerprints is None else self._fingerprints
+        self._fingerprints = then = self._fingerprints or now
         if moved := [name for name in then | now if then.get(name) != now.get(name)]:
             raise ValueError(
                 f"the net's {listed('tensor', moved)} changed since the posterior was fitted "

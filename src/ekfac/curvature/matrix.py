@@ -167,7 +167,7 @@ class Curvature:
         state = read_versioned(todays_curvature(state), "Curvature", _SCHEMA, version=2)
         parts = {name: Part.load(name, entry) for name, entry in state["layers"].items()}
         shapes = {name: tuple(sizes) for name, sizes in state["shapes"].items()}
-        read(shapes, dict.fromkeys(by_parameter(parts), anything), "the state's shapes")
+        read(shapes, dict.fromkeys(by_parameter(parts), anything), "the state's 'shapes'")
         covered = sum(part.spectrum.values.numel() for part in parts.values())
         if not parts or covered != sum(map(math.prod, shapes.values())):
             missing = sorted(set(shapes) - set(by_parameter(parts))) or sorted(shapes)

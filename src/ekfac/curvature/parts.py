@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ekfac.layers.shape import Shape
 from ekfac.linalg.kronecker import Spectrum
-from ekfac.saved import anything, read, tensor
+from ekfac.saved import basis, both, optional, read, squares, tensor, text
 
 
 @dataclass(frozen=True)
@@ -28,11 +28,14 @@ class Part:
     @classmethod
     def load(cls, name: str, entry: Any) -> "Part":
         where = f"the state of layer {name!r}"
-        entry = read(entry, {"weight": anything, "bias": anything, "shape": Shape.load}, where)
+        entry = read(entry, {"weight": text, "bias": optional(text), "shape": Shape.load}, where)
         shape = entry["shape"]
+        if shape.bias != (entry["bias"] is not None):
+            raise ValueError(f"{where} has the 'bias' {entry['bias']!r}, which its 'shape' belies")
         sizes = {"input_basis": shape.input_factor, "output_basis": shape.output_factor}
         sizes = {key: s for key, s in (sizes | {"values": shape.matrix}).items() if len(s) > 2}
-        entry = read(entry, {key: tensor(needed) for key, needed in sizes.items()}, where)
+        schema = {k: both(tensor(s), squares if k == "values" else basis) for k, s in sizes.items()}
+        entry = read(entry, schema, where)
         tensors: Any = dict.fromkeys(("input_basis", "output_basis")) | {
             k: entry[k].clone() for k in sizes
         }

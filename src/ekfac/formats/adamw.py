@@ -14,7 +14,7 @@ _SQUARES = {"exp_avg_sq": "square", "max_exp_avg_sq": "max_square"}
 def is_adamws(saved: Mapping[str, Any]) -> bool:
     groups = read(saved, {"state": {}, "param_groups": listed({})})["param_groups"]
     # A state of ours that has lost its shared part still has the peak.
-    return bool(groups) and "betas" in groups[0] and "peak" not in groups[0]
+    return bool(groups) and "betas" in groups[0] and not groups[0].keys() & {"peak", "ekfac"}
 
 
 def converted(

@@ -16,7 +16,16 @@ from typing import Any
 from torch import nn
 
 from ekfac.options import number
-from ekfac.saved import Droppable, anything, count, each, listed, read, read_versioned
+from ekfac.saved import (
+    Droppable,
+    anything,
+    count,
+    each,
+    is_of_version,
+    listed,
+    read,
+    read_versioned,
+)
 
 NO_STATISTICS = {"shape": None, "positions": None, "ready": False, "sound": False, "overdue": True}
 GIVEN_ADAM_SIZE = 4.0
@@ -33,7 +42,7 @@ Pace = Callable[[Mapping[str, Any]], float]
 
 
 def is_old(shared: Mapping[str, Any]) -> bool:
-    return shared.get("version") in (1, 2)
+    return is_of_version(shared, 1, 2)
 
 
 def migrated(saved: Mapping[str, Any], layers: list[str], pace: Pace) -> dict[str, Any]:

@@ -16,4 +16,4 @@ def todays_curvature(saved: Any) -> Any:
 
 def todays_laplace(saved: Any) -> Any:
     """Format 1 does not know its weights, and takes those that it is first used with."""
-    return {"fingerprints": None, **saved, "version": 2} if is_of_version(saved, 1) else saved
+    return {"fingerprints": {}, **saved, "version": 2} if is_of_version(saved, 1) else saved

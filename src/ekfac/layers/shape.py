@@ -8,14 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ekfac.saved import Droppable, anything, count, listed, read
+from ekfac.saved import Droppable, count, flag, listed, optional, read
 
 # The keys of a saved shape. They are the file format, so they outlast any change to the class.
-_SAVED_KEYS = (
-    *("groups", "outputs", "channels", "kernel", "bias", "transposed", "sua", "elementwise"),
-    *("diagonal_input", "diagonal_output", "weight_start", "bias_start"),
-)
-_SCHEMA = dict.fromkeys(_SAVED_KEYS, anything) | {"kernel": Droppable(listed(count), tuple)}
+_SCHEMA = {
+    **dict.fromkeys(("groups", "outputs", "channels"), count),
+    "kernel": Droppable(listed(count), tuple),
+    **dict.fromkeys(("bias", "transposed", "sua", "elementwise"), flag),
+    **dict.fromkeys(("diagonal_input", "diagonal_output"), flag),
+    **dict.fromkeys(("weight_start", "bias_start"), optional(count)),
+}
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Shape:
     bias_start: int | None
 
     def save(self) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in _SAVED_KEYS}
+        return {key: getattr(self, key) for key in _SCHEMA}
 
     @classmethod
     def load(cls, where: str, saved: Any) -> "Shape":

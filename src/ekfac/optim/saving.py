@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from ekfac.distributed.shards import as_shard, full_tensor, is_sharded, local, split_like
 from ekfac.linalg.precision import working_dtype
 from ekfac.optim.groups import Group, members
-from ekfac.saved import Droppable, anything, count, listed, read, tensor
+from ekfac.saved import Droppable, anything, both, count, listed, read, squares, tensor
 
 # Each parameter's state, complete as a step would make it. A checkpoint may be loaded into the
 # result of `state_dict()`, and then restores only what is there.
@@ -21,6 +21,8 @@ Entries = Mapping[Tensor, dict[str, Tensor]]
 # torch.distributed.checkpoint's helpers keep only "state" and "param_groups", so what belongs
 # to the optimiser as a whole travels in the first group, under this key.
 SHARED = "ekfac"
+
+_NEVER_NEGATIVE = {"step", "square", "max_square"}
 
 Saved = dict[str, Any]
 
@@ -96,7 +98,7 @@ def load(optimizer: Optimizer, saved: Any, check: Callable[[Saved], Checked]) ->
 def shared_part(saved: Any) -> dict[str, Any]:
     groups = read(saved, {"state": {}, "param_groups": listed({})})["param_groups"]
     schema = {SHARED: {"idle": Droppable(listed(count), list)}}
-    return read(next(iter(groups), {}), schema, "the state's first parameter group")[SHARED]
+    return read(next(iter(groups), {}), schema, "the first of the state's 'param_groups'")[SHARED]
 
 
 def read_groups(
@@ -108,15 +110,15 @@ def read_groups(
 ) -> tuple[list[dict[str, Any]], Entries]:
     """Checked copies of the groups and the entries. `names` are for the messages."""
     keys = dict.fromkeys(optimizer.defaults.keys() - {"differentiable"}, anything)
-    groups = read(saved, {"param_groups": listed(keys | {"params": listed(anything)})})[
-        "param_groups"
-    ]
+    schema = {"param_groups": listed(keys | {"params": listed(_index)})}
+    groups = read(saved, schema)["param_groups"]
     groups = [read(group, lambda _, group: check(group)) for group in groups]
     shared, groups[0][SHARED] = shared_part(saved), None
     sizes = [[len(group["params"]) for group in side] for side in (groups, optimizer.param_groups)]
     if sizes[0] != sizes[1]:
         raise ValueError(
-            f"the state's parameter groups have sizes {sizes[0]}, and these have {sizes[1]}"
+            f"the state's parameter groups have sizes {sizes[0]} in 'params', and these have "
+            f"{sizes[1]}"
         )
     indices = [index for group in groups for index in group["params"]]
     state = {}
@@ -124,9 +126,10 @@ def read_groups(
         zip(indices, members(optimizer), strict=True)
     ):
         entry = saved["state"].get(index, {})
-        if isinstance(entry, Mapping):  # a flattened checkpoint has {} for what was not saved
-            entry = {key: item for key, item in entry.items() if not isinstance(item, dict) or item}
         name = repr(names[parameter]) if parameter in names else f"parameter {position}"
+        entry = read(entry, {}, f"the state of {name}")
+        # A flattened checkpoint has {} for what was not saved.
+        entry = {key: item for key, item in entry.items() if not isinstance(item, dict) or item}
         # torch's helpers leave out a frozen parameter's entry.
         is_idle = position in shared["idle"] or not parameter.requires_grad
         needed = required.get(parameter, ()) if entry or not is_idle else ()
@@ -134,14 +137,20 @@ def read_groups(
     return groups, state
 
 
+def _index(where: str, saved: Any) -> int | str:
+    """torch's checkpoint helpers put names in their place."""
+    return saved if isinstance(saved, str) else count(where, saved)
+
+
 def read_entry(
     parameter: Tensor, saved: Any, needed: Iterable[str], where: str
 ) -> dict[str, Tensor]:
     """A checked copy, in the parameter's place and layout, and in float32 or better."""
     names = read(saved, dict.fromkeys(needed, anything), where)
-    schema = {
+    schema: dict[str, Any] = {
         name: _read_counter if name == "step" else partial(_read_like, parameter) for name in names
     }
+    schema |= {name: both(schema[name], squares) for name in names.keys() & _NEVER_NEGATIVE}
     return read(saved, schema, where)
 
 

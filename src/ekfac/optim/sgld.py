@@ -27,12 +27,12 @@ from ekfac.precondition.preconditioner import BaseKFAC, estimator_of
 from ekfac.precondition.solve import solve
 from ekfac.precondition.stacks import Stack, rewrite, singly
 from ekfac.precondition.states.fisher import FisherState
-from ekfac.saved import anything, count, read_versioned
+from ekfac.saved import anything, count, optional, read_versioned
 from ekfac.store import saving as stores
 
 # The arguments and counters that a pickle holds. Each is an attribute, after an underscore.
 _PICKLED = ("num_data", "preconditioner", "burn_in", "generator", "process_group", "steps")
-_SCHEMA = {"steps": count, "generator": anything, "preconditioner": anything}
+_SCHEMA = {"steps": count, "generator": anything, "preconditioner": optional({})}
 
 
 class SGLD(Optimizer):

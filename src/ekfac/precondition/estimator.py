@@ -12,6 +12,7 @@ from torch.profiler import record_function
 
 from ekfac.capture.collector import FactorCollector, Taken
 from ekfac.capture.guards import defer_sigint, oom_hint
+from ekfac.distributed.shards import local
 from ekfac.layers.block import Block
 from ekfac.layers.index import LayerIndex
 from ekfac.layers.registry import Registry
@@ -228,9 +229,13 @@ class Estimator(LayerStore[StateData]):
         is_recording = learns and self.tracking and not self.collector.closed
         has_curvature = taken.batches or any(data.ready for data in self.data.values())
         if is_recording and taken.with_gradient and not has_curvature:
-            raise ValueError(
-                "no layer has statistics, so nothing would be preconditioned. " + NO_STATISTICS
-            )
+            present = [
+                local(gradients[b.weight]) for b in taken.with_gradient if b.weight in gradients
+            ]
+            if self.ranks.add_numbers([any(gradient.any() for gradient in present)])[0]:
+                raise ValueError(
+                    "no layer has statistics, so nothing would be preconditioned. " + NO_STATISTICS
+                )
         self._checks.warn(self.collector, taken.is_first)
         due = self.due(forced)
         # Passes that were summed into a table, in the old basis, cannot give a new one.

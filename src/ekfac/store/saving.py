@@ -14,7 +14,23 @@ from ekfac.layers.block import Block
 from ekfac.layers.discovery import is_built
 from ekfac.layers.registry import registrations_behind
 from ekfac.layers.shape import Shape
-from ekfac.saved import Droppable, anything, count, each, positive, read, read_versioned, tensor
+from ekfac.options import number
+from ekfac.saved import (
+    Droppable,
+    anything,
+    basis,
+    both,
+    count,
+    each,
+    factor,
+    flag,
+    optional,
+    positive,
+    read,
+    read_versioned,
+    squares,
+    tensor,
+)
 from ekfac.store.layer_data import LayerData
 from ekfac.store.layer_store import LayerStore
 
@@ -27,7 +43,16 @@ _HEADER = {
     "options": dict.fromkeys(_SCHEDULED, anything),
     "layers": Droppable(each(anything)),
 }
-_LAYER = dict.fromkeys(LayerData().save(), anything) | {"tensors": Droppable(each(tensor()))}
+_LAYER = {
+    **{"shape": anything, "tensors": Droppable(each(tensor())), "positions": optional(number)},
+    **dict.fromkeys(("ready", "sound", "overdue"), flag),
+}
+_OUR_KINDS = ("KFACState", "EKFACState", "AutoState")  # a user's may hold anything, by any name
+_OUR_TENSORS = {
+    **dict.fromkeys(("input", "output", "input_inverse", "output_inverse"), factor),
+    **dict.fromkeys(("table", "inverse", "input_values", "output_values"), squares),
+    **dict.fromkeys(("input_basis", "output_basis"), basis),
+}
 
 
 def header(store: LayerStore[Any]) -> dict[str, Any]:
@@ -82,7 +107,11 @@ def _checked_layer(store: LayerStore[Any], block: Block, where: str, entry: Any)
         _require_fit(block, shape, entry["ready"])
     if not entry["ready"]:
         return entry | {"shape": None}
-    layout = {name: tensor(sizes) for name, sizes in store.layout(block, shape).items()}
+    ranges = _OUR_TENSORS if store.kind.partition("(")[0] in _OUR_KINDS else {}
+    layout = {
+        name: both(tensor(sizes), ranges.get(name, anything))
+        for name, sizes in store.layout(block, shape).items()
+    }
     entry = read(entry, {"positions": positive, "tensors": layout}, where)
     copy = partial(torch.clone, memory_format=torch.contiguous_format)
     return entry | {"tensors": {name: copy(entry["tensors"][name].detach()) for name in layout}}

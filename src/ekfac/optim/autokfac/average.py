@@ -19,7 +19,7 @@ from ekfac.optim.autokfac.running_statistics import Statistic
 from ekfac.optim.groups import Entry, exact
 from ekfac.optim.saving import new_counter, read_entry
 from ekfac.options import integer
-from ekfac.saved import Droppable, anything, count, optional, read
+from ekfac.saved import Droppable, count, flag, optional, read
 
 RECENCY = 8  # a step has the weight 8 / t, so the mean lags by a ninth of the run
 # The age that an edit leaves. A step that finds the edit itself ends at 0, and so does the next
@@ -119,7 +119,7 @@ class Averages:
     def read(cls, saved: Any, statistics: Mapping[str, Statistic]) -> "Averages":
         """Raises if the state does not fit the net."""
         schema = {
-            "evaluating": anything,
+            "evaluating": flag,
             "buffers": {} if statistics else Droppable({}),
             "age": partial(integer, least=VOID),
             "seen": Seen.read,
@@ -129,5 +129,5 @@ class Averages:
         for name in statistics.keys() & saved["buffers"].keys():
             buffer, where = statistics[name].values, f"the state of buffer {name!r}"
             buffers[name] = read_entry(buffer, saved["buffers"][name], ["average"], where)
-        evaluating, age = bool(saved["evaluating"]), saved["age"]
+        evaluating, age = saved["evaluating"], saved["age"]
         return cls(evaluating, buffers, age, saved["seen"], saved["last_stray"])

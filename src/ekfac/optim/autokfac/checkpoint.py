@@ -131,6 +131,7 @@ def checked(optimizer: Optimizer, run: Run, saved: saving.Saved) -> saving.Check
     index = run.factors.index
     saved, version = migration.in_todays_format(optimizer, run.factors, saved)
     shared = saving.shared_part(saved)
+    is_whole = version not in (None, 1, 2) and _require_whole(shared)
     had_net = not migration.was_without_net(optimizer, index, shared)
     shared = migration.renamed(optimizer, index, shared)
     shared = stores.checked(run.factors, shared)
@@ -138,6 +139,13 @@ def checked(optimizer: Optimizer, run: Run, saved: saving.Saved) -> saving.Check
     needed = ["step", "momentum"] if version in (None, 1) else ["step", "momentum", "average"]
     averages = Averages.read(shared, run.statistics(lazy=True))
     required = {p: needed for _, p in members(optimizer) if p.requires_grad and not is_lazy(p)}
+    if is_whole and migration.saved_order(shared) == migration.order_of(optimizer, index):
+        held = {"tables": index.tables(), "buffers": run.statistics(lazy=True)}
+        read(shared, {key: dict.fromkeys(names, anything) for key, names in held.items() if names})
+    weights = {block.weight for block in index.blocks}
+    required |= {
+        p: [*needed, "square"] for p in required if is_whole and p.ndim < 2 and p not in weights
+    }
     names = {parameter: name for name, parameter in index.named_parameters()}
     groups, entries = saving.read_groups(optimizer, saved, _checked_group, required, names)
     migration.require_order(optimizer, index, migration.saved_order(shared))
@@ -154,6 +162,15 @@ def checked(optimizer: Optimizer, run: Run, saved: saving.Saved) -> saving.Check
         run.averages = averages
 
     return saving.Checked(groups, entries, finish)
+
+
+def _require_whole(shared: Mapping[str, Any]) -> bool:
+    """Whether it has taken a step. From then on, a state in today's format lacks nothing."""
+    shared = read(shared, {"steps": count, "layers": Droppable({})})
+    if shared["steps"] and shared["layers"]:
+        layers = dict.fromkeys(shared["layers"], anything)
+        read(shared, {"order": anything} | dict.fromkeys(("pulls", "spreads", "rows"), layers))
+    return bool(shared["steps"])
 
 
 def _checked_group(group: Group) -> Group:

@@ -29,14 +29,18 @@ def checked(options: Group) -> Group:
     if not (hasattr(betas, "__len__") and len(betas) == 2):
         raise TypeError(f"betas must be None or a pair of numbers, not {betas!r}")
     for name in ("amsgrad", "maximize", "capturable"):
-        if options[name] not in (True, False):
+        if not _is_flag(options[name]):
             raise TypeError(f"{name} must be True or False, not {options[name]!r}")
-    if options.get("differentiable"):
+    if (wanted := options.get("differentiable")) is not None and (not _is_flag(wanted) or wanted):
         raise ValueError(
             "differentiable=True is not supported, since a step works in place: use "
             "torch.optim.AdamW where the step itself is differentiated"
         )
     return options | {"betas": tuple(number("betas", beta, below=1) for beta in betas)}
+
+
+def _is_flag(value: Any) -> bool:
+    return not getattr(value, "ndim", 0) and value in (True, False)
 
 
 def matrix_momentum(group: Group, scales: Scales) -> float:

@@ -19,7 +19,7 @@ from ekfac.optim.autokfac.matrices import GroupIndex, MatrixIndex, given_names
 from ekfac.optim.autokfac.rate import DEFAULT_LR
 from ekfac.optim.groups import Group, members
 from ekfac.options import number
-from ekfac.saved import Droppable, anything, listed, read
+from ekfac.saved import Droppable, anything, count, listed, read
 from ekfac.store import saving as stores
 
 _BY_LAYER = ("layers", "spreads", "rows", "pulls")
@@ -34,7 +34,7 @@ def in_todays_format(
     shared = saving.shared_part(saved)
     if formats.is_old(shared):
         saved = formats.migrated(saved, [block.name for block in factors.index.blocks], old_pace)
-    return saved, shared.get("version")
+    return saved, read(shared, {"version": count})["version"]
 
 
 def _from_adamw(optimizer: Optimizer, factors: RunningFactors, saved: Any) -> dict[str, Any]:
