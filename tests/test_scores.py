@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from scoring import batched, slopes
 from support import Wired, close, hooks_on, mlp
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
@@ -22,20 +23,6 @@ def each_loss(output, target):
 
 def mean_loss(output, target):
     return each_loss(output, target).mean()
-
-
-def batched(sizes, *tensors):
-    return list(zip(*(tensor.split(sizes) for tensor in tensors), strict=True))
-
-
-def slopes(net, curvature, values):
-    """The flat gradient of each value."""
-    parameters = [net.get_parameter(name) for name in curvature.shapes]
-    found = (
-        torch.autograd.grad(v, parameters, retain_graph=True, materialize_grads=True)
-        for v in values
-    )
-    return torch.stack([torch.cat([part.flatten() for part in parts]) for parts in found])
 
 
 def assert_all_match(net, x, **options):
