@@ -30,7 +30,13 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    SequentialSampler,
+    TensorDataset,
+)
 
 from ekfac import EKFAC, KFAC, Laplace, fit, influence, self_influence
 from ekfac.messages import EkfacWarning
@@ -354,6 +360,8 @@ def zero_redundancy_is_refused(folder):
 
     with pytest.raises(ValueError, match=r"ZeroRedundancyOptimizer.*shard_state=True"):
         ZeroRedundancyOptimizer(mlp().parameters(), AutoKFAC, lr=1e-3)
+    with pytest.raises(ValueError, match="ZeroRedundancyOptimizer"):
+        ZeroRedundancyOptimizer(mlp().parameters(), SGLD, lr=1e-3, num_data=100)
 
 
 def hugging_face_and_a_sharded_state(folder):
@@ -604,8 +612,10 @@ def autokfac_on_gradients_that_differ(folder):
 
 
 def norm_control_in_half_precision(folder):
+    net = Net().bfloat16()
+    model, batches = DistributedDataParallel(net), [x.bfloat16() for x in data(EXAMPLES, 2, 5)]
+    assert_same_on_all_ranks(run_together(model, KFAC(net, max_fisher_norm=0.1), batches))
     model, stepper, *_ = setup("kfac-sharded", DistributedDataParallel, Net().bfloat16())
-    batches = [x.bfloat16() for x in data(EXAMPLES, 2, 5)]
     assert_same_on_all_ranks(run_together(model, stepper, batches))
 
 
@@ -637,13 +647,21 @@ def fit_on_shares(wrap, folder):
 
 
 def scores_on_shares(folder):
+    from accelerate.data_loader import BatchSamplerShard
+
     net, (x, y) = mlp(), data(EXAMPLES - 1, 5, steps=2)
     data_set, alone = TensorDataset(x, y[:, :3]), {"process_group": False, "progress": False}
     whole, queries = DataLoader(data_set, 8), [data_set[:3]]
     laplace = Laplace(net, whole, "gaussian", **alone)
     expected = influence(net, laplace.curvature, queries, whole, **alone)
     in_turn = [(mine(x), mine(y[:, :3]))]
-    for share in (in_turn, DataLoader(data_set, 4, sampler=DistributedSampler(data_set))):
+    ranks = dist.get_world_size(), dist.get_rank()
+    by_batch = BatchSamplerShard(BatchSampler(SequentialSampler(data_set), 5, False), *ranks)
+    for share in (
+        in_turn,
+        DataLoader(data_set, 4, sampler=DistributedSampler(data_set)),
+        DataLoader(data_set, batch_sampler=by_batch),  # as Accelerate shares a loader out
+    ):
         score = partial(influence, net, laplace.curvature, queries, share, progress=False)
         close(score(query_chunk=2), expected)
         close(tuple(score(top_k=EXAMPLES)), tuple(expected.topk(EXAMPLES - 1)))

@@ -69,6 +69,12 @@ def test_a_mean_over_tokens_is_refused_once_the_examples_differ_in_length(name, 
         fit(net, batched(12, x, y), TOKEN_MEANS[name])
 
 
+@pytest.mark.parametrize("bend", [torch.sqrt, lambda loss: 10 * (loss + 1e-8).log10()])
+def test_a_function_of_the_mean_is_refused(bend, float32):
+    with pytest.raises(ValueError, match="couples"):
+        fit(mlp(), [classes()], lambda output, y: bend(entropies(output, y).mean()))
+
+
 def test_a_random_loss_is_read_from_its_graph_or_else_asked_about():
     def noisy(output, y):
         return squares(output, y) + torch.rand(len(y))

@@ -38,6 +38,14 @@ def test_every_mode(mode, float32):
     close(found, everything(net, x, y), 0)
 
 
+def test_a_curvature_from_inference_mode_serves_in_training():
+    net, x = mlp(), torch.randn(8, 5)
+    with torch.inference_mode():
+        curvature = Laplace(net, [(x, x[:, :3])], "gaussian", noise=0.5).curvature
+    curvature.quadratic(v := dict(net.named_parameters())).backward()
+    close(net[0].weight.grad, 2 * curvature.matvec(v)["0.weight"])
+
+
 @pytest.mark.cpu
 def test_several_threads():
     net, inputs = mlp().append(nn.Dropout()), torch.randn(40, 4, 5)

@@ -7,9 +7,14 @@ from torch.utils.checkpoint import checkpoint
 
 from ekfac.autograd import (
     after_backward,
+    argument,
+    axis_argument,
+    backward_roots,
     hookable,
     in_backward,
     made_by,
+    node_number,
+    renew_hooks,
     retains_graph,
     saves_lazily,
     unmapped,
@@ -98,3 +103,31 @@ def test_a_node_knows_its_shape_and_vmap_its_axes():
     torch.vmap(torch.vmap(lambda t: seen.append(unmapped(t)) or t, 1), 1)(x)
     assert seen[0][0] is x
     assert seen[0][1] == [1, 2]
+
+
+def test_a_node_shows_its_operations_arguments():
+    logits, weights = torch.randn(2, 3, requires_grad=True), torch.tensor([1.0, 2, 4])
+    node = nn.functional.cross_entropy(logits, torch.tensor([0, 2]), weights).grad_fn
+    assert (argument(node, "reduction"), argument(node, "total_weight")) == (1, 5)
+    assert axis_argument(logits.transpose(-1, 0).grad_fn, "dim0", 2) == [1]
+
+
+def test_nodes_are_numbered_as_they_are_made():
+    number, output = node_number(), torch.ones((), requires_grad=True).sin()
+    assert number == node_number(output.grad_fn) < node_number()
+
+
+def test_a_hook_can_find_the_loss_of_its_backward_pass():
+    loss, seen = torch.ones((), requires_grad=True).sin(), []
+    loss.register_hook(lambda _: seen.extend(backward_roots()))
+    loss.backward()
+    assert [root is loss for root in seen] == [True]
+
+
+def test_hooks_can_be_renewed_after_a_swap():
+    weight, seen = nn.Parameter(torch.ones(())), []
+    weight.register_post_accumulate_grad_hook(seen.append)
+    torch.utils.swap_tensors(weight, nn.Parameter(torch.zeros(())))
+    renew_hooks(weight)
+    weight.sin().backward()
+    assert len(seen) == 1

@@ -2,6 +2,7 @@
 
 import copy
 import shutil
+import signal
 from functools import partial
 from pathlib import Path
 
@@ -302,6 +303,40 @@ def test_lightning_saves_and_ends_with_the_averaged_weights(tmp_path):
         assert "ekfac/pace" in Path(logger.log_dir, "metrics.csv").read_text()
     twin.load_state_dict(torch.load(tmp_path / "step=12.ckpt")["state_dict"])
     close(weights(twin), averaged[11], 1e-6)
+
+
+def test_lightning_saves_the_same_weights_with_the_optimiser_and_without(tmp_path):
+    alone = ModelCheckpoint(tmp_path, "alone", save_weights_only=True, every_n_train_steps=10)
+    whole = ModelCheckpoint(tmp_path, "whole", every_n_train_steps=10)
+    saved = []
+    for saving in (alone, whole):
+        torch.manual_seed(0)
+        trainer = lightning_trainer(tmp_path / "other", saving, AutoKFACCallback(), max_steps=11)
+        trainer.fit(Model("auto"), DataLoader(examples(), BATCH))
+        saved.append(torch.load(saving.best_model_path)["state_dict"])
+    close(*saved, 0)
+
+
+def test_hugging_face_resumes_from_a_just_in_time_checkpoint(tmp_path):
+    class Signal(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            for callback in trainer.callback_handler.callbacks:
+                if hasattr(callback, "jit_manager"):
+                    callback.jit_manager.is_checkpoint_requested = state.global_step == 5
+
+    def made(folder, *callbacks, **given):
+        torch.manual_seed(0)
+        arguments = hugging_face_arguments(folder, optim="sgd", learning_rate=0.01, **given)
+        callbacks = [TrainerCallback(partial(EKFAC, **OPTIONS)), *callbacks]
+        return InOrder(Model("sgd"), arguments, train_dataset=examples(), callbacks=callbacks)
+
+    handler = signal.getsignal(signal.SIGTERM)
+    (trainer := made(tmp_path / "stopped", Signal(), enable_jit_checkpoint=True)).train()
+    signal.signal(signal.SIGTERM, handler)
+    assert trainer.state.global_step < 12
+    (resumed := made(tmp_path / "stopped")).train(resume_from_checkpoint=True)
+    (whole := made(tmp_path / "whole")).train()
+    close(weights(resumed.model), weights(whole.model), 1e-6)
 
 
 @pytest.mark.parametrize("order", [1, -1])

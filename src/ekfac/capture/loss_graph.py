@@ -9,6 +9,7 @@ from torch.autograd.graph import Node
 from ekfac.autograd import argument, made_by
 
 _MEAN, _SUM = 1, 2  # as torch's losses number their reductions
+_BENDS = ("Sqrt", "Pow", "LogBackward", "Log10", "Log2", "Log1p", "ExpBackward")
 
 
 def last_steps(loss: Tensor) -> list[Node]:
@@ -40,6 +41,18 @@ def reduction(loss: Tensor, examples: int) -> Literal["mean", "sum"] | None:
     if has_step(loss, "Div"):
         return "mean" if any(d % examples == 0 for d in divisors(loss)) else None
     return "sum" if _SUM in kinds and not has_step(loss, "Mul") else None
+
+
+def is_bent(loss: Tensor) -> bool:
+    """Whether it is a root, a logarithm or a power of a reduction, as the RMSE is."""
+    node, bends = loss.grad_fn, 0
+    while node is not None and not _reduces(node):
+        bends += node.name().startswith(_BENDS)
+        operands = [(before, i) for before, i in node.next_functions if before is not None]
+        if len(operands) != 1 or math.prod(made_by(*operands[0])) != 1:
+            return False
+        node = operands[0][0]
+    return node is not None and bends == 1  # two may undo each other
 
 
 def _is_a_mean_over_labels(node: Node) -> bool:

@@ -8,6 +8,7 @@ from typing import Any, Literal, Unpack
 import torch
 from torch import Tensor, nn
 
+from ekfac.autograd import outside_inference_mode
 from ekfac.capture.checks import warn_of_failures
 from ekfac.capture.meaning import Meaning
 from ekfac.capture.sampler import generator_for, seed_for
@@ -104,6 +105,7 @@ def check_samples(samples: Samples, likelihood: Likelihood | None) -> None:
         raise ValueError(f"samples={samples!r} needs likelihood= to be one of {LIKELIHOODS}")
 
 
+@outside_inference_mode()
 def estimate(
     net: nn.Module,
     loader: Iterable[Any],

@@ -109,6 +109,7 @@ class Laplace:
         self._precisions()
 
     @property
+    @outside_inference_mode()
     def curvature(self) -> Curvature:
         """F, which for a Gaussian likelihood includes 1 / noise²."""
         unit, noise = self._unit, _check_noise(self.noise, self._unit.likelihood)

@@ -48,6 +48,8 @@ class Reduction:
         name, stated, found = forward.objective.name, forward.objective.reduction, None
         if _is_unknown_mean(forward) and loss_graph.weighs_classes(_loss(forward)):
             found = "weighted"
+        elif loss_graph.is_bent(_loss(forward)):  # which a trial sees only to second order
+            found = "coupled"
         elif self._may_probe:
             with trying(self._watch, forward) as trial:
                 found = _by_trial(forward, trial)
