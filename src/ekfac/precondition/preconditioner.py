@@ -92,7 +92,7 @@ class BaseKFAC:
             where it cannot be seen. A callable with parameters is given the net's arguments.
         ignore_padding (bool): Leave out a linear layer's positions whose gradient is exactly zero.
             Default True.
-        class_axis (int | None): Where `"categorical"` finds the classes. By default, last.
+        class_axis (int | None): Where `"categorical"` finds the classes. None finds it out.
         max_factor_dim (int): A wider factor keeps only its diagonal. Default 8192.
         stats_examples (int | None): Take a step's statistics from at most this many examples on
             each rank, to bound their time and memory.

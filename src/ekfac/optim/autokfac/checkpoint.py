@@ -140,7 +140,7 @@ def checked(optimizer: Optimizer, run: Run, saved: saving.Saved) -> saving.Check
     averages = Averages.read(shared, run.statistics(lazy=True))
     required = {p: needed for _, p in members(optimizer) if p.requires_grad and not is_lazy(p)}
     if is_whole and migration.saved_order(shared) == migration.order_of(optimizer, index):
-        held = {"tables": index.tables(), "buffers": run.statistics(lazy=True)}
+        held: dict[str, Any] = {"tables": index.tables(), "buffers": run.statistics(lazy=True)}
         read(shared, {key: dict.fromkeys(names, anything) for key, names in held.items() if names})
     weights = {block.weight for block in index.blocks}
     required |= {
