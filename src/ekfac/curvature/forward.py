@@ -11,7 +11,7 @@ from torch import Tensor
 from ekfac.capture.examples import Reader, count, tensors_in
 from ekfac.capture.likelihood import Prediction, checked_loss, values_of
 from ekfac.capture.meaning import Meaning, are_classes, is_causal, shift
-from ekfac.capture.side_pass import Seed
+from ekfac.capture.side_pass import Destination, Seed
 from ekfac.curvature import row_examples
 from ekfac.curvature.items import Item, moved
 from ekfac.curvature.watch import Watch
@@ -148,6 +148,18 @@ class Forward:
         if needs_labels and lacks_labels and is_text:
             given["shift_labels"] = shift(tokens, mask if getattr(mask, "ndim", 0) == 2 else None)
         return (meaning or self.meaning).read(self.likelihood, values, self.output, given)
+
+    def head(self, output: Tensor) -> Destination | None:
+        """The call of a linear layer that makes the output itself, if its weight has no other."""
+        nodes = [node := output.grad_fn]
+        if node is not None and node.name().startswith(("ViewBackward", "UnsafeViewBackward")):
+            nodes.append(node.next_functions[0][0])
+        for place in self.destinations:
+            call, edge = place.call, place.edge
+            makes_it = edge is not None and edge.node in nodes and place.sizes == output.shape
+            if makes_it and call.layer.description.rows_are_input:
+                return place if sum(c.block is call.block for c in self.calls) == 1 else None
+        return None
 
     def whose(self, tensor: Tensor) -> Tensor | None:
         """The example of each entry of an output, ready to be broadcast. None if it is unknown."""

@@ -155,10 +155,10 @@ class Scorer:
 
     def _scores(self, of_batch: Callable[[Forward], Tensor]) -> Iterator[Tensor]:
         """Each batch's (..., example). Those that are not finite are NaN."""
-        count, bad = 0, self._like.new_zeros((), dtype=torch.bool)
+        count, most = 0, self._like.new_zeros(())
         for scores in map(of_batch, self._sweep.forwards(self._data, "scores")):
             scores = scores.nan_to_num_(math.nan, math.nan, math.nan)
-            count, bad = count + scores.shape[-1], bad | scores.isnan().any()
+            count, most = count + scores.shape[-1], most.maximum(scores.amax())
             yield scores
         if self._count not in (None, count):
             raise ValueError(
@@ -166,7 +166,7 @@ class Scorer:
                 "for each chunk of queries: pass a list or a DataLoader, or a larger query_chunk"
             )
         self._count = count
-        if bad:
+        if most.isnan():
             warn(
                 f"some examples of {self._data.name} are not finite. Their scores are NaN, which "
                 "top_k ranks last",

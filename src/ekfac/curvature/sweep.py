@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from ekfac.capture import misuse
+from ekfac.capture.examples import tensors_in
 from ekfac.capture.meaning import Meaning
 from ekfac.curvature import own_loss
 from ekfac.curvature.forward import Forward, Objective
@@ -94,7 +95,14 @@ class Sweep:
 
     def _probe_rows(self, whole: Forward) -> None:
         """A first axis may be as long as the batch, and yet hold something else."""
-        self._are_rows_probed = True
+        self._are_rows_probed, output = True, next(tensors_in(whole.output), None)
+        if (
+            whole.loss is None
+            and len(whole.calls) == 1
+            and output is not None
+            and whole.head(output)
+        ):
+            return  # its rows are the output's
         with trying(self.watch, whole) as trial:
             probed = (trial(range(FEW)) if whole.examples > FEW else None) or whole
             self._note_shared(probed.find_row_examples())

@@ -24,7 +24,7 @@ def variances(
     total = torch.zeros_like(output, dtype=working_dtype(output.dtype))
     if not output.numel():
         return total
-    if (head := _head(forward, output)) is not None:
+    if (head := forward.head(output)) is not None:
         forward.destinations = [other for other in forward.destinations if other is not head]
         block = head.call.block
         with full_precision():
@@ -43,20 +43,6 @@ def variances(
                 )
                 found[:, column] += squares.to(found)
     return total + found.view_as(total.movedim(axis, 0)).movedim(0, axis)
-
-
-def _head(forward: Forward, output: Tensor) -> Destination | None:
-    """The call of a linear layer that makes the output itself, if its weight has no other."""
-    node = output.grad_fn
-    if node is not None and node.name().startswith(("ViewBackward", "UnsafeViewBackward")):
-        nodes = [node, node.next_functions[0][0]]
-    else:
-        nodes = [node]
-    for place in forward.destinations:
-        is_linear = place.call.layer.description.rows_are_input
-        if is_linear and place.edge and place.edge.node in nodes and place.sizes == output.shape:
-            return place if sum(c.block is place.call.block for c in forward.calls) == 1 else None
-    return None
 
 
 def _of_head(head: Destination, part: Part, covariance: Tensor) -> Tensor:
