@@ -56,10 +56,9 @@ def test_a_scaler_that_was_not_named_is_asked_for(clips, unscales, float32, devi
     close(gradients(net), before, 0)
 
 
-STEPPERS = [KFAC, AutoKFAC, lambda net: SGLD(net.named_parameters(), 1e-3, 100)]
-
-
-@pytest.mark.parametrize("make", STEPPERS)
+@pytest.mark.parametrize(
+    "make", [KFAC, AutoKFAC, lambda net: SGLD(net.named_parameters(), 1e-3, 100)]
+)
 @pytest.mark.filterwarnings("ignore:.*steps were skipped")
 def test_a_run_is_stopped_only_if_it_mostly_skips(make):
     def run(bad_in_four):
