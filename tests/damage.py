@@ -11,9 +11,10 @@ import ekfac
 STEPPERS = ["KFAC", "EKFAC", "EKFAC-ra", "AutoKFAC", "AutoKFAC-everything", "SGLD", "SGLD-plain"]
 FORMATS = [*STEPPERS, "Curvature", "Laplace"]
 DROPPED = object()
-MAY_BE_NONE = ("differentiable", "peak", "examples", "likelihood")
+MAY_BE_NONE = ("differentiable", "peak", "examples", "likelihood", "temperature", "ratios")
+MAY_BE_NONE += ("sums", "squares")
 BY_LAYER = ("pulls", "spreads", "rows", "tables")
-SIGNED = ("average", "momentum", "agreement", "class_axis")
+SIGNED = ("average", "momentum", "agreement", "class_axis", "sums")
 
 
 @cache
@@ -56,9 +57,13 @@ def is_harmless(path, item, how):
     *_, key = (key for key in path if isinstance(key, str))
     is_empty = isinstance(item, dict | list | tuple) and not item  # checkpoints drop those
     return {
-        "dropped": is_empty or key == "differentiable" or "skipped" in path[:-1],
+        "dropped": is_empty
+        or key == "differentiable"
+        or "skipped" in path[:-1]
+        or path[:-1] == ("factors",),
         "text": "skipped" in path[:-1],
-        "None": key in MAY_BE_NONE or path[-2:-1] in [(name,) for name in BY_LAYER],
+        "None": (path[-1] in MAY_BE_NONE and "pace" not in path)
+        or path[-2:-1] in [(name,) for name in BY_LAYER],
         "negative": key in SIGNED and (key != "momentum" or torch.is_tensor(item)),
     }.get(how, False)
 

@@ -53,20 +53,19 @@ def test_tuning_ends_where_the_evidence_is_flat(likelihood, per_layer):
     y = {"categorical": x[:, :3].argmax(1), "bernoulli": x[:, :3] > 0}.get(likelihood, x[:, :3])
     laplace = Laplace(net, [(x, y)], likelihood, prior_precision=100, progress=False)
     before = laplace.log_evidence()
-    assert laplace.tune(per_layer=per_layer).log_evidence() > before
-    prior = laplace.prior_precision
-    point = torch.tensor(
-        [laplace.noise, *(prior.values() if per_layer else [prior])], requires_grad=True
-    )
+    assert laplace.tune(per_layer=per_layer, calibrate=False).log_evidence() > before
+    prior, noise = laplace.prior_precision, torch.as_tensor(laplace.noise)
+    point = torch.tensor([1, *(prior.values() if per_layer else [prior])], requires_grad=True)
     prior = dict(zip(prior, point[1:], strict=True)) if per_layer else point[1]
-    laplace.log_evidence(prior, point[0] if likelihood == "gaussian" else None).backward()
+    laplace.log_evidence(prior, point[0] * noise if likelihood == "gaussian" else None).backward()
     close(point.grad * point.detach(), torch.zeros(len(point)), 1e-3)
 
 
 @pytest.mark.parametrize("only", [None, "4"])
 def test_class_probabilities_and_saving(only):
     net, x, y = mlp().append(nn.LayerNorm(3)), torch.randn(40, 5), torch.randint(3, (40,))
-    laplace = Laplace(net, [(x, y)], "categorical", only=only, progress=False).tune(per_layer=True)
+    laplace = Laplace(net, [(x, y)], "categorical", only=only, progress=False)
+    laplace.tune(per_layer=True, calibrate=False)
     assert ("5.weight" in laplace.skipped, "0.weight" in laplace.skipped) == (True, bool(only))
     mean, variance = laplace.moments(x)
     close(laplace.predict(x), (mean / (1 + math.pi * variance / 8).sqrt()).softmax(1))

@@ -195,20 +195,12 @@ def test_the_first_fixture_of_states(kind):
     close(step(net, stepper, saved["x"]), saved[kind]["next"])
 
 
-def assert_holds(state, old):
-    """A later format has all that an earlier one had."""
-    for key, item in old.items():
-        if key == "curvature":
-            assert_holds(state[key], item)
-        elif key != "version":
-            assert_same_state(state[key], item)
-
-
 @pytest.mark.parametrize("file", ["format-1.pt", "objects-03a2fd9.pt", "objects-curvature-2.pt"])
 def test_the_state_of_a_curvature(file):
     saved = torch.load(FIXTURES / file, weights_only=True)["Curvature"]
     curvature = ekfac.Curvature.from_state_dict(saved["state"])
-    assert_holds(curvature.state_dict(), saved["state"])
+    kept = {key: item for key, item in saved["state"].items() if key != "version"}
+    assert_same_state({key: curvature.state_dict()[key] for key in kept}, kept)
     close(curvature.solve(saved["v"], 0.1), saved["solved"])
 
 
@@ -218,8 +210,23 @@ def test_a_laplace(file):
     saved = saved.get("Laplace", saved)
     net.load_state_dict(saved["net"])
     for laplace in (ekfac.Laplace.from_state_dict(net, saved["state"]), unpickled(saved["pickle"])):
-        assert_holds(laplace.state_dict(), saved["state"])
         close(laplace.predict(saved["x"]), saved["predicted"])
+        laplace = ekfac.Laplace.from_state_dict(net, laplace.state_dict())
+        close(laplace.predict(saved["x"]), saved["predicted"])
+        mean, variance = (
+            laplace.update([(saved["x"], saved["predicted"][0])]).tune().predict(saved["x"])
+        )
+        close(mean, saved["predicted"][0])
+        assert (variance > 0).all()
+
+
+@pytest.mark.parametrize("file", ["laplace-1.pt", "objects-03a2fd9.pt"])
+def test_an_old_laplace_still_has_the_evidence_that_it_was_tuned_by(file):
+    saved, net = torch.load(FIXTURES / file, weights_only=True), released.small()
+    saved = saved.get("Laplace", saved)
+    net.load_state_dict(saved["net"])
+    laplace = ekfac.Laplace.from_state_dict(net, saved["state"]).tune(calibrate=False)
+    close(laplace.predict(saved["x"]), saved["predicted"], 1e-3)
 
 
 @every_release

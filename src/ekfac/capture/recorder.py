@@ -153,6 +153,8 @@ class Recorder:
             hook = receiver.register_hook(partial(self._receive, call, arrange))
             if call.x is not None and (gathered := self.side_pass.gathered) is not None:
                 edge = get_gradient_edge(receiver)
+                if self.side_pass.keeps_graph and plain.x.requires_grad:
+                    call.keep(layer.kept_input(plain.x.to(output.device)))
                 gathered.append(Destination(call, edge, arrange, dense.shape))
             if call.x is not None and (graph_walk := self.model_hooks.graph_walk) is not None:
                 graph_walk.add(call, plain.source, receiver, partial(self._redirect, call, hook))

@@ -33,10 +33,11 @@ class SidePass:
 
     Attributes:
         anchor: A leaf whose gradient runs the backward pass of every compiled call.
+        keeps_graph: Whether the calls' inputs and gradients are to be differentiable.
     """
 
     def __init__(self) -> None:
-        self.running = False
+        self.running = self.keeps_graph = False
         self.anchor = torch.zeros((), dtype=torch.float32, device="cpu", requires_grad=True)
         self.gathered: list[Destination] | None = None
 
@@ -53,7 +54,8 @@ class SidePass:
         """`torch.autograd.grad`, which the hooks take no notice of."""
         self.running = True
         try:
-            return torch.autograd.grad(outputs, inputs, slopes, retain_graph, allow_unused=True)
+            graphs = retain_graph or self.keeps_graph, self.keeps_graph
+            return torch.autograd.grad(outputs, inputs, slopes, *graphs, allow_unused=True)
         finally:
             self.running = False
 

@@ -15,6 +15,13 @@ from ekfac.statistics.rows import Piece, Rows
 _LARGER = 8
 
 
+def has_one_row_each(rows: Rows) -> bool:
+    """Whether the block is a linear layer that was called once, on a row for each example."""
+    if len(rows.own) != 1 or rows.lookups or not rows.block.description.rows_are_input:
+        return False
+    return rows.own[0].aligned and rows.own[0].positions == 1 and rows.own[0].row_examples is None
+
+
 class ByExample:
     """One block's examples, in a spectrum's basis or with None in the weights' own."""
 
@@ -58,13 +65,22 @@ class ByExample:
             return found
         memo = {} if memo is None else memo
         if "inputs" in memo:
-            (piece,) = self._pieces
-            outputs = piece.layer.output_rows(piece.gy.to(weights.dtype))
-            outputs = rotate(outputs, self._gradients.output_basis)[:, :, 0]
+            outputs = self._output_row()
         else:
             inputs, outputs = self._row()
             memo["inputs"] = matmul(inputs.square(), weights.mT)
         return (outputs.square() * memo["inputs"]).sum((0, 2))
+
+    def summed_squares(self, memo: dict[str, Tensor]) -> Tensor:
+        """Σ gradient² over the examples, if each has one row. `memo` is as for `squares`."""
+        if "inputs" not in memo:
+            memo["inputs"] = self._row()[0].square()
+        return matmul(self._output_row().square().mT, memo["inputs"])
+
+    def _output_row(self) -> Tensor:
+        (piece,) = self._pieces
+        outputs = piece.layer.output_rows(piece.gy.to(self._rows.dtype))
+        return rotate(outputs, self._gradients.output_basis)[:, :, 0]
 
     def write_gradients(self, examples: slice, into: Tensor) -> None:
         """Fills (example, *matrix) with some examples' gradients."""

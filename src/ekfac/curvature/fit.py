@@ -12,18 +12,21 @@ from ekfac.autograd import outside_inference_mode
 from ekfac.capture.checks import warn_of_failures
 from ekfac.capture.meaning import Meaning
 from ekfac.capture.sampler import generator_for, seed_for
+from ekfac.curvature.by_example import ByExample, has_one_row_each
+from ekfac.curvature.earlier import Earlier, FactorSize
 from ekfac.curvature.forward import Loss, Objective
 from ekfac.curvature.matrix import Curvature
 from ekfac.curvature.means import means
-from ekfac.curvature.screening import Screening, Tally
+from ekfac.curvature.pairing import meaning_of
+from ekfac.curvature.screening import Observer, Screening
 from ekfac.curvature.snapshot import refuse_sua_with_bias, snapshot
 from ekfac.curvature.sweep import Sweep
-from ekfac.curvature.watch import watching
+from ekfac.curvature.watch import Watch, watching
 from ekfac.distributed.group import RankGroup
 from ekfac.layers.block import Block
 from ekfac.layers.owners import assign
 from ekfac.linalg.decomposer import Decomposer
-from ekfac.linalg.kronecker import Spectrum
+from ekfac.linalg.kronecker import Spectrum, diagonal_of
 from ekfac.linalg.precision import full_precision
 from ekfac.options import (
     LIKELIHOODS,
@@ -95,7 +98,7 @@ def fit(
     check_samples(samples, likelihood)
     settings = Settings(sua=sua, ignore_padding=ignore_padding, **known(options, ModelOptions))
     objective = Objective(loss_fn, likelihood, samples if likelihood else 0, loss_reduction)
-    return estimate(net, loader, settings, objective, method, generator, progress)[0]
+    return estimate(net, loader, settings, objective, method, generator, progress).curvature
 
 
 def check_samples(samples: Samples, likelihood: Likelihood | None) -> None:
@@ -114,9 +117,10 @@ def estimate(
     method: str,
     generator: torch.Generator | None,
     progress: bool,
-    tally: Tally = lambda forward: [],
-) -> tuple[Curvature, list[float]]:
-    """With this rank's sums of `tally`, over the examples that the curvature is of."""
+    observers: tuple[Observer, Observer] = (Observer(), Observer()),
+    earlier: Earlier | None = None,
+) -> Earlier:
+    """The fit of the loader's data and of the `earlier`. Each sweep has its observer."""
     if method not in ("ekfac", "kfac"):
         raise ValueError(f"method must be 'ekfac' or 'kfac', not {method!r}")
     if method == "ekfac" and isinstance(loader, Iterator):
@@ -128,41 +132,84 @@ def estimate(
     seed = seed_for(objective.likelihood if objective.samples != "exact" else None, generator)
     with watching(net, settings, f"fit(method={method!r})") as watch:
         refuse_sua_with_bias(watch.index.blocks)
-        sweep = Sweep(watch, objective, Meaning(settings.class_axis), progress)
-        spectra, examples, totals = _sweep(sweep, loader, method, seed, tally)
-    return snapshot(watch.index, spectra, objective.likelihood, sweep.meaning, examples), totals
+        meaning = Meaning(settings.class_axis)
+        sweep = Sweep(
+            watch, objective, meaning_of(earlier.curvature, watch) if earlier else meaning, progress
+        )
+        screened = partial(Screening, sweep, loader)
+        stream = partial(generator_for, seed, watch.index.device)  # both sweeps draw alike
+        has_tables = any(block.description.elementwise for block in watch.index.blocks)
+        first = screened("factors", has_tables, observers[0])
+        spectra, sizes = _of_factors(first, stream(), earlier)
+        tables = {b: spectrum for b, spectrum in spectra.items() if b.description.elementwise}
+        if method == "ekfac":
+            tables = _with_tables(screened("eigenvalues", True, observers[1]), stream(), spectra)
+        examples = int(watch.ranks.add_numbers([first.examples])[0])
+        if earlier is not None:
+            tables, sizes = (
+                _with_earlier(watch, earlier, spectra, tables, examples),
+                {**earlier.sizes, **sizes},
+            )
+            examples += earlier.examples
+    spectra |= tables
+    return Earlier(
+        snapshot(watch.index, spectra, objective.likelihood, sweep.meaning, examples), sizes
+    )
 
 
-def _sweep(
-    sweep: Sweep, loader: Iterable[Any], method: str, seed: int, tally: Tally
-) -> tuple[dict[Block, Spectrum], int, list[float]]:
-    """Each block's spectrum, the number of examples, and the sums of `tally`."""
-    watch = sweep.watch
-    stream = partial(generator_for, seed, watch.index.device)  # both sweeps draw the same targets
-    has_tables = any(block.description.elementwise for block in watch.index.blocks)
-    screening = Screening(sweep, loader, "factors", has_tables, tally)
-    factors, counts = means(screening, stream(), lambda _, batch: _factors(batch))
+def _of_factors(
+    screening: Screening, generator: torch.Generator, earlier: Earlier | None
+) -> tuple[dict[Block, Spectrum], dict[str, FactorSize]]:
+    factors, counts = means(screening, generator, _factors)
     if not counts:
         raise ValueError("loader is empty, or has no finite batch that reaches a layer")
-    spectra = _decomposed(watch.ranks, factors, counts)
-    if method == "ekfac":
-
-        def table(block: Block, batch: Batch) -> Sums:
-            bases = spectra[block].input_basis, spectra[block].output_basis
-            return {"table": batch.squared_gradients(*bases)}
-
-        screening = Screening(sweep, loader, "eigenvalues", True, tally)
-        tables, counts = means(screening, stream(), table)
-        if not counts:
-            raise ValueError(
-                "loader was empty on its second sweep, as a one-shot iterator is: "
-                "pass a list or a DataLoader, or use method='kfac'"
-            )
-        spectra |= {b: replace(spectra[b], values=sums["table"]) for b, sums in tables.items()}
-    return spectra, int(next(iter(counts.values())).examples), screening.totals
+    with full_precision():
+        for block in counts:
+            if earlier is not None:
+                factors[block], counts[block] = earlier.pooled(block, factors[block], counts[block])
+    sizes = {
+        block.name: FactorSize(
+            rows=counts[block].rows, traces=diagonal_of(sums["input"]).sum(-1).tolist()
+        )
+        for block, sums in factors.items()
+        if "input" in sums
+    }
+    return _decomposed(screening.sweep.watch.ranks, factors, counts), sizes
 
 
-def _factors(batch: Batch) -> Sums:
+def _with_tables(
+    screening: Screening, generator: torch.Generator, spectra: dict[Block, Spectrum]
+) -> dict[Block, Spectrum]:
+    def table(block: Block, batch: Batch, memo: Sums) -> Sums:
+        if has_one_row_each(batch.rows):
+            return {"table": ByExample(batch.rows, spectra[block]).summed_squares(memo)}
+        bases = spectra[block].input_basis, spectra[block].output_basis
+        return {"table": batch.squared_gradients(*bases)}
+
+    tables, counts = means(screening, generator, table)
+    if not counts:
+        raise ValueError(
+            "loader was empty on its second sweep, as a one-shot iterator is: "
+            "pass a list or a DataLoader, or use method='kfac'"
+        )
+    return {block: replace(spectra[block], values=sums["table"]) for block, sums in tables.items()}
+
+
+def _with_earlier(
+    watch: Watch,
+    earlier: Earlier,
+    spectra: dict[Block, Spectrum],
+    tables: dict[Block, Spectrum],
+    examples: int,
+) -> dict[Block, Spectrum]:
+    """The tables of all the data. A layer that the new data has not reached has one of zeros."""
+    unreached = ((b, earlier.spectrum(b)) for b in watch.index.blocks if b not in spectra)
+    tables = tables | {b: replace(old, values=old.values * 0) for b, old in unreached if old}
+    with full_precision():
+        return {block: earlier.with_table(block, new, examples) for block, new in tables.items()}
+
+
+def _factors(block: Block, batch: Batch, memo: Sums) -> Sums:
     return {"table": batch.squared_gradients()} if batch.rows.shape.elementwise else batch.factors()
 
 

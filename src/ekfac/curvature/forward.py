@@ -35,6 +35,7 @@ class Objective:
             loss serves: `loss_fn`, or else the likelihood's on the batch's labels.
         reduction: How the user says that `loss_fn` joins the examples.
         name: What the user calls `loss_fn`.
+        deviations: Of a Gaussian likelihood, along the output's last axis. None is all ones.
     """
 
     loss_fn: Loss | None
@@ -42,6 +43,7 @@ class Objective:
     samples: int | str = 0
     reduction: str | None = None
     name: str = "loss_fn"
+    deviations: tuple[float, ...] | None = None
 
     @property
     def calls_loss_fn(self) -> bool:
@@ -194,6 +196,9 @@ class Forward:
             slopes = (
                 prediction.sampled(generator, int(samples)) if is_drawn else self.exact(prediction)
             )
+            if self.objective.deviations is not None:
+                deviations = prediction.means().new_tensor(self.objective.deviations)
+                slopes = (slope / deviations for slope in slopes)
             yield from ((prediction.values, slope) for slope in slopes)
 
     def exact(self, prediction: Prediction) -> Iterator[Tensor]:

@@ -64,20 +64,23 @@ class Item:
         inputs = dict(zip(self.names, self.args, strict=False)) | self.kwargs
         return {**inputs, **named, "labels": self.labels}
 
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Item":
+        """With that in place of each tensor."""
+        parts = self.args, self.kwargs, self.target
+        args, kwargs, target = _mapped(lambda t: function(t) if isinstance(t, Tensor) else t, parts)
+        return Item(args, kwargs, target, self.names)
+
     def part(self, examples: Sequence[int], total: int) -> "Item | None":
         """Some of the examples, if all that has a first axis of that length has them there."""
 
-        def has_examples(leaf: Any) -> bool:
-            is_plain = isinstance(leaf, Tensor) and leaf.layout == torch.strided
-            return is_plain and not leaf.is_nested and leaf.shape[:1] == (total,)
-
-        def cut(leaf: Any) -> Any:
-            return leaf[list(examples)] if has_examples(leaf) else leaf
+        def has_examples(leaf: Tensor) -> bool:
+            return (
+                leaf.layout == torch.strided and not leaf.is_nested and leaf.shape[:1] == (total,)
+            )
 
         if not any(map(has_examples, tensors_in((self.args, self.kwargs)))):
             return None
-        args, kwargs, target = _mapped(cut, (self.args, self.kwargs, self.target))
-        return Item(args, kwargs, target, self.names)
+        return self.map(lambda leaf: leaf[list(examples)] if has_examples(leaf) else leaf)
 
 
 def is_empty(batch: Any) -> bool:

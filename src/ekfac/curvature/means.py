@@ -1,5 +1,6 @@
 """Means of statistics over all of a loader's examples."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,7 +16,8 @@ from ekfac.linalg.precision import full_precision, read_together
 from ekfac.statistics.batch import Batch, Counts, Recording
 from ekfac.statistics.calls import Sums, add_to
 
-Measure = Callable[[Block, Batch], Sums]
+# The last argument is kept for the block, from one backward pass through a batch to the next.
+Measure = Callable[[Block, Batch, Sums], Sums]
 
 
 def means(
@@ -31,7 +33,7 @@ def means(
     def take_in(forward: Forward) -> bool:
         # Unless padding is in play, the first pass's input factor serves for the later ones.
         repeated, draw = dict[Block, Tensor](), 0
-        stream = generator.get_state()
+        stream, memos = generator.get_state(), defaultdict[Block, Sums](dict)
         for draw, recording in enumerate(forward.recordings(forward.seeds(generator))):
             counted, finite = recording.answered(read_together(recording.questions(not draw)))
             if not finite and draw:
@@ -44,7 +46,9 @@ def means(
                 batch = recording.batch(block, Counts(), 1)
                 with full_precision():
                     measured = (
-                        batch.output_factors() if block in repeated else measure(block, batch)
+                        batch.output_factors()
+                        if block in repeated
+                        else measure(block, batch, memos[block])
                     )
                 if (
                     "input" in measured
@@ -64,7 +68,7 @@ def means(
     counts = pool(watch.ranks, watch.index.blocks, examples, examples, rows).counts
     # A rank that never called a layer adds zeros.
     empty: Any = partial(Recording([], ()).batch, counts=Counts(), gain=1)
-    found = {block: sums.get(block) or measure(block, empty(block)) for block in counts}
+    found = {block: sums.get(block) or measure(block, empty(block), {}) for block in counts}
     found = {block: dict(sorted(named.items())) for block, named in found.items()}  # for all ranks
     for block, measured in found.items():
         for name, total in measured.items():

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from itertools import zip_longest
 from typing import Any
 
 from torch import Tensor
@@ -12,8 +11,17 @@ from ekfac.curvature.items import Item
 from ekfac.curvature.sweep import Sweep
 from ekfac.messages import NumericalWarning, warn
 
-# Numbers of a batch, to be added up over the examples that are taken in.
-Tally = Callable[[Forward], list[float]]
+
+class Observer:
+    """Is shown a sweep's batches. This one takes no notice."""
+
+    def measure(self, forward: Forward) -> list[float]:
+        """Before the backward pass. Unless all are finite, the batch is not taken in."""
+        return []
+
+    def take(self, item: Item, examples: int) -> None:
+        """The batch that was last measured has been taken in."""
+
 
 _PATIENCE = 256  # bad examples, before a sweep that is not over may be given up
 
@@ -23,16 +31,14 @@ class Screening:
 
     Attributes:
         examples: How many were taken in.
-        totals: The sums of `tally` over them.
     """
 
     def __init__(
-        self, sweep: Sweep, loader: Iterable[Any], label: str, by_example: bool, tally: Tally
+        self, sweep: Sweep, loader: Iterable[Any], label: str, by_example: bool, observer: Observer
     ) -> None:
         self.sweep, self._items = sweep, sweep.items(loader, label)
-        self._by_example, self._tally = by_example, tally
-        self.examples, self.totals = 0, list[float]()
-        self._bad = self._unlabelled = 0
+        self._by_example, self._observer = by_example, observer
+        self.examples = self._bad = self._unlabelled = 0
 
     def run(self, take_in: Callable[[Forward], bool]) -> None:
         """`take_in` returns False, having changed nothing, for a batch that is not finite."""
@@ -52,12 +58,14 @@ class Screening:
         ):
             self._unlabelled += total - len(labelled)
             return
-        numbers = self._tally(forward) if total else []
+        if not total:
+            return
+        numbers = self._observer.measure(forward)
         # FSDP2's other ranks wait for the backward pass.
         is_hopeless = self.sweep.may_probe and not all(map(math.isfinite, numbers))
         if not is_hopeless and take_in(forward):
             self.examples += total
-            self.totals = [sum(pair) for pair in zip_longest(self.totals, numbers, fillvalue=0.0)]
+            self._observer.take(item, total)
             return
         for half in (range(total // 2), range(total // 2, total)):
             if not (may_cut and total > 1 and self._screen_part(item, half, total, take_in)):

@@ -46,6 +46,16 @@ class Sweep:
         self._is_folded = False  # whether some call's first axis has been more than the examples
         self._shared: set[Block] = set()  # whose rows belong to no single example
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether the net has passed its checks, with calls whose first axis is the examples."""
+        return self._are_rows_probed and not self._is_folded
+
+    def take_for_plain(self) -> None:
+        """Spares the checks that an earlier sweep of this net has made."""
+        self._is_checked = self._are_rows_probed = True
+        self.watch.findings = None
+
     def items(self, loader: Iterable[Any], label: str) -> Iterator[Item]:
         net, may_unpack = self.watch.net, self.watch.settings.examples is None
         takes_mask = "attention_mask" in inspect.signature(net.forward).parameters
@@ -60,8 +70,12 @@ class Sweep:
         forwards = (self.forward(item, by_example=True) for item in self.items(loader, label))
         return (forward for forward in forwards if forward.examples)
 
-    def forward(self, item: Item, by_example: bool) -> Forward:
+    def forward(self, item: Item, by_example: bool, keeps_graph: bool = False) -> Forward:
+        """With `keeps_graph`, the calls' inputs and gradients are differentiable."""
+        side_pass = self.watch.recorder.side_pass
+        side_pass.keeps_graph = keeps_graph
         forward = Forward(self.watch, item, self.objective, self.meaning)
+        side_pass.keeps_graph = False  # the probes need none
         if not forward.examples:
             return forward
         if not self._is_checked:
@@ -82,6 +96,7 @@ class Sweep:
             )
         if by_example and self._is_folded and self.may_probe:
             self._note_shared(forward.find_row_examples())
+        side_pass.keeps_graph = keeps_graph
         return forward
 
     def _check(self, forward: Forward) -> None:

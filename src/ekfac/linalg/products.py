@@ -50,7 +50,8 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
             return torch.bmm(left, right)  # `@` would add several views, which small work feels
         # Batched kernels copy transposed operands, which plain ones read in place.
         return matmul(left[0], right[0]).unsqueeze(0)
-    if not _is_plain_cpu_product(left, right) or torch.compiler.is_compiling():
+    is_recorded = torch.is_grad_enabled() and (left.requires_grad or right.requires_grad)
+    if is_recorded or not _is_plain_cpu_product(left, right) or torch.compiler.is_compiling():
         return left @ right
     if (
         _CONVOLUTION_IS_FASTER

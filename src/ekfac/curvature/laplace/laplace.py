@@ -1,0 +1,321 @@
+"""A Gaussian posterior around trained weights."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any, Literal, Self, Unpack
+
+import torch
+from torch import Tensor, nn
+
+from ekfac.autograd import outside_inference_mode
+from ekfac.capture.examples import tensors_in
+from ekfac.curvature.fit import Samples, check_samples
+from ekfac.curvature.items import Item
+from ekfac.curvature.laplace import saving, tuning
+from ekfac.curvature.laplace.anchor import Anchor
+from ekfac.curvature.laplace.fitting import Fitter
+from ekfac.curvature.laplace.held_out import totals_of
+from ekfac.curvature.laplace.inputs import TWICE_DIFFERENTIABLE, Inputs
+from ekfac.curvature.laplace.linearised import Linearised
+from ekfac.curvature.laplace.posterior import Posterior, split
+from ekfac.curvature.laplace.temperature import Temperature
+from ekfac.curvature.laplace.totals import require_length
+from ekfac.curvature.matrix import Curvature, notes_of, parts_of
+from ekfac.curvature.vectors import PerLayer
+from ekfac.layers.discovery import unwrap
+from ekfac.options import LIKELIHOODS, ModelOptions, Settings, integer, known, number, spelled_out
+
+Noise = float | Sequence[float] | Tensor
+
+_ROUNDING = 1e-5  # within which two noises are the same
+
+
+class Laplace:
+    """The Laplace approximation (MacKay 1992), with a Kronecker-factored Fisher matrix F.
+
+    With M examples and a Gaussian prior of precision τ, the posterior is centred on the net's
+    weights and has precision M F + τ I. Predictions are of the linearised net (Immer et al. 2021).
+    Parameters that F does not cover stay fixed, and `skipped` lists them. If the net's weights
+    change, it refuses to answer until they are put back.
+
+    Args:
+        net: The trained model.
+        loader: Its training data, with targets, as for `fit`.
+        likelihood: `"categorical"` or `"bernoulli"` for logits, or `"gaussian"` for means.
+        noise: The standard deviation of a Gaussian likelihood, or one for each output.
+        prior_precision: τ: one number, or a dict with one for each of `curvature.layers`.
+        samples: As for `fit`. None is `"exact"` up to 64 outputs an example, and otherwise 1.
+        method: As for `fit`.
+        generator: As for `fit`.
+        progress: Draw a progress bar on standard error.
+        **options: As for `fit`. With `only=` the last layer, predictions need no backward pass.
+
+    Examples:
+        >>> import torch
+        >>> net = torch.nn.Linear(4, 3)
+        >>> data = [(torch.randn(16, 4), torch.randint(3, (16,))) for _ in range(5)]
+        >>> laplace = Laplace(net, data, "categorical", progress=False).tune()
+        >>> laplace.predict(torch.randn(2, 4)).shape
+        torch.Size([2, 3])
+    """
+
+    @spelled_out(ModelOptions)
+    def __init__(
+        self,
+        net: nn.Module,
+        loader: Iterable[Any],
+        likelihood: Literal["categorical", "bernoulli", "gaussian"],
+        *,
+        noise: Noise = 1.0,
+        prior_precision: PerLayer = 1.0,
+        samples: Samples | None = None,
+        method: Literal["ekfac", "kfac"] = "ekfac",
+        generator: torch.Generator | None = None,
+        progress: bool = True,
+        **options: Unpack[ModelOptions],
+    ) -> None:
+        if likelihood not in LIKELIHOODS:
+            raise ValueError(f"likelihood must be one of {LIKELIHOODS}, not {likelihood!r}")
+        check_samples(1 if samples is None else samples, likelihood)
+        scale, ratios = split(_checked_noise(noise, likelihood))
+        if not isinstance(prior_precision, Mapping):
+            number("prior_precision", prior_precision, above=0)
+        settings, net = Settings(**known(options, ModelOptions)), unwrap(net)
+        fitter = Fitter(net, settings, likelihood, samples, method, progress)
+        fitted = fitter.fit(loader, ratios, generator)
+        self._posterior = Posterior(Anchor(net, {}), fitter, fitted, prior_precision, scale)
+        self._temperature: Temperature | None = None
+        self._posterior.precisions()
+        self._posterior.anchor.check()
+
+    @property
+    def noise(self) -> Any:
+        """A number, or a tensor with one for each output. It may be assigned."""
+        posterior = self._posterior
+        if posterior.fitted.ratios is None:
+            return posterior.scale
+        like = next(iter(parts_of(posterior.unit).values())).spectrum.values
+        return (posterior.scale * posterior.ratios).to(like)
+
+    @noise.setter
+    def noise(self, noise: Noise) -> None:
+        self._posterior = self._with_noise(noise)
+
+    @property
+    def prior_precision(self) -> Any:
+        """A number, or a dict with one for each layer. It may be assigned."""
+        return self._posterior.prior
+
+    @prior_precision.setter
+    def prior_precision(self, prior: PerLayer) -> None:
+        self._posterior.precisions(prior)
+        self._posterior = replace(self._posterior, prior=prior)
+
+    @property
+    @outside_inference_mode()
+    def curvature(self) -> Curvature:
+        """F, which for a Gaussian likelihood includes 1 / noise²."""
+        unit, scale = self._posterior.unit, self._posterior.scale
+        if scale == 1:
+            return unit
+        parts = {
+            name: replace(p, spectrum=replace(p.spectrum, values=p.spectrum.values / scale**2))
+            for name, p in parts_of(unit).items()
+        }
+        return Curvature(parts, unit.shapes, unit.skipped, notes_of(unit))
+
+    @property
+    def skipped(self) -> dict[str, str]:
+        """For each trainable parameter that stays fixed, the reason."""
+        return self._posterior.unit.skipped
+
+    def log_evidence(
+        self, prior_precision: PerLayer | None = None, noise: Noise | None = None
+    ) -> Tensor:
+        """The log marginal likelihood of the data, at the present prior and noise or the given.
+
+        It is differentiable in a prior that is a tensor, and in the noises' common scale.
+        """
+        posterior = self._posterior if noise is None else self._with_noise(noise)
+        noise = noise if isinstance(noise, Tensor) else posterior.scale
+        return posterior.evidence()(posterior.precisions(prior_precision), noise)
+
+    @outside_inference_mode()
+    def tune(
+        self,
+        held_out: Iterable[Any] | None = None,
+        *,
+        per_layer: bool | None = None,
+        noise: bool = True,
+        calibrate: bool = True,
+    ) -> Self:
+        """Sets the prior and the noise from the evidence, and calibrates `predict`.
+
+        To give each of up to 64 outputs its own noise, it may sweep the training data again.
+
+        Args:
+            held_out: A loader that the net has not seen, to calibrate by. Each rank gives all.
+            per_layer: Find a precision for each layer. By default the prior keeps its form.
+            noise: Whether to tune a Gaussian likelihood's noise too.
+            calibrate: With False it stops at the most evidence, and `predict` is the textbook's.
+        """
+        if held_out is not None:
+            if not calibrate:
+                raise ValueError("held_out is for calibration: leave it out, or calibrate=False")
+            if not isinstance(held_out, Iterable) or isinstance(held_out, Tensor | Mapping):
+                kind = type(held_out).__name__
+                raise TypeError(f"held_out must be a loader or a list of batches, not {kind}")
+        held_out = list(held_out) if isinstance(held_out, Iterator) else held_out
+        old, temperature = self._posterior, None
+        per_layer = isinstance(old.prior, Mapping) if per_layer is None else per_layer
+        if old.likelihood == "gaussian" and noise:
+            new = tuning.regression(old, per_layer, calibrate, held_out)
+        else:
+            new, _ = tuning.at_most_evidence(old, per_layer, tunes_noise=False)
+        if old.likelihood == "gaussian" and not noise and held_out is not None:
+            totals_of(new, held_out)
+            new = tuning.likeliest_regression(new, held_out, tunes_noise=False)
+        if old.likelihood != "gaussian" and calibrate:
+            pairs = zip(old.precisions().values(), new.precisions().values(), strict=True)
+            is_same = all(math.isclose(a, b, rel_tol=0.01) for a, b in pairs)
+            temperature = tuning.temperature(new, held_out, self._temperature if is_same else None)
+        self._posterior, self._temperature = new, temperature
+        return self
+
+    def update(self, loader: Iterable[Any], generator: torch.Generator | None = None) -> Self:
+        """Takes in more data, at the same weights, without sweeping the old again.
+
+        The prior, the noise and the calibration stay as they are until the next `tune()`.
+        """
+        old = self._posterior
+        old.anchor.check()
+        fitted = old.fitter.fit(loader, old.fitted.ratios, generator, old.fitted)
+        self._posterior = replace(old, fitted=fitted)
+        return self
+
+    def moments(self, x: Any) -> tuple[Tensor, Tensor]:
+        """The mean and the variance of each output, without any observation noise.
+
+        Like `covariance` and `predict`, it is differentiable in inputs that require a gradient.
+
+        Args:
+            x: A batch of inputs: a tensor, a tuple of arguments, or a mapping of them.
+        """
+        mean, variance = self._ask(x, lambda net: (net.values, net.variances()))
+        return mean, variance
+
+    def covariance(self, x: Any) -> Tensor:
+        """Of up to 16,384 outputs, jointly over the inputs, as (*output.shape, *output.shape)."""
+        return self._ask(x, lambda net: [net.covariance()], copies=2)[0]
+
+    def predict(self, x: Any) -> Any:
+        """Probabilities. Once it is tuned they are calibrated, and of the net's own class.
+
+        For a Gaussian likelihood, the mean and the variance of an observation, noise included.
+        """
+        if self._posterior.likelihood != "gaussian":
+            return self._ask(x, self._probabilities)[0]
+        (mean, variance), noise = self.moments(x), self.noise
+        if isinstance(noise, Tensor):
+            require_length(len(noise), mean.shape[-1])
+            noise = noise.to(variance)
+        return mean, variance + noise**2
+
+    def sample(
+        self, count: int | None = None, generator: torch.Generator | None = None
+    ) -> dict[str, Tensor]:
+        """The covered parameters, drawn from the posterior, for `torch.func.functional_call`.
+
+        With a `count`, that many draws are stacked on a first axis.
+        """
+        curvature, posterior = self.curvature, self._posterior
+        size, weights = (
+            posterior.fitted.unit.examples,
+            posterior.anchor.weights([*curvature.shapes]),
+        )
+        eps = {name: precision / size for name, precision in posterior.precisions().items()}
+        times = 1 if count is None else integer("count", count)
+        draws = [curvature.sample(eps, generator) for _ in range(times)]
+        stacked = {
+            name: weight + torch.stack([draw[name] for draw in draws]).to(weight) / size**0.5
+            for name, weight in weights.items()
+        }
+        return stacked if count else {name: tensor[0] for name, tensor in stacked.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain, versioned data. It leaves out the net's weights, and holds no example."""
+        return saving.save(self._posterior, self._temperature)
+
+    @classmethod
+    def from_state_dict(
+        cls, net: nn.Module, state: Mapping[str, Any], examples: Any = None
+    ) -> Self:
+        """Rebuilds it for a net that has the same weights. `examples` is the option, if needed."""
+        laplace = cls.__new__(cls)
+        laplace.__setstate__({"net": unwrap(net), "state": state, "examples": examples})
+        with vars(laplace)["_posterior"].linearising():  # which raises for any other net
+            return laplace
+
+    def __getstate__(self) -> dict[str, Any]:
+        fitter = self._posterior.fitter
+        return {"net": fitter.net, "state": self.state_dict(), "examples": fitter.settings.examples}
+
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        self._posterior, self._temperature = saving.load(**pickled)
+
+    def _with_noise(self, noise: Noise) -> Posterior:
+        posterior = self._posterior
+        scale, ratios = split(_checked_noise(noise, posterior.likelihood))
+        if ratios is not None:
+            require_length(len(ratios), posterior.fitted.totals.outputs)
+        if (found := posterior.with_ratios(ratios, _ROUNDING)) is None:
+            raise ValueError(
+                "noise has other ratios between the outputs, and the training data is not there to "
+                "be swept again: give a multiple of the present noise, or fit a new Laplace with it"
+            )
+        return replace(found, scale=scale)
+
+    @outside_inference_mode()
+    def _ask(
+        self, x: Any, question: Callable[[Linearised], Sequence[Tensor]], copies: int = 1
+    ) -> tuple[Tensor, ...]:
+        """Each answer has the output's axes `copies` times."""
+        net = self._posterior.anchor.net
+        batch = x if isinstance(x, Mapping) else (*x, None) if isinstance(x, tuple) else (x, None)
+        inputs = Inputs(Item.of(batch, net))
+        kernels = TWICE_DIFFERENTIABLE if inputs.are_differentiated else nullcontext()
+        with self._posterior.linearising() as (sweep, linearise), kernels:
+            forward = sweep.forward(
+                inputs.item, by_example=True, keeps_graph=inputs.are_differentiated
+            )
+            linearised = linearise(forward, 1)
+            shape = linearised.values.shape
+            if len(shape) > next(tensors_in(forward.output), linearised.values).ndim:
+                shape = shape[1:]  # squeeze() took the axis of a lone example
+            answers = [answer.reshape(shape * copies) for answer in question(linearised)]
+        return inputs.joined(net, answers)
+
+    def _probabilities(self, net: Linearised) -> list[Tensor]:
+        axis = net.class_axis
+        if self._temperature is None:
+            divisors = (1 + math.pi / 8 * net.variances()).sqrt()
+        else:
+            divisors = self._temperature(net.spreads())
+            divisors = divisors if axis is None else divisors.unsqueeze(axis)
+        logits = net.values / divisors
+        return [logits.sigmoid() if axis is None else logits.softmax(axis)]
+
+
+def _checked_noise(noise: Any, likelihood: str) -> Tensor:
+    given = noise.tolist() if hasattr(noise, "tolist") else noise
+    noises = [
+        number("noise", each, above=0)
+        for each in (given if isinstance(given, list | tuple) else [given])
+    ]
+    if noises != [1] and likelihood != "gaussian":
+        raise ValueError(f"noise is for likelihood='gaussian': leave it out for {likelihood!r}")
+    if not noises:
+        raise ValueError("noise is empty: give one number, or one for each output")
+    return torch.tensor(noises, dtype=torch.float64, device="cpu")

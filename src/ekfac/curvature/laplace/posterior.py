@@ -1,0 +1,125 @@
+"""A fit together with a prior and a noise. It never changes, so a failed tuning leaves no trace."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ekfac.curvature.forward import Forward, Objective
+from ekfac.curvature.laplace.anchor import Anchor
+from ekfac.curvature.laplace.evidence import Evidence
+from ekfac.curvature.laplace.fitting import Fitted, Fitter, Ratios
+from ekfac.curvature.laplace.linearised import Linearised
+from ekfac.curvature.matrix import Curvature, parts_of
+from ekfac.curvature.pairing import meaning_of, paired
+from ekfac.curvature.parts import Part
+from ekfac.curvature.sweep import Sweep
+from ekfac.curvature.vectors import PerLayer, per_layer
+from ekfac.linalg.precision import read_together, working_dtype
+
+Linearise = Callable[[Forward, float], Linearised]
+
+
+@dataclass(frozen=True)
+class Posterior:
+    """`scale` is the noise that the outputs have in common."""
+
+    anchor: Anchor
+    fitter: Fitter
+    fitted: Fitted
+    prior: PerLayer
+    scale: float
+
+    @property
+    def unit(self) -> Curvature:
+        return self.fitted.unit.curvature
+
+    @property
+    def likelihood(self) -> str:
+        return str(self.unit.likelihood)
+
+    @property
+    def ratios(self) -> Tensor:
+        """One for each column of the totals."""
+        ratios = self.fitted.ratios or [1.0] * self.fitted.totals.outputs
+        return torch.tensor(ratios, dtype=torch.float64, device="cpu")
+
+    def precisions(self, given: PerLayer | None = None) -> dict[str, float | Tensor]:
+        given = self.prior if given is None else given
+        return per_layer("prior_precision", given, parts_of(self.unit))
+
+    def with_prior_times(self, factor: float) -> "Posterior":
+        found = {name: float(value) * factor for name, value in self.precisions().items()}
+        return replace(
+            self, prior=found if isinstance(self.prior, Mapping) else next(iter(found.values()))
+        )
+
+    def widened(self, factor: float) -> "Posterior":
+        """With every variance that many times as large, the noise's too."""
+        return replace(self.with_prior_times(1 / factor), scale=self.scale * factor**0.5)
+
+    def with_ratios(self, ratios: Ratios, tolerance: float) -> "Posterior | None":
+        """The data is swept again, unless they are near enough. None if it is no longer there."""
+        wanted = torch.tensor(ratios or [1.0], dtype=torch.float64, device="cpu")
+        if (wanted / self.ratios).log().abs().max() <= tolerance:
+            kept = None if ratios is None else tuple(self.ratios.tolist())
+            return replace(self, fitted=replace(self.fitted, ratios=kept))
+        self.anchor.check()
+        fitted = self.fitter.again(self.fitted, ratios)
+        return None if fitted is None else replace(self, fitted=fitted)
+
+    def evidence(self) -> Evidence:
+        parts, totals, size = parts_of(self.unit), self.fitted.totals, self.fitted.unit.examples
+        weights = self.anchor.weights(list(self.unit.shapes))
+        squares = read_together([_square(part, weights) for part in parts.values()])
+        return Evidence(
+            {name: part.spectrum.values * size for name, part in parts.items()},
+            dict(zip(parts, squares, strict=True)),
+            totals.losses,
+            totals.targets * (self.likelihood == "gaussian"),
+            self.ratios,
+        )
+
+    @contextmanager
+    def linearising(self, is_labelled: bool = False) -> Iterator[tuple[Sweep, Linearise]]:
+        """A sweep, and what linearises its passes under a multiple of the prior."""
+        options: dict[str, Any] = {
+            "process_group": False,
+            "examples": self.fitter.settings.examples,
+        }
+        layers = {(p.weight, p.shape.weight_start): n for n, p in parts_of(self.unit).items()}
+        weight, precisions = self.fitted.unit.examples / self.scale**2, self.precisions()
+        with paired(self.anchor.net, self.unit, options) as (watch, parts):
+            self.anchor.check()
+
+            def linearise(forward: Forward, factor: float) -> Linearised:
+                covariances = {}
+                for block, part in parts.items():
+                    prior = factor * float(precisions[layers[part.weight, part.shape.weight_start]])
+                    covariances[block] = (
+                        part.spectrum.damped(prior / weight).mul_(weight).reciprocal_()
+                    )
+                return Linearised(forward, self.likelihood, parts, covariances)
+
+            objective = Objective(None, self.fitter.likelihood if is_labelled else None, "exact")
+            sweep = Sweep(watch, objective, meaning_of(self.unit, watch))
+            if self.anchor.is_plain:
+                sweep.take_for_plain()
+            yield sweep, linearise
+            self.anchor.is_plain = sweep.is_plain
+
+
+def split(noises: Tensor) -> tuple[float, Ratios]:
+    """A common noise, and each output's ratio to it."""
+    logarithms = noises.detach().cpu().double().log()
+    ratios = tuple((logarithms - logarithms.mean()).exp().tolist()) if noises.numel() > 1 else None
+    return math.exp(logarithms.mean()) if ratios else float(noises.detach()), ratios
+
+
+def _square(part: Part, weights: Mapping[str, Tensor]) -> Tensor:
+    weight, bias = weights[part.weight], weights.get(part.bias or "")
+    return part.shape.read(weight, bias, working_dtype(weight.dtype)).square().sum()
