@@ -178,7 +178,9 @@ def predicted(predict, problem, batch):
 
 def our_laplace(problem, tuned=False, **options):
     laplace = ekfac.Laplace(problem.net, problem.loader, "categorical", **options, **QUIET)
-    return predicted((laplace.tune() if tuned else laplace).predict, problem, problem.batch)
+    return predicted(
+        (laplace.tune(calibrate=False) if tuned else laplace).predict, problem, problem.batch
+    )
 
 
 def their_laplace(problem, tuned=False):
@@ -213,14 +215,6 @@ def race(title, ours, theirs, device, rounds, memory):
     return row, results
 
 
-def quality(probabilities, labels):
-    """The negative log-likelihood, and the calibration error over ten bins."""
-    confidence, guess = probabilities.max(1)
-    bins = (confidence * 10).long().clamp(max=9)
-    gaps = confidence.new_zeros(10).index_add(0, bins, confidence - (guess == labels).float())
-    return f"{F.nll_loss(probabilities.log(), labels):.3f}, {gaps.abs().sum() / len(labels):.3f}"
-
-
 def main():
     parser = timing.parser(__doc__)
     parser.add_argument("--model", nargs="+", choices=MODELS, default=list(MODELS))
@@ -242,7 +236,7 @@ def main():
     )
     for warm_up in (our_scores, their_scores, our_laplace, their_laplace):
         warm_up(small, True)
-    speeds, flipped, calibration = [], [], []
+    speeds, flipped = [], []
     for name in arguments.model:
         make = partial(Problem.of, name, arguments.data, arguments.device)
         if "scores" in arguments.task:
@@ -261,13 +255,8 @@ def main():
         if "laplace" in arguments.task:
             problem = make(classifier=True)
             ours, theirs = (partial(f, problem, True) for f in (our_laplace, their_laplace))
-            row, results = run(
-                (name, "Laplace"), partial(ours, method="kfac", samples="exact"), theirs
-            )
+            row, _ = run((name, "Laplace"), partial(ours, method="kfac", samples="exact"), theirs)
             speeds.append(row)
-            plain = predicted(lambda x, net=problem.net: net(x).softmax(1), problem, problem.batch)
-            labels = problem.held_out.tensors[1]
-            calibration.append([name, *(quality(p, labels) for p in (plain, ours(), *results))])
     header = [
         "Model",
         "Task",
@@ -279,13 +268,7 @@ def main():
         "Difference",
     ]
     print(timing.table(header, speeds), end="\n\n")
-    print(
-        timing.table(["Model", "Changed", "ekfac finds", "kronfluence", "The loss"], flipped),
-        end="\n\n",
-    )
-    print(
-        timing.table(["Model", "Plain net", "ekfac", 'ekfac, "kfac"', "laplace-torch"], calibration)
-    )
+    print(timing.table(["Model", "Changed", "ekfac finds", "kronfluence", "The loss"], flipped))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ normal distribution of each output's training error, and a scaled one that of it
 
 import math
 import statistics
+import sys
 import warnings
 from functools import partial
 from pathlib import Path
@@ -20,7 +21,7 @@ from trained_nets import CLASSIFIERS, LOSSES, REGRESSIONS, Trained
 
 import ekfac
 
-BATCH, TIMED = 128, 500
+BATCH, TIMED, ENOUGH_SECONDS = 128, 500, 10
 PICTURED = ("garments", "garments, few", "garments, convnet, few")
 
 
@@ -105,13 +106,14 @@ def theirs(problem):
 
 def cost(problem, device, rounds, memory):
     seconds = {ours: [], theirs: []}
-    for work in [ours, theirs] * rounds:
-        start = timing.clock(device)
-        work(problem)
-        seconds[work].append(timing.clock(device) - start)
+    while len(seconds[ours]) < rounds and sum(seconds[theirs]) < ENOUGH_SECONDS:
+        for work, times in seconds.items():
+            start = timing.clock(device)
+            work(problem)
+            times.append(timing.clock(device) - start)
     mine, other = map(statistics.median, seconds.values())
     peaks = [
-        f"{peak_megabytes(partial(w, problem), device):.1f}" if memory else "" for w in seconds
+        f"{peak_megabytes(partial(w, problem), device):.3g}" if memory else "" for w in seconds
     ]
     return [f"{mine:.2f}", f"{other:.2f}", f"{other / mine:.1f}×", *peaks]
 
@@ -144,7 +146,9 @@ def on_device(problem, device):
 def main():
     parser, nets = timing.parser(__doc__), CLASSIFIERS | REGRESSIONS
     parser.add_argument("--net", nargs="+", choices=nets, default=list(nets), metavar="NAME")
-    parser.add_argument("--rounds", type=int, default=0, help="of timing beside laplace-torch")
+    parser.add_argument(
+        "--rounds", type=int, default=0, help="the most, of timing beside laplace-torch"
+    )
     parser.add_argument("--memory", action="store_true", help="run each once more, in the profiler")
     parser.add_argument("--picture", type=Path, help="where to put a reliability diagram")
     arguments = parser.parse_args()
@@ -161,6 +165,7 @@ def main():
             costs.append(
                 [name, *cost(problem, arguments.device, arguments.rounds, arguments.memory)]
             )
+        print(name, *rows[name], *(costs[-1:]), file=sys.stderr, flush=True)
     losses = ["Plain", "`tune()`", "Scaled", "`tune(held_out)`"]
     for title, group, other in (
         ("Classifier", CLASSIFIERS, "AUROC"),

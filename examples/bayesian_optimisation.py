@@ -16,7 +16,8 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--out", default="bayesian_optimisation.png")
 parser.add_argument("--seed", type=int, default=0)
 arguments = parser.parse_args()
-NOISE, ROUNDS, LIMIT = 0.02, 8, 3.0
+NOISE, ROUNDS, LIMIT = 0.02, 10, 3.0
+BOLDNESS = 4  # in deviations. A net is smoother than this function, and with 2 it settles too soon
 
 
 def cost(x):
@@ -40,7 +41,7 @@ def posterior(x, y):
 
 def lower_bound(laplace, x):
     mean, variance = laplace.moments(x)
-    return mean - 2 * variance.sqrt()
+    return mean - BOLDNESS * variance.sqrt()
 
 
 def most_promising(laplace):
@@ -58,7 +59,7 @@ torch.manual_seed(arguments.seed)
 y = trial(x := torch.tensor([[-2.5], [-1.0], [0.5], [2.8]]))
 grid = torch.linspace(-LIMIT, LIMIT, 301)[:, None]
 figure, panels = plt.subplots(1, 3, figsize=(10.5, 3), sharey=True)
-shown = dict(zip((0, 2, ROUNDS - 1), panels, strict=True))
+shown = dict(zip((0, 3, ROUNDS - 1), panels, strict=True))
 for number in range(ROUNDS):
     chosen = most_promising(laplace := posterior(x, y))
     if panel := shown.get(number):
@@ -72,5 +73,5 @@ for number in range(ROUNDS):
         panel.set(title=f"after {len(x)} trials", ylim=(-2.5, 2.5))
     x, y = torch.cat([x, chosen]), torch.cat([y, trial(chosen)])
 print(f"the best of {len(x)} trials is {cost(x).min() - cost(grid).min():.3f} above the minimum")
-panels[-1].legend(ncols=2, fontsize="small")
+panels[-1].legend(ncols=2, fontsize="x-small", loc="upper center")
 figure.savefig(arguments.out, dpi=80, bbox_inches="tight")

@@ -30,7 +30,7 @@ laplace = ekfac.Laplace(net, [(x, y)], "gaussian").tune()
 grid = torch.linspace(-5, 5, 101)
 mean, variance = laplace.moments(grid[:, None])
 mean, spread = mean.flatten(), variance.flatten().sqrt()
-print(f"the evidence puts the noise at {laplace.noise:.3f}, and it is {NOISE}")
+print(f"tuning puts the noise at {laplace.noise:.3f}, and it is {NOISE}")
 print(f"deviation {spread[30]:.3f} among the data, {spread[0]:.3f} far from it")
 
 plt.fill_between(grid, mean - 2 * spread, mean + 2 * spread, alpha=0.3, label="± 2 deviations")

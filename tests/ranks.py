@@ -667,7 +667,11 @@ def scores_on_shares(folder):
         close(tuple(score(top_k=EXAMPLES)), tuple(expected.topk(EXAMPLES - 1)))
         own = self_influence(net, laplace.curvature, share, progress=False)
         close(own[:3], expected.diagonal())
-    close(Laplace(net, in_turn, "gaussian", progress=False).log_evidence(), laplace.log_evidence())
+    shared = Laplace(net, in_turn, "gaussian", progress=False)
+    close(shared.log_evidence(), laplace.log_evidence())
+    close(shared.update(in_turn).tune().predict(x), laplace.update(whole).tune().predict(x), 1e-5)
+    classifier = Laplace(net, [(mine(x), mine(y[:, :3].argmax(1)))], "categorical", progress=False)
+    assert_same_on_all_ranks(classifier.tune().predict(10 * x))
     with pytest.raises((ValueError, RuntimeError), match=r"targets of shape|another rank"):
         self_influence(
             net, laplace.curvature, [(x, y)] if dist.get_rank() else queries, progress=False

@@ -5,6 +5,7 @@ import math
 import struct
 from functools import partial
 
+import calibration
 import fetch_data
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ import readers
 import torch
 from optimizers import OPTIMIZERS
 from search import ladder, nearest_budget, smallest_budget, tune
+from trained_nets import Trained
 from training import Training
 from workloads import SET_ASIDE, TUNED_ON, WORKLOADS, Workload
 
@@ -116,3 +118,13 @@ def test_one_run_without_a_schedule_gives_every_budget(needed):
 def test_missing_data_is_named():
     with pytest.raises(SystemExit, match=r"tinyshakespeare\.txt is missing: run .*fetch_data"):
         WORKLOADS["gpt"].load(None, "cpu")
+
+
+def test_calibration_measures():
+    y, predicted = torch.tensor([[0.0], [3.0]]), (torch.zeros(2, 1), torch.ones(2, 1))
+    expected = -torch.distributions.Normal(0, 1).log_prob(y).mean().item()
+    assert calibration.loss_of(predicted, y) == pytest.approx(expected)
+    assert calibration.coverage(predicted, y) == 0.5
+    known, new = torch.tensor([[0.9, 0.1], [0.6, 0.4]]), torch.tensor([[0.3, 0.7]])
+    problem = Trained(None, "categorical", (), (), (known, None), new)
+    assert calibration.auroc(problem, lambda probabilities: probabilities) == 0.5

@@ -15,7 +15,6 @@ FEW = 8
 
 @contextmanager
 def trying(watch: Watch, whole: Forward) -> Iterator[Trial]:
-    """Later batches get what they would have got without it."""
     item, objective, meaning, total = whole.item, whole.objective, whole.meaning, whole.examples
 
     def run(examples: Sequence[int]) -> Forward | None:
@@ -28,6 +27,12 @@ def trying(watch: Watch, whole: Forward) -> Iterator[Trial]:
         except Exception:  # the whole batch ran, so the fault is in the way that it was cut
             return None
 
-    net = watch.net
-    with same_random_state(watch.index.device), same_buffers(net), same_attributes(net):
+    with restoring(watch):
         yield run
+
+
+@contextmanager
+def restoring(watch: Watch) -> Iterator[None]:
+    """Later batches get what they would have got without the passes inside."""
+    with same_random_state(watch.index.device), same_buffers(watch.net), same_attributes(watch.net):
+        yield

@@ -14,6 +14,7 @@ from ekfac.curvature.earlier import Earlier
 from ekfac.curvature.fit import Samples, estimate
 from ekfac.curvature.forward import Forward, Objective
 from ekfac.curvature.items import Item
+from ekfac.curvature.laplace.replay import Replay
 from ekfac.curvature.laplace.reservoir import Reservoir
 from ekfac.curvature.laplace.totals import Totals
 from ekfac.curvature.screening import Observer
@@ -58,6 +59,8 @@ class Fitter:
         generator: torch.Generator | None,
         earlier: Fitted | None = None,
     ) -> Fitted:
+        if not isinstance(loader, Iterator | _Chain):
+            loader = list(loader) if isinstance(loader, list) else Replay(loader)
         samples = self.samples or "exact if few"
         objective = Objective(None, self.likelihood, samples, deviations=ratios)
         is_gaussian = self.likelihood == "gaussian"
@@ -71,7 +74,7 @@ class Fitter:
         totals = reduce(add, (totals for totals in parts if totals is not None))
         before, loaders = earlier.loaders if earlier else (), None
         if totals.outputs > 1 and before is not None and not isinstance(loader, Iterator):
-            loaders = *before, list(loader) if isinstance(loader, list) else loader
+            loaders = *before, loader
         return Fitted(unit, totals, ratios, shares[0][1] or Reservoir(), loaders)
 
     def again(self, fitted: Fitted, ratios: Ratios) -> Fitted | None:
