@@ -216,3 +216,11 @@ def test_positions_are_calibrated_one_by_one(axis):
         predicted = laplace.tune(held_out).predict(x[:2])
         close(predicted.sum(axis), torch.ones(2, 70))
         assert torch.equal(predicted.argmax(axis), net(x[:2]).argmax(axis))
+
+
+def test_a_flawless_regression_keeps_some_variance(float32):
+    net, x = mlp(), torch.randn(24, 5)
+    laplace = Laplace(net, data := [(x, net(x).detach())], "gaussian")
+    for held_out in (None, data):
+        variance = laplace.tune(held_out).predict(x)[1]
+        assert 0 < variance.min() <= variance.max() < 1e-10

@@ -13,7 +13,7 @@ from ekfac.capture.checks import warn_of_failures
 from ekfac.capture.meaning import Meaning
 from ekfac.capture.sampler import generator_for, seed_for
 from ekfac.curvature.by_example import ByExample, has_one_row_each
-from ekfac.curvature.earlier import Earlier, FactorSize
+from ekfac.curvature.estimate import Estimate, FactorSize
 from ekfac.curvature.forward import Loss, Objective
 from ekfac.curvature.matrix import Curvature
 from ekfac.curvature.means import means
@@ -118,8 +118,8 @@ def estimate(
     generator: torch.Generator | None,
     progress: bool,
     observers: tuple[Observer, Observer] = (Observer(), Observer()),
-    earlier: Earlier | None = None,
-) -> Earlier:
+    earlier: Estimate | None = None,
+) -> Estimate:
     """The fit of the loader's data and of the `earlier`. Each sweep has its observer."""
     if method not in ("ekfac", "kfac"):
         raise ValueError(f"method must be 'ekfac' or 'kfac', not {method!r}")
@@ -132,10 +132,8 @@ def estimate(
     seed = seed_for(objective.likelihood if objective.samples != "exact" else None, generator)
     with watching(net, settings, f"fit(method={method!r})") as watch:
         refuse_sua_with_bias(watch.index.blocks)
-        meaning = Meaning(settings.class_axis)
-        sweep = Sweep(
-            watch, objective, meaning_of(earlier.curvature, watch) if earlier else meaning, progress
-        )
+        meaning = meaning_of(earlier.curvature, watch) if earlier else Meaning(settings.class_axis)
+        sweep = Sweep(watch, objective, meaning, progress)
         screened = partial(Screening, sweep, loader)
         stream = partial(generator_for, seed, watch.index.device)  # both sweeps draw alike
         has_tables = any(block.description.elementwise for block in watch.index.blocks)
@@ -146,19 +144,14 @@ def estimate(
             tables = _with_tables(screened("eigenvalues", True, observers[1]), stream(), spectra)
         examples = int(watch.ranks.add_numbers([first.examples])[0])
         if earlier is not None:
-            tables, sizes = (
-                _with_earlier(watch, earlier, spectra, tables, examples),
-                {**earlier.sizes, **sizes},
-            )
-            examples += earlier.examples
-    spectra |= tables
-    return Earlier(
-        snapshot(watch.index, spectra, objective.likelihood, sweep.meaning, examples), sizes
-    )
+            tables = _with_earlier(watch, earlier, spectra, tables, examples)
+            sizes, examples = {**earlier.sizes, **sizes}, examples + earlier.examples
+    curvature = snapshot(watch.index, spectra | tables, objective.likelihood, meaning, examples)
+    return Estimate(curvature, sizes)
 
 
 def _of_factors(
-    screening: Screening, generator: torch.Generator, earlier: Earlier | None
+    screening: Screening, generator: torch.Generator, earlier: Estimate | None
 ) -> tuple[dict[Block, Spectrum], dict[str, FactorSize]]:
     factors, counts = means(screening, generator, _factors)
     if not counts:
@@ -197,7 +190,7 @@ def _with_tables(
 
 def _with_earlier(
     watch: Watch,
-    earlier: Earlier,
+    earlier: Estimate,
     spectra: dict[Block, Spectrum],
     tables: dict[Block, Spectrum],
     examples: int,

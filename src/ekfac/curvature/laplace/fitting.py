@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ekfac.curvature.earlier import Earlier
+from ekfac.curvature.estimate import Estimate
 from ekfac.curvature.fit import Samples, estimate
 from ekfac.curvature.forward import Forward, Objective
 from ekfac.curvature.items import Item
@@ -34,7 +34,7 @@ class Fitted:
         loaders: All the data, if it can be swept again and may have to be.
     """
 
-    unit: Earlier
+    unit: Estimate
     totals: Totals
     ratios: Ratios
     reservoir: Reservoir = field(default_factory=Reservoir)

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from ekfac.curvature.earlier import Earlier
+from ekfac.curvature.estimate import Estimate
 from ekfac.curvature.laplace.anchor import Anchor
 from ekfac.curvature.laplace.fitting import Fitted, Fitter
 from ekfac.curvature.laplace.posterior import Posterior
@@ -85,7 +85,7 @@ def load(
     posterior = Posterior(
         Anchor(net, state["fingerprints"]),
         Fitter(net, settings, likelihood, options["samples"], options["method"], progress=False),
-        Fitted(Earlier(unit, state["factors"]), state["totals"], ratios and tuple(ratios)),
+        Fitted(Estimate(unit, state["factors"]), state["totals"], ratios and tuple(ratios)),
         state["prior_precision"],
         state["noise"],
     )

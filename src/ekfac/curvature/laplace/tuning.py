@@ -94,7 +94,8 @@ def likeliest_regression(
     losses = ((squares.log() if tunes_noise else squares) + logarithms) / 2
     best = int((losses <= losses.min() + _WORTHWHILE).int().argmax())
     posterior = posterior.with_prior_times(_PRIOR_FACTORS[best])
-    return posterior.widened(float(squares[best])) if tunes_noise else posterior
+    least = _LEAST_SQUARE / posterior.scale**2  # a flawless net's variance must not round to 0
+    return posterior.widened(max(float(squares[best]), least)) if tunes_noise else posterior
 
 
 def temperature(

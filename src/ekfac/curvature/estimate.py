@@ -1,4 +1,4 @@
-"""Adding new data to a curvature, whose own data is not swept again."""
+"""The result of a fit, and how new data is added to it without sweeping the old again."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -22,8 +22,8 @@ class FactorSize(TypedDict):
 
 
 @dataclass(frozen=True)
-class Earlier:
-    """A fit. A layer whose size is not known is taken to have had inputs like the new ones."""
+class Estimate:
+    """A layer whose size is not known is taken to have had inputs like the new ones."""
 
     curvature: Curvature
     sizes: Mapping[str, FactorSize]
