@@ -54,8 +54,11 @@ class Prediction:
             return replace(self, labels=labels)
         labels = labels.masked_fill(missing, 0)
         live = ~(missing.any(-1) if missing.shape != self.targets else missing)
-        live = live if self.live is None else live & along(self.live, live)
-        return Prediction(self.likelihood, self.values, live, labels)
+        return Prediction(self.likelihood, self.values, self.live_among(live), labels)
+
+    def live_among(self, chosen: Tensor) -> Tensor:
+        """Of the positions that a mask chooses, those that have a target."""
+        return chosen if self.live is None else chosen & along(self.live, chosen)
 
     @property
     def targets(self) -> torch.Size:

@@ -19,11 +19,12 @@ _LEAST_PROBABILITY = 1e-4  # that a gradient is divided by
 
 def of_output(prediction: Prediction) -> str | None:
     """It waits for the device."""
-    likelihood, values = prediction.likelihood, prediction.values.detach().float()
-    last = last_operation(prediction.values)
+    likelihood, values = prediction.likelihood, prediction.values
+    last = last_operation(values)
     is_linear = last in ("Addmm", "Mm", "Linear", "Convolution")
     if likelihood == "gaussian" or is_linear or values.is_meta or not values.numel():
         return None
+    values = values.detach().float()
     low, high, off = read_together([*values.aminmax(), (values.sum(-1) - 1).abs().max()])
     looks_so = off < 1e-2 if likelihood == "categorical" else high - low > 0.5
     looks_so = looks_so and 0 <= low <= high <= 1 and values.numel() >= _FEWEST_VALUES

@@ -13,7 +13,7 @@ from ekfac.capture.checks import Findings
 from ekfac.capture.examples import count, takes_arguments, tensors_in
 from ekfac.capture.graph_walk import GraphWalk
 from ekfac.capture.hooks import Attachment, Hook
-from ekfac.capture.preserving import UNCOMPILED, same_attributes, same_buffers, same_random_state
+from ekfac.capture.preserving import UNCOMPILED, restoring
 from ekfac.capture.tags import tags_of
 from ekfac.layers.block import Block
 from ekfac.options import Settings
@@ -99,7 +99,7 @@ class ModelHooks:
             return
         (args, kwargs), on_end, self._on_end = self._arguments, self._on_end, None
         try:
-            with UNCOMPILED, same_attributes(net), same_buffers(net), same_random_state(device):
+            with UNCOMPILED, restoring(net, device):
                 _call_for_its_graph(net, args, kwargs, device)
         finally:
             self._on_end, self._arguments, self._is_hidden = on_end, None, False

@@ -16,7 +16,14 @@ from ekfac.process_wide import ProcessWide
 UNCOMPILED = ProcessWide(partial(torch.compiler.set_stance, "force_eager"))
 
 
-def same_random_state(device: torch.device) -> AbstractContextManager[None]:
+@contextmanager
+def restoring(net: nn.Module, device: torch.device) -> Iterator[None]:
+    """Later calls of the net give what they would have given without those inside."""
+    with _same_random_state(device), same_buffers(net), _same_attributes(net):
+        yield
+
+
+def _same_random_state(device: torch.device) -> AbstractContextManager[None]:
     if device.type in ("cpu", "meta"):
         return torch.random.fork_rng([])
     return torch.random.fork_rng([device], device_type=device.type)
@@ -33,7 +40,7 @@ def same_buffers(net: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def same_attributes(net: nn.Module) -> Iterator[None]:
+def _same_attributes(net: nn.Module) -> Iterator[None]:
     """Such as the state that a recurrent net carries from call to call."""
     with ExitStack() as undo:
         for module in net.modules():

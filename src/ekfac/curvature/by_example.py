@@ -73,9 +73,12 @@ class ByExample:
 
     def summed_squares(self, memo: dict[str, Tensor]) -> Tensor:
         """Σ gradient² over the examples, if each has one row. `memo` is as for `squares`."""
-        if "inputs" not in memo:
-            memo["inputs"] = self._row()[0].square()
-        return matmul(self._output_row().square().mT, memo["inputs"])
+        if "inputs" in memo:
+            outputs = self._output_row()
+        else:
+            inputs, outputs = self._row()
+            memo["inputs"] = inputs.square()
+        return matmul(outputs.square().mT, memo["inputs"])
 
     def _output_row(self) -> Tensor:
         (piece,) = self._pieces

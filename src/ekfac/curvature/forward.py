@@ -50,6 +50,10 @@ class Objective:
         return self.loss_fn is not None and not self.samples
 
     @property
+    def uses_named_likelihood(self) -> bool:
+        return isinstance(self.likelihood, str) and not self.calls_loss_fn
+
+    @property
     def is_default_loss(self) -> bool:
         return self.loss_fn is None and not self.samples
 

@@ -1,7 +1,7 @@
 """The forms of a loader's batches."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -74,13 +74,22 @@ class Item:
         """Some of the examples, if all that has a first axis of that length has them there."""
 
         def has_examples(leaf: Tensor) -> bool:
-            return (
-                leaf.layout == torch.strided and not leaf.is_nested and leaf.shape[:1] == (total,)
-            )
+            return is_dense(leaf) and leaf.shape[:1] == (total,)
 
         if not any(map(has_examples, tensors_in((self.args, self.kwargs)))):
             return None
         return self.map(lambda leaf: leaf[list(examples)] if has_examples(leaf) else leaf)
+
+
+def require_loader(name: str, loader: Any) -> None:
+    if not isinstance(loader, Iterable) or isinstance(loader, Tensor | Mapping):
+        raise TypeError(
+            f"{name} must be a loader or a list of batches, not {type(loader).__name__}"
+        )
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested
 
 
 def is_empty(batch: Any) -> bool:

@@ -7,10 +7,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ekfac.capture.preserving import restoring
 from ekfac.curvature.forward import Forward
-from ekfac.curvature.items import Item
+from ekfac.curvature.items import Item, is_dense
 from ekfac.curvature.sweep import Sweep
-from ekfac.curvature.trial import restoring
 
 _MOST_ELEMENTS = 2**19  # in the layers' inputs and outputs, of a pass that was joined
 _MOST_GAP = 1e-4  # as a share of each output's largest value
@@ -21,7 +21,7 @@ class Joining:
 
     def __init__(self, sweep: Sweep, by_example: bool) -> None:
         self._sweep, self._by_example = sweep, by_example
-        has_name = isinstance(sweep.objective.likelihood, str) and not sweep.objective.calls_loss_fn
+        has_name = sweep.objective.uses_named_likelihood
         self._is_on = has_name and sweep.may_probe and sweep.watch.settings.examples is None
         self._room = 0  # in inputs' elements
 
@@ -62,7 +62,7 @@ class Joining:
     def _together(self, items: list[Item]) -> Forward | None:
         watch = self._sweep.watch
         # Whatever fails is run again batch by batch, and raises there if it is the data's fault.
-        with restoring(watch), suppress(Exception):
+        with restoring(watch.net, watch.index.device), suppress(Exception):
             with torch.no_grad():
                 apart = torch.cat([watch.net(item.args[0].clone()) for item in items])
             x, y = torch.cat([i.args[0] for i in items]), torch.cat([i.target for i in items])
@@ -76,10 +76,8 @@ class Joining:
 
 def _is_pair(item: Item) -> bool:
     tensors = *item.args, item.target
-    is_plain = all(type(t) is Tensor and t.layout == torch.strided and t.ndim for t in tensors)
-    return (
-        len(tensors) == 2 and not item.kwargs and is_plain and not any(t.is_nested for t in tensors)
-    )
+    is_plain = all(type(t) is Tensor and is_dense(t) and t.ndim for t in tensors)
+    return len(tensors) == 2 and not item.kwargs and is_plain
 
 
 def _layout(item: Item) -> list[object]:

@@ -1,6 +1,6 @@
 """Which column of a result belongs to which example."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from torch.utils.data import (
 )
 
 from ekfac.capture.examples import tensors_in
+from ekfac.curvature.items import require_loader
 from ekfac.distributed.group import RankGroup
 
 _RANDOM = RandomSampler | SubsetRandomSampler | WeightedRandomSampler
@@ -97,10 +98,7 @@ class Order:
     def _indices(self) -> list[int] | None:
         """Those that a sampler will draw. None if they are in plain order, or the user's list."""
         loader, sampler = self._loader, _sampler(self._loader)
-        if not isinstance(loader, Iterable) or isinstance(loader, Tensor | dict):
-            raise TypeError(
-                f"{self.name} must be a loader or a list of batches, not {type(loader).__name__}"
-            )
+        require_loader(self.name, loader)
         inner = getattr(sampler, "sampler", None)
         says_so = getattr(loader, "shuffle", None) is True
         if says_so or isinstance(sampler, _RANDOM) or isinstance(inner, _RANDOM):

@@ -97,7 +97,7 @@ class Screening:
 def _labelled(forward: Forward) -> Sequence[int]:
     """The examples that have any target, where a likelihood takes NaN for a missing one."""
     labels, total = forward.item.labels, forward.examples
-    is_read = isinstance(forward.objective.likelihood, str) and not forward.objective.calls_loss_fn
+    is_read = forward.objective.uses_named_likelihood
     is_soft = isinstance(labels, Tensor) and labels.is_floating_point() and not labels.is_nested
     if not (is_read and is_soft and labels.shape[:1] == (total,) and labels.numel()):
         return range(total)

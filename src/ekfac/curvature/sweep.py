@@ -39,8 +39,7 @@ class Sweep:
         self._progress = progress and watch.ranks.rank == 0
         self.may_probe = not (watch.ranks.size > 1 and any(map(is_sharded, watch.net.parameters())))
         self._reduction = Reduction(watch, self.may_probe)
-        has_name = isinstance(objective.likelihood, str) and not objective.calls_loss_fn
-        self._reads_output = has_name or objective.is_default_loss
+        self._reads_output = objective.uses_named_likelihood or objective.is_default_loss
         self._comparisons = _MOST_COMPARISONS if self._reads_output and self.may_probe else 0
         self._is_checked = self._are_rows_probed = False
         self._is_folded = False  # whether some call's first axis has been more than the examples

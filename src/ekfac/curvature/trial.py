@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from ekfac.capture.preserving import same_attributes, same_buffers, same_random_state
+from ekfac.capture.preserving import restoring
 from ekfac.curvature.forward import Forward
 from ekfac.curvature.watch import Watch
 
@@ -27,12 +27,5 @@ def trying(watch: Watch, whole: Forward) -> Iterator[Trial]:
         except Exception:  # the whole batch ran, so the fault is in the way that it was cut
             return None
 
-    with restoring(watch):
+    with restoring(watch.net, watch.index.device):
         yield run
-
-
-@contextmanager
-def restoring(watch: Watch) -> Iterator[None]:
-    """Later batches get what they would have got without the passes inside."""
-    with same_random_state(watch.index.device), same_buffers(watch.net), same_attributes(watch.net):
-        yield

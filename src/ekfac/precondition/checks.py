@@ -62,9 +62,8 @@ class Checks:
         """What would make the step wrong."""
         log, found = collector.log, [self._of_loss_scale(collector.settings, states)]
         if findings is not None:
-            if not any(
-                map(is_sharded, self._index.net.parameters())
-            ):  # or ranks would have to agree
+            # Under FSDP2 the ranks would have to agree on the extra call.
+            if not any(map(is_sharded, self._index.net.parameters())):
                 collector.recorder.model_hooks.walk_uncompiled(self._index.net, self._index.device)
             found += self._weighed(findings, collector.settings).messages()
         if log.guessed:

@@ -2,14 +2,11 @@
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from functools import reduce
-from operator import add
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ekfac.capture.likelihood import along
 from ekfac.curvature.items import Item
 from ekfac.curvature.laplace.posterior import Posterior
 from ekfac.curvature.laplace.temperature import Targets
@@ -36,17 +33,18 @@ def _blaming_held_out() -> Iterator[None]:
 
 def totals_of(posterior: Posterior, held_out: Iterable[Any]) -> Totals:
     """It takes no backward pass, and raises if the data cannot serve."""
-    outputs, found = posterior.fitted.totals.outputs, list[Totals]()
+    outputs = posterior.fitted.totals.outputs
+    found: Totals | None = None
     with posterior.linearising(is_labelled=True) as (sweep, _), _blaming_held_out():
         for item in sweep.items(held_out, ""):
             if (forward := sweep.forward(item, by_example=False)).examples:
                 totals = Totals.of(forward.prediction(True), outputs if outputs > 1 else None, True)
-                found = [reduce(add, found, totals)]
-    if not (found and found[0].targets.sum()):
+                found = totals + found
+    if found is None or not found.targets.sum():
         raise ValueError(
             "held_out is empty, or has no finite target: give it some, or leave it out"
         )
-    return found[0].pooled() if outputs == 1 else found[0]
+    return found.pooled() if outputs == 1 else found
 
 
 def training_targets(posterior: Posterior) -> Targets | None:
@@ -97,8 +95,7 @@ def standardised(
             variances = linearise(forward, factor).variances(_MOST_PASSES)
             variances = variances + (noises if posterior.fitted.ratios else noises[0]).to(variances)
             squares = 2 * prediction.losses().detach() / variances
-            live = squares.isfinite()
-            live = live if prediction.live is None else live & along(prediction.live, live)
+            live = prediction.live_among(squares.isfinite())
             found = (t.where(live, 0).sum() for t in (squares, variances.log(), live.to(squares)))
             sums[row] += torch.stack(list(found)).cpu()
     return sums[:, 0] / sums[:, 2], sums[:, 1] / sums[:, 2]

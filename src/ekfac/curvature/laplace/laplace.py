@@ -12,11 +12,10 @@ from torch import Tensor, nn
 from ekfac.autograd import outside_inference_mode
 from ekfac.capture.examples import tensors_in
 from ekfac.curvature.fit import Samples, check_samples
-from ekfac.curvature.items import Item
+from ekfac.curvature.items import Item, require_loader
 from ekfac.curvature.laplace import saving, tuning
 from ekfac.curvature.laplace.anchor import Anchor
 from ekfac.curvature.laplace.fitting import Fitter
-from ekfac.curvature.laplace.held_out import totals_of
 from ekfac.curvature.laplace.inputs import TWICE_DIFFERENTIABLE, Inputs
 from ekfac.curvature.laplace.linearised import Linearised
 from ekfac.curvature.laplace.posterior import Posterior, split
@@ -164,20 +163,16 @@ class Laplace:
         if held_out is not None:
             if not calibrate:
                 raise ValueError("held_out is for calibration: leave it out, or calibrate=False")
-            if not isinstance(held_out, Iterable) or isinstance(held_out, Tensor | Mapping):
-                kind = type(held_out).__name__
-                raise TypeError(f"held_out must be a loader or a list of batches, not {kind}")
+            require_loader("held_out", held_out)
         held_out = list(held_out) if isinstance(held_out, Iterator) else held_out
         old, temperature = self._posterior, None
         per_layer = isinstance(old.prior, Mapping) if per_layer is None else per_layer
-        if old.likelihood == "gaussian" and noise:
+        is_gaussian = old.likelihood == "gaussian"
+        if is_gaussian and noise:
             new = tuning.regression(old, per_layer, calibrate, held_out)
         else:
-            new, _ = tuning.at_most_evidence(old, per_layer, tunes_noise=False)
-        if old.likelihood == "gaussian" and not noise and held_out is not None:
-            totals_of(new, held_out)
-            new = tuning.likeliest_regression(new, held_out, tunes_noise=False)
-        if old.likelihood != "gaussian" and calibrate:
+            new = tuning.prior_alone(old, per_layer, held_out if is_gaussian else None)
+        if calibrate and not is_gaussian:
             pairs = zip(old.precisions().values(), new.precisions().values(), strict=True)
             is_same = all(math.isclose(a, b, rel_tol=0.01) for a, b in pairs)
             temperature = tuning.temperature(new, held_out, self._temperature if is_same else None)

@@ -115,9 +115,9 @@ class Posterior:
 
 def split(noises: Tensor) -> tuple[float, Ratios]:
     """A common noise, and each output's ratio to it."""
-    logarithms = noises.detach().cpu().double().log()
+    logarithms = noises.log()
     ratios = tuple((logarithms - logarithms.mean()).exp().tolist()) if noises.numel() > 1 else None
-    return math.exp(logarithms.mean()) if ratios else float(noises.detach()), ratios
+    return math.exp(logarithms.mean()) if ratios else float(noises), ratios
 
 
 def _square(part: Part, weights: Mapping[str, Tensor]) -> Tensor:

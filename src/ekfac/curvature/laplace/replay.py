@@ -1,10 +1,12 @@
 """Small data is read once, since a loader takes longer over it than a small net does."""
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
+
+from ekfac.curvature.items import is_dense
 
 _MOST_BYTES = 2**22
 
@@ -36,7 +38,7 @@ class Replay:
 
 def _bytes(batch: Any) -> float:
     """Only plain tuples of tensors are copied."""
-    is_plain = type(batch) in (tuple, list) and all(type(part) is Tensor for part in batch)
-    if not is_plain or any(part.layout != torch.strided or part.is_nested for part in batch):
-        return float("inf")
-    return sum(part.nbytes for part in batch)
+    is_plain = type(batch) in (tuple, list) and all(
+        type(t) is Tensor and is_dense(t) for t in batch
+    )
+    return sum(tensor.nbytes for tensor in batch) if is_plain else math.inf

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ekfac.capture.likelihood import Prediction, along
+from ekfac.capture.likelihood import Prediction
 from ekfac.curvature.laplace.totals import Totals
 
 # How much the training loss may rise: by the floor, and in all.
@@ -41,8 +41,7 @@ class Targets(NamedTuple):
     @torch.no_grad()
     def of(cls, prediction: Prediction, spreads: Tensor) -> "Targets":
         """Those that have a label, and whose spread was found."""
-        chosen = spreads.isfinite() & prediction.losses().isfinite()
-        chosen = chosen if prediction.live is None else chosen & along(prediction.live, chosen)
+        chosen = prediction.live_among(spreads.isfinite() & prediction.losses().isfinite())
         logits, labels = prediction.values[chosen].to(spreads), prediction.labels[chosen]
         temperatures = (torch.arange(_STEPS).to(logits) * _STEP + _LOWEST).exp()
         losses = []

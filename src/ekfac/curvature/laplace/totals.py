@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ekfac.capture.likelihood import Prediction, along
+from ekfac.capture.likelihood import Prediction
 from ekfac.capture.output_graph import head_of
 from ekfac.options import integer, number
 from ekfac.saved import finite, listed, optional, read
@@ -36,7 +36,7 @@ class Totals:
         """`noises` is how many the user gave. If `lenient`, what is not finite does not count."""
         values, losses, width = prediction.values, prediction.losses(), _width(prediction, noises)
         live = losses.isfinite() if lenient else torch.ones_like(losses, dtype=torch.bool)
-        live = live if prediction.live is None else live & along(prediction.live, live)
+        live = prediction.live_among(live)
         labels = prediction.labels.to(losses) if prediction.likelihood == "gaussian" else losses
         live, losses, labels = (t.where(live, 0).reshape(-1, width) for t in (live, losses, labels))
         # Centred first, since the squares of targets far from zero would lose their spread.

@@ -21,7 +21,7 @@ _WORTHWHILE = 0.003  # a gain in held-out loss, for which error bars may widen l
 _LEAST_SQUARE = 1e-30
 
 
-def at_most_evidence(
+def _at_most_evidence(
     posterior: Posterior, per_layer: bool, tunes_noise: bool
 ) -> tuple[Posterior, float]:
     """Also the share of a Gaussian's targets that the weights are free to fit."""
@@ -34,12 +34,21 @@ def at_most_evidence(
     return replace(posterior, prior=prior, scale=scale), share
 
 
+def prior_alone(posterior: Posterior, per_layer: bool, held_out: Iterable[Any] | None) -> Posterior:
+    """The noise stays as it is. `held_out` is a regression's."""
+    posterior, _ = _at_most_evidence(posterior, per_layer, tunes_noise=False)
+    if held_out is None:
+        return posterior
+    passes.totals_of(posterior, held_out)  # which raises if the data cannot serve
+    return _likeliest_regression(posterior, held_out, tunes_noise=False)
+
+
 def regression(
     posterior: Posterior, per_layer: bool, calibrates: bool, held_out: Iterable[Any] | None
 ) -> Posterior:
     """With the noise tuned too."""
     unseen = None if held_out is None else passes.totals_of(posterior, held_out)
-    posterior, share = at_most_evidence(posterior, per_layer, tunes_noise=True)
+    posterior, share = _at_most_evidence(posterior, per_layer, tunes_noise=True)
     has_several = 1 < posterior.fitted.totals.outputs <= MOST_NOISES
     for _ in range(_MOST_SWEEPS * (has_several and posterior.fitted.loaders is not None)):
         fitted = _fitted_share(posterior, share)
@@ -47,10 +56,10 @@ def regression(
         before, posterior = posterior, posterior.with_ratios(ratios, _NEAR_ENOUGH) or posterior
         if posterior.unit is before.unit:
             break
-        posterior, share = at_most_evidence(replace(posterior, scale=scale), per_layer, True)
+        posterior, share = _at_most_evidence(replace(posterior, scale=scale), per_layer, True)
     if calibrates and not _is_linear(posterior):
         posterior = posterior.widened(_shrinkage(posterior, share))
-    return posterior if held_out is None else likeliest_regression(posterior, held_out, True)
+    return posterior if held_out is None else _likeliest_regression(posterior, held_out, True)
 
 
 def _is_linear(posterior: Posterior) -> bool:
@@ -86,7 +95,7 @@ def _shrinkage(posterior: Posterior, share: float) -> float:
     return min(factor, float(most.log().mean().exp())) if len(most) else factor
 
 
-def likeliest_regression(
+def _likeliest_regression(
     posterior: Posterior, held_out: Iterable[Any], tunes_noise: bool
 ) -> Posterior:
     squares, logarithms = passes.standardised(posterior, held_out, _PRIOR_FACTORS)
