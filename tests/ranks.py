@@ -17,7 +17,9 @@ import released
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+import torch.nn.functional as F
 from counting import Counter
+from scoring import batched, transformer
 from support import EPS, METHODS, Wired, assert_same_state, close, data, loss_of, mlp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
@@ -39,7 +41,7 @@ from torch.utils.data import (
 )
 
 from ekfac import EKFAC, KFAC, Laplace, fit, influence, self_influence
-from ekfac.messages import EkfacWarning
+from ekfac.messages import EkfacWarning, NumericalWarning
 from ekfac.optim import SGLD, AutoKFAC
 
 EXAMPLES = 24
@@ -640,8 +642,7 @@ def fit_on_shares(wrap, folder):
     v = {name: torch.randn_like(p) for name, p in net.named_parameters()}
     options = {"loss_fn": lambda output, _: loss_of(output), "progress": False}
     expected = fit(net, [(x, None)], process_group=False, **options).solve(v, EPS)
-    parts = mine(x).split(4) if wrap == "ddp" else mine(x).tensor_split(2)
-    model = WRAPS[wrap](net)
+    model, parts = WRAPS[wrap](net), mine(x).split(4)
     close(fit(model, [(part, None) for part in parts], **options).solve(v, EPS), expected)
     assert all(p.grad is None for p in model.parameters())
 
@@ -676,6 +677,77 @@ def scores_on_shares(folder):
         self_influence(
             net, laplace.curvature, [(x, y)] if dist.get_rank() else queries, progress=False
         )
+
+
+class Folding(nn.Module):
+    """It has a layer with folded rows, and one that the loss does not reach."""
+
+    def __init__(self, least=0):
+        super().__init__()
+        self.first, self.folded, self.aside = nn.Linear(3, 4), nn.Linear(4, 4), nn.Linear(4, 1)
+        self.head, self.least = nn.Linear(4, 2), least
+
+    def forward(self, x):
+        hidden = self.first(x).tanh()
+        assert len(x) >= self.least
+        hidden = self.folded(hidden.flatten(0, 1)).view_as(hidden).tanh().mean(1)
+        return {"logits": self.head(hidden), "aside": self.aside(hidden)}
+
+
+def uneven_shares(*tensors):
+    """The first rank has most batches, of many sizes, and any third rank has none."""
+    batches = batched([10, 1, 0, 4, 9], *tensors)
+    return batches, [batches[:4], batches[4:], []][dist.get_rank()]
+
+
+def sharded_shares_equal_one_process(case, folder):
+    net, (x,), y = Folding(), data(EXAMPLES, 2, 3, steps=1), torch.arange(EXAMPLES) % 2
+    loss, fisher = None, {"likelihood": "categorical", "samples": "exact"}
+    whole, share = uneven_shares(x, y)
+    if case in ("loss", "uncut"):
+        loss = fisher["loss_fn"] = lambda output, y: F.cross_entropy(output["logits"], y)
+        del fisher["likelihood"], fisher["samples"]
+    if case == "uncut":
+        net.least, whole = 9, batched(12, x, y)
+        share = whole[dist.get_rank() :][:1]
+    elif case == "nan":
+        x[12] = math.nan
+    elif case == "language":
+        net, tokens = transformer("LlamaForCausalLM"), torch.randint(11, (EXAMPLES, 3))
+        whole, share = (
+            [{"input_ids": t, "labels": t} for (t,) in part] for part in uneven_shares(tokens)
+        )
+
+    def results(net, data, **options):
+        curvature = fit(net, data, progress=False, **fisher, **options)
+        options |= {"progress": False, "loss_fn": loss}
+        return [
+            curvature.solve(torch.ones(curvature.shape[0]), EPS),
+            self_influence(net, curvature, data, **options).nan_to_num(),
+            influence(net, curvature, whole[:1], data, query_chunk=6, **options).nan_to_num(),
+            *influence(net, curvature, whole[:1], data, top_k=3, **options),
+        ]
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", NumericalWarning)
+        expected = results(net, whole, process_group=False)
+        for layer in net.model.layers if case == "language" else ():
+            fully_shard(layer, mesh=mesh_of(dist.get_world_size()))
+        close(results(shard(net), share), expected)
+    assert all(p.grad is None and isinstance(p, DTensor) for p in net.parameters())
+
+
+def an_error_in_one_sharded_share(folder):
+    net, (x,), y = shard(Folding()), data(EXAMPLES, 2, 3, steps=1), torch.arange(EXAMPLES) % 2
+    _, share = uneven_shares(x, y)
+    curvature = fit(net, share, likelihood="categorical", progress=False)
+    expected = self_influence(net, curvature, share, progress=False)
+    bad = [(x, y[:, None].expand(-1, 3))] * (dist.get_rank() == 1)
+    with pytest.raises((ValueError, RuntimeError), match=r"targets of shape|another rank"):
+        self_influence(net, curvature, share + bad, progress=False)
+    close(self_influence(net, curvature, share, progress=False), expected)
+    with pytest.raises(ValueError, match="cannot predict"):
+        Laplace(net, share, "categorical", progress=False).moments(x)
 
 
 def named(function, *choices):
@@ -720,6 +792,8 @@ SCENARIOS = (
     | named(sgld, WRAPS)
     | named(fit_on_shares, WRAPS)
     | named(scores_on_shares)
+    | named(sharded_shares_equal_one_process, ("exact", "loss", "uncut", "nan", "language"))
+    | named(an_error_in_one_sharded_share)
     | named(other_parallelism_is_refused)
 )
 

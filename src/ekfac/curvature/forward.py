@@ -1,8 +1,9 @@
 """One batch's forward pass, and the backward passes that are taken through it."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -14,12 +15,13 @@ from ekfac.capture.meaning import Meaning, are_classes, is_causal, shift
 from ekfac.capture.side_pass import Destination, Seed
 from ekfac.curvature import row_examples
 from ekfac.curvature.items import Item, moved
+from ekfac.curvature.lockstep import Wish
 from ekfac.curvature.watch import Watch
 from ekfac.layers.block import Block
 from ekfac.linalg.noise import fixed_noise
 from ekfac.options import Likelihood
 from ekfac.statistics.batch import Recording
-from ekfac.statistics.calls import Pass
+from ekfac.statistics.calls import Call, Pass
 
 Loss = Callable[[Any, Any], Tensor]
 
@@ -71,12 +73,15 @@ class Forward:
         self._settings, self.side_pass = watch.settings, watch.recorder.side_pass
         self.gain: Tensor | float = 1.0
         self._given_loss: Tensor | None = None
+        self._lockstep, self._device = watch.lockstep, watch.index.device
+        self._lockstep.wait(Wish.PART if item.is_part else Wish.WHOLE, item)
         self.side_pass.gather()
         try:
-            self.output = watch.net(*item.args, **item.kwargs)
+            with self._lockstep.forward(item):
+                self.output = watch.net(*item.args, **item.kwargs)
             if objective.loss_fn is not None and objective.calls_loss_fn:
                 first = next(tensors_in(self.output), None)
-                target = moved(item.target, watch.index.device if first is None else first.device)
+                target = moved(item.target, self._device if first is None else first.device)
                 loss = objective.loss_fn(self.output, target)
                 self._given_loss = checked_loss(loss, objective.name, per_example=True)
         finally:
@@ -240,8 +245,27 @@ class Forward:
         ]
         if not starts:
             return {call.block for call in calls if call.length != self.examples}
-        differentiate = partial(self.side_pass.differentiate, self.destinations, retain_graph=True)
-        return row_examples.find(calls, starts, self.examples, differentiate)
+        wish = Wish.FROM_LOSS if self.has_each_loss else Wish.FROM_OUTPUTS
+        return row_examples.find(calls, starts, self.examples, partial(self._backward, wish))
+
+    def _backward(self, wish: Wish, seeds: Sequence[Seed], retain_graph: bool = True) -> list[Call]:
+        self._lockstep.wait(wish, self.item)
+        return self.side_pass.differentiate(self.destinations, seeds, retain_graph)
+
+    def backward_in_vain(self, wish: Wish) -> None:
+        """One that gathers FSDP2's weights as another rank's does."""
+        if wish == Wish.FROM_LOSS:
+            seeds = list(islice(self.seeds(torch.Generator(self._device)), 1))
+        else:
+            seeds = [(t, torch.ones_like(t)) for t in tensors_in(self.output) if t.requires_grad]
+        self._backward(wish, seeds)
+
+    def slope(self, loss: Tensor, values: Tensor) -> Tensor | None:
+        """The gradient of a loss at the output's values."""
+        # FSDP2 gathers weights on the way, so this pass has to go as far as all others.
+        ends = [place.edge for place in self.destinations if self._lockstep.is_needed]
+        self._lockstep.wait(Wish.FROM_LOSS, self.item)
+        return self.side_pass.gradients(loss, [values, *ends], torch.ones_like(loss))[0]
 
     def recordings(self, seeds: Iterable[Seed]) -> Iterator[Recording]:
         """The calls, with the gradients from each seed in turn. The graph goes with the last."""
@@ -249,7 +273,7 @@ class Forward:
         seed = next(seeds, None)
         while seed is not None:
             following = next(seeds, None)
-            calls = self.side_pass.differentiate(self.destinations, [seed], following is not None)
+            calls = self._backward(Wish.FROM_LOSS, [seed], following is not None)
             if (seed := following) is None:
                 self.output = self.loss = self._given_loss = None
                 self.destinations, self.calls = [], []

@@ -18,12 +18,14 @@ class Item:
 
     Attributes:
         names: Of the net's parameters, in order.
+        is_part: Whether it was cut from a loader's batch.
     """
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     target: Any
     names: tuple[str, ...] = ()
+    is_part: bool = False
 
     @classmethod
     def of(cls, batch: Any, net: nn.Module) -> "Item":
@@ -68,7 +70,11 @@ class Item:
         """With that in place of each tensor."""
         parts = self.args, self.kwargs, self.target
         args, kwargs, target = _mapped(lambda t: function(t) if isinstance(t, Tensor) else t, parts)
-        return Item(args, kwargs, target, self.names)
+        return replace(self, args=args, kwargs=kwargs, target=target)
+
+    def to(self, device: torch.device) -> "Item":
+        args, kwargs, target = moved((self.args, self.kwargs, self.target), device)
+        return replace(self, args=args, kwargs=kwargs, target=target)
 
     def part(self, examples: Sequence[int], total: int) -> "Item | None":
         """Some of the examples, if all that has a first axis of that length has them there."""
@@ -78,7 +84,8 @@ class Item:
 
         if not any(map(has_examples, tensors_in((self.args, self.kwargs)))):
             return None
-        return self.map(lambda leaf: leaf[list(examples)] if has_examples(leaf) else leaf)
+        part = self.map(lambda leaf: leaf[list(examples)] if has_examples(leaf) else leaf)
+        return replace(part, is_part=True)
 
 
 def require_loader(name: str, loader: Any) -> None:

@@ -22,7 +22,8 @@ class Joining:
     def __init__(self, sweep: Sweep, by_example: bool) -> None:
         self._sweep, self._by_example = sweep, by_example
         has_name = sweep.objective.uses_named_likelihood
-        self._is_on = has_name and sweep.may_probe and sweep.watch.settings.examples is None
+        self._is_on = has_name and sweep.watch.settings.examples is None
+        self._is_on &= not sweep.watch.lockstep.is_needed
         self._room = 0  # in inputs' elements
 
     def forwards(self, items: Iterable[Item]) -> Iterator[Forward]:

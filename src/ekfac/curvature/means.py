@@ -62,7 +62,7 @@ def means(
             add_to(sums.setdefault(block, {}), {"input": factor.mul_(draw + 1)})
         return True
 
-    with watch.ranks.together():
+    with screening.sweep.together():
         screening.run(take_in)
     examples = screening.examples
     counts = pool(watch.ranks, watch.index.blocks, examples, examples, rows).counts

@@ -28,7 +28,7 @@ def compare(forward: Forward) -> bool:
     logits = forward.values()
     if not (logits.requires_grad and forward.prediction().is_labelled):
         return True
-    (theirs,) = forward.side_pass.gradients(own, logits, torch.ones_like(own))
+    theirs = forward.slope(own, logits)
     if theirs is None:  # it was made from another tensor
         return True
     tolerance = 1e-4 if logits.dtype.itemsize > 2 else 1e-2
@@ -51,8 +51,7 @@ def compare(forward: Forward) -> bool:
 def _cosine(forward: Forward, meaning: Meaning, logits: Tensor, theirs: Tensor) -> float | None:
     """Padding is left out, which a model's own loss counts unless its labels say not to."""
     losses = forward.prediction(meaning=meaning).losses()
-    (ours,) = forward.side_pass.gradients(losses.sum(), logits, retain_graph=False)
-    if ours is None:
+    if (ours := forward.slope(losses.sum(), logits)) is None:
         return None
     ours = ours.to(working_dtype(ours.dtype))
     theirs = theirs.to(ours).where(ours != 0, 0)

@@ -11,7 +11,7 @@ from ekfac.capture.meaning import Meaning
 from ekfac.curvature.matrix import Curvature, notes_of, parts_of
 from ekfac.curvature.parts import Part
 from ekfac.curvature.watch import Watch, watching
-from ekfac.distributed.shards import is_sharded
+from ekfac.distributed.shards import reshard
 from ekfac.layers.block import Block
 from ekfac.layers.discovery import unwrap
 from ekfac.messages import listed
@@ -34,6 +34,7 @@ def paired(
     """Hooks on just the layers that are covered, and each one's part, on the layer's device."""
     if not isinstance(curvature, Curvature):
         raise TypeError(f"curvature must be what ekfac.fit returns, not {type(curvature).__name__}")
+    reshard(unwrap(net).modules())
     parameters, parts = dict(unwrap(net).named_parameters()), parts_of(curvature)
     shapes = {name: tuple(parameter.shape) for name, parameter in parameters.items()}
     _require_fit([name for name, sizes in curvature.shapes.items() if shapes.get(name) != sizes])
@@ -41,8 +42,6 @@ def paired(
         raise ValueError(
             f"the curvature covers {listed('parameter', frozen)}: call requires_grad_()"
         )
-    if any(map(is_sharded, parameters.values())):
-        raise ValueError("net is sharded by FSDP2: load its weights into a plain copy on each rank")
     notes = {
         k: note for k, note in notes_of(curvature).items() if k in ("batch_first", "class_axis")
     }

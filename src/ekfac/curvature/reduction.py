@@ -29,8 +29,8 @@ _MOST_TRIALS = 4  # on one batch, in search of a few examples whose loss is fini
 class Reduction:
     """That of one loss. It is tried again whenever the loss is divided by something new."""
 
-    def __init__(self, watch: Watch, may_probe: bool) -> None:
-        self._watch, self._may_probe = watch, may_probe
+    def __init__(self, watch: Watch) -> None:
+        self._watch = watch
         self._kind: str | None = None
         self._tried: set[tuple[float, ...]] = set()
 
@@ -45,12 +45,13 @@ class Reduction:
         return _gain(forward, self._kind or forward.objective.reduction or "mean")
 
     def _settle(self, forward: Forward) -> None:
-        name, stated, found = forward.objective.name, forward.objective.reduction, None
+        name, stated = forward.objective.name, forward.objective.reduction
+        found: str | None
         if _is_unknown_mean(forward) and loss_graph.weighs_classes(_loss(forward)):
             found = "weighted"
         elif loss_graph.is_bent(_loss(forward)):  # which a trial sees only to second order
             found = "coupled"
-        elif self._may_probe:
+        else:
             with trying(self._watch, forward) as trial:
                 found = _by_trial(forward, trial)
         if found is None and not forward.has_each_loss:

@@ -59,7 +59,7 @@ class Scorer:
                     scores += examples.squares(self._inverses[block]).to(scores)
             return scores
 
-        with self._ranks.together():
+        with self._sweep.together():
             scores = torch.cat([self._like.new_zeros(0), *self._scores(of_batch)])
         return self._data.joined(scores)
 
@@ -134,7 +134,7 @@ class Scorer:
         batches, none = self._scores(of_batch), self._like.new_zeros(count, 0)
         if top_k is not None:
             return self._highest(batches, none, top_k)
-        with self._ranks.together():
+        with self._sweep.together():
             scores = torch.cat([none, *batches], 1)
         return (self._data.joined(scores),)
 
@@ -143,7 +143,7 @@ class Scorer:
     ) -> tuple[Tensor, Tensor]:
         indices, seen, ranks = values.long(), 0, self._ranks
         kept = top_k + self._data.repeats
-        with ranks.together():
+        with self._sweep.together():
             for scores in batches:
                 new = torch.arange(seen, (seen := seen + scores.shape[1]), device=scores.device)
                 values, indices = _top([values, scores], [indices, new.expand_as(scores)], kept)

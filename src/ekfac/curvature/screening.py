@@ -52,7 +52,7 @@ class Screening:
 
     def _screen(self, forward: Forward, take_in: Callable[[Forward], bool]) -> None:
         item, total = forward.item, forward.examples
-        may_cut = self.sweep.may_probe and not forward.is_sideways
+        may_cut = not forward.is_sideways
         labelled = _labelled(forward) if may_cut else range(total)
         if len(labelled) < total and (
             not labelled or self._screen_part(item, labelled, total, take_in)
@@ -61,10 +61,7 @@ class Screening:
             return
         if not total:
             return
-        numbers = self._observer.measure(forward)
-        # FSDP2's other ranks wait for the backward pass.
-        is_hopeless = self.sweep.may_probe and not all(map(math.isfinite, numbers))
-        if not is_hopeless and take_in(forward):
+        if all(map(math.isfinite, self._observer.measure(forward))) and take_in(forward):
             self.examples += total
             self._observer.take(item, total)
             return

@@ -1,9 +1,10 @@
 """Running a net over a loader. `fit`, the scores and `Laplace` all go through here."""
 
 import inspect
-import math
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ekfac.capture import misuse
@@ -17,7 +18,6 @@ from ekfac.curvature.progress import with_progress
 from ekfac.curvature.reduction import Reduction
 from ekfac.curvature.trial import FEW, trying
 from ekfac.curvature.watch import Watch
-from ekfac.distributed.shards import is_sharded
 from ekfac.layers.block import Block
 from ekfac.messages import listed
 
@@ -26,21 +26,16 @@ _MOST_PADDING = 2  # as a factor on the tokens of documents that were packed
 
 
 class Sweep:
-    """Passes of a net over a loader, for one objective. It settles what the batches mean.
-
-    Attributes:
-        may_probe: Not under FSDP2, whose ranks must all make the same passes.
-    """
+    """Passes of a net over a loader, for one objective. It settles what the batches mean."""
 
     def __init__(
         self, watch: Watch, objective: Objective, meaning: Meaning, progress: bool = False
     ) -> None:
         self.watch, self.objective, self.meaning = watch, objective, meaning
         self._progress = progress and watch.ranks.rank == 0
-        self.may_probe = not (watch.ranks.size > 1 and any(map(is_sharded, watch.net.parameters())))
-        self._reduction = Reduction(watch, self.may_probe)
+        self._reduction = Reduction(watch)
         self._reads_output = objective.uses_named_likelihood or objective.is_default_loss
-        self._comparisons = _MOST_COMPARISONS if self._reads_output and self.may_probe else 0
+        self._comparisons = _MOST_COMPARISONS if self._reads_output else 0
         self._is_checked = self._are_rows_probed = False
         self._is_folded = False  # whether some call's first axis has been more than the examples
         self._shared: set[Block] = set()  # whose rows belong to no single example
@@ -55,12 +50,17 @@ class Sweep:
         self._is_checked = self._are_rows_probed = True
         self.watch.findings = None
 
+    def together(self) -> AbstractContextManager[None]:
+        """Around the passes over a loader of which each rank has a share."""
+        run = partial(Forward, self.watch, objective=self.objective, meaning=self.meaning)
+        return self.watch.lockstep.together(run)
+
     def items(self, loader: Iterable[Any], label: str) -> Iterator[Item]:
         net, may_unpack = self.watch.net, self.watch.settings.examples is None
         takes_mask = "attention_mask" in inspect.signature(net.forward).parameters
-        growth = math.inf if not self.may_probe else _MOST_PADDING if takes_mask else 1
+        growth = _MOST_PADDING if takes_mask else 1
         for batch in with_progress(loader, label) if self._progress else loader:
-            if not (self.may_probe and is_empty(batch)):
+            if not is_empty(batch):
                 batches = unpacked(batch, growth) if may_unpack else None
                 yield from (Item.of(each, net) for each in batches or [batch])
 
@@ -83,17 +83,11 @@ class Sweep:
             self._comparisons = 0 if own_loss.compare(forward) else self._comparisons - 1
         if forward.loss is not None:
             forward.gain = self._reduction.gain(forward)
-        if self.may_probe and forward.examples > 1 and not self._are_rows_probed:
+        if forward.examples > 1 and not self._are_rows_probed:
             self._probe_rows(forward)
         calls = (call for call in forward.calls if call.block not in self._shared)
-        folded = sorted({call.block.name for call in calls if call.length != forward.examples})
-        self._is_folded |= bool(folded)
-        if by_example and folded and not self.may_probe:
-            raise ValueError(
-                f"the rows of {listed('layer', folded)} are not one for each example, and under "
-                "FSDP2 they cannot be traced: pass method='kfac', or name the layers in skip="
-            )
-        if by_example and self._is_folded and self.may_probe:
+        self._is_folded |= any(call.length != forward.examples for call in calls)
+        if by_example and self._is_folded:
             self._note_shared(forward.find_row_examples())
         side_pass.keeps_graph = keeps_graph
         return forward

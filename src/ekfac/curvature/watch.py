@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from functools import cached_property
 
 from torch import nn
 from torch.nn.parameter import is_lazy
@@ -11,6 +12,7 @@ from ekfac.capture.collector import FactorCollector
 from ekfac.capture.guards import oom_hint
 from ekfac.capture.preserving import UNCOMPILED, eval_mode, same_buffers
 from ekfac.capture.reservation import reserved
+from ekfac.curvature.lockstep import Lockstep
 from ekfac.distributed.group import RankGroup
 from ekfac.layers.discovery import unwrap
 from ekfac.layers.index import LayerIndex
@@ -43,6 +45,10 @@ class Watch(FactorCollector):
     @property
     def ranks(self) -> RankGroup:
         return self.join({"class": self._purpose})
+
+    @cached_property
+    def lockstep(self) -> Lockstep:
+        return Lockstep(self.net, self.ranks)
 
 
 @contextmanager

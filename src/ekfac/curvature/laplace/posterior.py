@@ -94,6 +94,11 @@ class Posterior:
         layers = {(p.weight, p.shape.weight_start): n for n, p in parts_of(self.unit).items()}
         weight, precisions = self.fitted.unit.examples / self.scale**2, self.precisions()
         with paired(self.anchor.net, self.unit, options) as (watch, parts):
+            if watch.lockstep.is_needed:
+                raise ValueError(
+                    "a net that FSDP2 has sharded cannot predict: load its weights into a plain "
+                    "copy, and give that to Laplace.from_state_dict"
+                )
             self.anchor.check()
 
             def linearise(forward: Forward, factor: float) -> Linearised:
