@@ -22,6 +22,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import ekfac
+from ekfac.curvature.matrix import parts_of
 
 QUERIES, CHANGED = 64, 0.05
 QUIET = {"progress": False}
@@ -120,24 +121,33 @@ class Problem:
         return TensorDataset(*self.held_out[:QUERIES])
 
 
+def tenths(curvature, count=1):
+    """So many tenths of each layer's mean eigenvalue. One is kronfluence's heuristic damping."""
+    return {name: count / 10 * p.spectrum.values.mean() for name, p in parts_of(curvature).items()}
+
+
 def our_scores(problem, pairwise):
     net, train = problem.net, problem.loader
     curvature = ekfac.fit(net, train, each_loss, **QUIET)
+    options = {"loss_fn": each_loss, "eps": tenths(curvature), **QUIET}
     if pairwise:
-        return ekfac.influence(
-            net, curvature, DataLoader(problem.queries, QUERIES), train, each_loss, **QUIET
-        )
-    return ekfac.self_influence(net, curvature, train, each_loss, **QUIET)
+        queries = DataLoader(problem.queries, QUERIES)
+        return ekfac.influence(net, curvature, queries, train, **options)
+    return ekfac.self_influence(net, curvature, train, **options)
 
 
-def their_scores(problem, pairwise):
+def their_scores(problem, pairwise, as_ours=True):
+    """Without `as_ours` it keeps its defaults."""
     peers.require("kronfluence")
     from kronfluence import Analyzer, FactorArguments, ScoreArguments, Task, prepare_model
 
     class Loss(Task):
         def compute_train_loss(self, batch, model, sample=False):
             device = next(model.parameters()).device
-            return each_loss(model(batch[0].to(device)), batch[1].to(device)).sum()
+            logits, labels = model(batch[0].to(device)), batch[1].to(device)
+            if sample:
+                labels = torch.distributions.Categorical(logits=logits.detach()).sample()
+            return each_loss(logits, labels).sum()
 
         def compute_measurement(self, batch, model):
             return self.compute_train_loss(batch, model)
@@ -161,8 +171,8 @@ def their_scores(problem, pairwise):
         )
         # Its decompositions are in float64 by default, and ours are not.
         factors = FactorArguments(use_empirical_fisher=True, eigendecomposition_dtype=torch.float32)
-        analyzer.fit_all_factors("f", data, size, factor_args=factors)
-        given = {"score_args": ScoreArguments(damping_factor=None)}
+        analyzer.fit_all_factors("f", data, size, factor_args=factors if as_ours else None)
+        given = {"score_args": ScoreArguments(damping_factor=None) if as_ours else None}
         if pairwise:
             analyzer.compute_pairwise_scores(
                 "s", "f", problem.queries, data, QUERIES, size, **given

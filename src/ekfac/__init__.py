@@ -5,6 +5,7 @@ The names in `__all__`, here and in `ekfac.optim` and `ekfac.integrations.*`, ar
 
 from ekfac import optim
 from ekfac.curvature.fit import fit
+from ekfac.curvature.index import Index
 from ekfac.curvature.laplace import Laplace
 from ekfac.curvature.matrix import Curvature
 from ekfac.curvature.scores import influence, self_influence
@@ -23,6 +24,7 @@ __all__ = [
     "BaseState",
     "Curvature",
     "EKFACState",
+    "Index",
     "KFACState",
     "Laplace",
     "Layer",

@@ -52,6 +52,10 @@ def fingerprints_of(net: nn.Module) -> dict[str, int | None]:
     )
 
 
+def changed(then: Mapping[str, int | None], now: Mapping[str, int | None]) -> list[str]:
+    return [name for name in {**then, **now} if then.get(name) != now.get(name)]
+
+
 def _has_plain_values(tensor: Tensor) -> bool:
     is_plain = type(tensor) in (Tensor, nn.Parameter) or is_sharded(tensor)
     is_dense = is_plain and tensor.layout == torch.strided and not tensor.is_meta

@@ -91,6 +91,27 @@ class Prediction:
                 slope = (2 * uniform.clamp(min=torch.finfo(means.dtype).eps) - 1).erfinv_() * 2**0.5
             yield self.masked(slope if samples == 1 else slope.div_(samples**0.5))
 
+    def signed(self, generator: torch.Generator) -> Tensor:
+        """The sum of `exact`'s gradients, each with a random sign.
+
+        Its square has the Hessian for its mean, as a drawn target's has. But a confident net
+        seldom draws any class but one, and here every class counts every time.
+        """
+        means = self.means()
+        if self.likelihood != "categorical":
+            signs = self._signs(generator, 1, means)[..., 0]
+            is_gaussian = self.likelihood == "gaussian"
+            return self.masked(signs if is_gaussian else signs * (means * (1 - means)).sqrt())
+        # Signs need only be independent in pairs, so a vocabulary's are the products of a few.
+        side = math.ceil(means.shape[-1] ** 0.5)
+        rows, columns = self._signs(generator, 2 * side, means).split(side, -1)
+        signs = (rows[..., None] * columns[..., None, :]).flatten(-2)[..., : means.shape[-1]]
+        slope = means.sqrt().mul_(signs)
+        return self.masked(slope.addcmul_(means, slope.sum(-1, keepdim=True), value=-1))
+
+    def _signs(self, generator: torch.Generator, count: int, like: Tensor) -> Tensor:
+        return (self._uniform(generator, count, like) < 0.5).to(like.dtype).mul_(2).sub_(1)
+
     def exact(self) -> Iterator[Tensor]:
         """One gradient for each of an example's outputs. Their squares sum to the Hessian."""
         means = self.means()

@@ -22,18 +22,24 @@ def has_one_row_each(rows: Rows) -> bool:
     return rows.own[0].aligned and rows.own[0].positions == 1 and rows.own[0].row_examples is None
 
 
+def whole_pieces(rows: Rows) -> list[Piece]:
+    """The block's calls, each with the examples on its first axis."""
+    pieces = [regrouped(piece, rows.examples) for piece in rows.own + rows.lookups]
+    if not all(piece.aligned for piece in pieces):
+        raise ValueError(
+            f"the rows of layer {rows.block.name!r} cannot be told apart by example: "
+            "pass examples=, or fit the curvature with the layer in skip="
+        )
+    return pieces
+
+
 class ByExample:
     """One block's examples, in a spectrum's basis or with None in the weights' own."""
 
     def __init__(self, rows: Rows, spectrum: Spectrum | None) -> None:
         bases = (None, None) if spectrum is None else (spectrum.input_basis, spectrum.output_basis)
         self._rows, self._gradients = rows, ExampleGradients(rows, *bases)
-        self._pieces = [regrouped(piece, rows.examples) for piece in rows.own + rows.lookups]
-        if not all(piece.aligned for piece in self._pieces):
-            raise ValueError(
-                f"the rows of layer {rows.block.name!r} cannot be told apart by example: "
-                "pass examples=, or fit the curvature with the layer in skip="
-            )
+        self._pieces = whole_pieces(rows)
         self.positions = sum(piece.positions * piece.entries for piece in self._pieces)
         layer = rows.block.description
         # Then an example's gradient is g aᵀ, and is never built.
@@ -92,8 +98,20 @@ class ByExample:
             entries = slice(examples.start * piece.entries, examples.stop * piece.entries)
             return replace(piece, x=piece.x[entries], gy=piece.gy[entries])
 
+        if not self._pieces:
+            into.zero_()
         for chunk, gradients in self._chunks(list(map(part, self._pieces))):
             into[chunk] = gradients
+
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        """Σ weight · gradient over the examples."""
+        if self._is_one_row:
+            inputs, outputs = self._row()
+            return matmul((outputs * weights[:, None]).mT, inputs)
+        found = self._rows.zeros(*self._rows.shape.matrix)
+        for examples, gradients in self._chunks(self._pieces):
+            found += torch.tensordot(weights[examples], gradients, 1)
+        return found
 
     def inner(self, others: Tensor) -> Tensor:
         """The inner products of (other, *matrix) with the gradients, as (other, example)."""

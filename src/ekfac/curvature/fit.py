@@ -53,7 +53,7 @@ def fit(
     *,
     method: Literal["ekfac", "kfac"] = "ekfac",
     likelihood: Likelihood | None = None,
-    samples: Samples = 1,
+    samples: Samples | None = None,
     loss_reduction: Literal["mean", "sum"] | None = None,
     generator: torch.Generator | None = None,
     progress: bool = True,
@@ -77,8 +77,9 @@ def fit(
         likelihood: Use the model's own Fisher, as in `BaseKFAC`.
         samples: How many targets the likelihood draws for each example, at one backward pass each.
             `"exact"` gives the Gauss-Newton matrix, at one pass for each of an example's outputs.
+            None estimates that in one pass, which sums those with random signs.
         loss_reduction: How a `loss_fn` of shape () joins the examples. None finds it out.
-        generator: The source of the targets. By default they follow `torch.manual_seed`.
+        generator: The source of the signs or targets. By default they follow `torch.manual_seed`.
         progress: Draw a progress bar on standard error.
         sua: As in `BaseKFAC`, but only for convolutions without a bias.
         ignore_padding: Leave out a linear layer's positions whose gradient is exactly zero.
@@ -95,9 +96,10 @@ def fit(
     Settings(likelihood=likelihood, loss_reduction=loss_reduction or "mean")
     if not (loss_fn is None or callable(loss_fn) or likelihood):
         raise TypeError(f"loss_fn must be callable or None, not {loss_fn!r}")
-    check_samples(samples, likelihood)
+    check_samples(1 if samples is None else samples, likelihood)
     settings = Settings(sua=sua, ignore_padding=ignore_padding, **known(options, ModelOptions))
-    objective = Objective(loss_fn, likelihood, samples if likelihood else 0, loss_reduction)
+    draws = samples or ("signs" if isinstance(likelihood, str) else 1)
+    objective = Objective(loss_fn, likelihood, draws if likelihood else 0, loss_reduction)
     return estimate(net, loader, settings, objective, method, generator, progress).curvature
 
 

@@ -22,6 +22,7 @@ from ekfac.linalg.noise import fixed_noise
 from ekfac.options import Likelihood
 from ekfac.statistics.batch import Recording
 from ekfac.statistics.calls import Call, Pass
+from ekfac.statistics.rows import Rows
 
 Loss = Callable[[Any, Any], Tensor]
 
@@ -33,8 +34,8 @@ class Objective:
     """What is differentiated.
 
     Attributes:
-        samples: How many targets the likelihood draws, `"exact"`, or `"exact if few"`. With 0 the
-            loss serves: `loss_fn`, or else the likelihood's on the batch's labels.
+        samples: How many targets the likelihood draws, `"signs"`, `"exact"` or `"exact if few"`.
+            With 0 the loss serves: `loss_fn`, or else the likelihood's on the batch's labels.
         reduction: How the user says that `loss_fn` joins the examples.
         name: What the user calls `loss_fn`.
         deviations: Of a Gaussian likelihood, along the output's last axis. None is all ones.
@@ -54,6 +55,10 @@ class Objective:
     @property
     def uses_named_likelihood(self) -> bool:
         return isinstance(self.likelihood, str) and not self.calls_loss_fn
+
+    @property
+    def is_random(self) -> bool:
+        return self.samples == "signs" or (isinstance(self.samples, int) and self.samples > 0)
 
     @property
     def is_default_loss(self) -> bool:
@@ -201,10 +206,13 @@ class Forward:
                 samples = (
                     "exact" if prediction.values.numel() <= _FEW_OUTPUTS * self.examples else 1
                 )
-            is_drawn = isinstance(samples, int)
-            slopes = (
-                prediction.sampled(generator, int(samples)) if is_drawn else self.exact(prediction)
-            )
+            slopes: Iterable[Tensor]
+            if isinstance(samples, int):
+                slopes = prediction.sampled(generator, samples)
+            elif samples == "signs":
+                slopes = [prediction.signed(generator)]
+            else:
+                slopes = self.exact(prediction)
             if self.objective.deviations is not None:
                 deviations = prediction.means().new_tensor(self.objective.deviations)
                 slopes = (slope / deviations for slope in slopes)
@@ -266,6 +274,11 @@ class Forward:
         ends = [place.edge for place in self.destinations if self._lockstep.is_needed]
         self._lockstep.wait(Wish.FROM_LOSS, self.item)
         return self.side_pass.gradients(loss, [values, *ends], torch.ones_like(loss))[0]
+
+    def own_rows(self) -> dict[Block, Rows]:
+        """With the gradient of each example's own loss."""
+        recordings = self.recordings(self.seeds(torch.default_generator))
+        return {block: rows for recording in recordings for block, rows in recording.rows.items()}
 
     def recordings(self, seeds: Iterable[Seed]) -> Iterator[Recording]:
         """The calls, with the gradients from each seed in turn. The graph goes with the last."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import (
     BatchSampler,
@@ -79,15 +80,12 @@ class Order:
             return self._places, len(self._loader.dataset)
         return torch.arange(count, device="cpu") + sum(counts[: self._ranks.rank]), sum(counts)
 
-    def joined(self, scores: Tensor) -> Tensor:
-        """All ranks' (..., example), in their places. An example that a sampler drops gets NaN."""
-        where, total = self.places(scores.shape[-1])
-        if self._ranks.size == 1 and self._places is None:
-            return scores
-        whole = torch.full((*scores.shape[:-1], total), torch.nan, dtype=scores.dtype, device="cpu")
-        for part, spots in self._ranks.gather((scores.cpu(), where)):
-            whole[..., spots[spots >= 0]] = part[..., spots >= 0]
-        return whole.to(scores.device)
+    def local_places(self, start: int, count: int) -> Tensor:
+        """Some of `places`, but for the shares of earlier ranks, whose sizes are not yet known."""
+        if self._places is None:
+            return torch.arange(start, start + count, device="cpu")
+        known = self._places[start : start + count]  # `places` refuses a loader that has more
+        return F.pad(known, (0, count - len(known)), value=-1)
 
     @property
     def _is_stream(self) -> bool:

@@ -8,8 +8,10 @@ from typing import Any, TypedDict
 from torch import nn
 
 from ekfac.capture.meaning import Meaning
+from ekfac.curvature.forward import Loss, Objective
 from ekfac.curvature.matrix import Curvature, notes_of, parts_of
 from ekfac.curvature.parts import Part
+from ekfac.curvature.sweep import Sweep
 from ekfac.curvature.watch import Watch, watching
 from ekfac.distributed.shards import reshard
 from ekfac.layers.block import Block
@@ -58,13 +60,30 @@ def paired(
             else:
                 found[block] = _beside(part, block)
         _require_fit([part.weight for part in by_place.values()])
-        yield watch, found
+        place = {key: n for n, key in enumerate((p.weight, p.shape) for p in parts.values())}
+        yield watch, dict(sorted(found.items(), key=lambda f: place[f[1].weight, f[1].shape]))
 
 
 def meaning_of(curvature: Curvature, watch: Watch) -> Meaning:
     """What the fit settled, for another loader. Its labels may be laid out otherwise."""
     notes = notes_of(curvature)
     return Meaning(watch.settings.class_axis, notes["masked"], was_shifted=notes["shifted"])
+
+
+def loss_sweep(
+    watch: Watch,
+    curvature: Curvature,
+    function: Loss | None,
+    reduction: str | None,
+    name: str = "loss_fn",
+    progress: bool = False,
+) -> Sweep:
+    """For the gradients of a function, or with None of the curvature's likelihood."""
+    Settings(loss_reduction=reduction or "mean")
+    if not (function is None or callable(function)):
+        raise TypeError(f"{name} must be callable or None, not {function!r}")
+    objective = Objective(function, curvature.likelihood, 0, reduction, name)  # type: ignore[arg-type]
+    return Sweep(watch, objective, meaning_of(curvature, watch), progress)
 
 
 def _beside(part: Part, block: Block) -> Part:

@@ -119,8 +119,7 @@ class Sweep:
     def _note_shared(self, blocks: set[Block]) -> None:
         self._shared |= blocks
         # Drawn targets are independent, so the examples' shares of a row do not add up.
-        is_drawn = isinstance(self.objective.samples, int) and self.objective.samples > 0
-        if blocks and not is_drawn:
+        if blocks and not self.objective.is_random:
             raise ValueError(
                 f"the rows of {listed('layer', sorted(block.name for block in blocks))} cannot be "
                 "told apart by example: a call is broadcast over the batch, or examples are mixed "

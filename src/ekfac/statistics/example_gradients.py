@@ -1,5 +1,6 @@
 """Each example's gradient in a Kronecker basis, a few examples at a time."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -34,7 +35,7 @@ def regrouped(piece: Piece, examples: int) -> Piece:
 
 
 class ExampleGradients:
-    """A block's rows, rotated. A basis is (group, n, n), or None for the identity."""
+    """A block's rows, rotated. A basis is (group, n, n or fewer), or None for the identity."""
 
     def __init__(self, rows: Rows, input_basis: Tensor | None, output_basis: Tensor | None) -> None:
         self.rows, self._shape = rows, rows.shape
@@ -51,9 +52,20 @@ class ExampleGradients:
         shape = self._shape
         positions = sum(piece.positions * piece.entries for piece in pieces)
         width = 1 if self.rows.block.description.one_hot else shape.channels * shape.taps
-        size = max(torch.Size(shape.matrix).numel(), shape.groups * positions * width)
+        kept = [
+            length if basis is None else basis.shape[-1]
+            for length, basis in [
+                (shape.inputs, self.input_basis),
+                (shape.outputs, self.output_basis),
+            ]
+        ]
+        is_narrow = (shape.inputs + kept[1]) * kept[0] + shape.outputs * kept[1] < (
+            shape.inputs * shape.outputs
+        )
+        held = math.prod([*shape.matrix[:-2], *kept] if is_narrow else shape.matrix)
+        size = max(held, shape.groups * positions * width)
         # Rotating costs the same for each row as for each output, so the fewer are rotated.
-        rows_first = positions < shape.outputs or shape.sua
+        rows_first = positions < shape.outputs or shape.sua or is_narrow
         rows_first = rows_first or any(piece.layer.description.one_hot for piece in pieces)
         for examples in self.rows.ranges(len(pieces[0].x) // pieces[0].entries, -(-size // copies)):
             gradients = total(self._of_piece(piece, examples, rows_first) for piece in pieces)
@@ -82,9 +94,12 @@ class ExampleGradients:
         rows = F.pad(rows, (0, int(shape.bias)))
         rows = rotate(rows, self.input_basis if is_tied else self.output_basis)[0]
         slots = (shape.outputs if is_tied else shape.inputs) + 1  # the last takes the padding
-        table = rows.new_zeros(len(rows), slots, rows.shape[-1])
-        table = table.scatter_add_(1, tokens.expand_as(rows), rows)[None, :, :-1]
-        return rotate(table.mT, self.output_basis).mT if is_tied else table.mT
+        if (basis := self.output_basis if is_tied else self.input_basis) is None:
+            table = rows.new_zeros(len(rows), slots, rows.shape[-1])
+            table = table.scatter_add_(1, tokens.expand_as(rows), rows)[None, :, :-1]
+        else:
+            table = (basis[:, tokens[..., 0] % (slots - 1)] * (tokens < slots - 1)).mT @ rows
+        return table if is_tied else table.mT
 
     def row_pairs(self, layer: LinearMap, x: Tensor, gy: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """`LinearMap.row_pairs`, with the bias's 1, in the bases."""

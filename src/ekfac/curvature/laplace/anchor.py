@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from ekfac.capture.preserving import eval_mode
 from ekfac.capture.reservation import reserved
 from ekfac.distributed.shards import full_tensor
-from ekfac.fingerprint import fingerprints_of
+from ekfac.fingerprint import changed, fingerprints_of
 from ekfac.messages import listed
 
 
@@ -26,7 +26,7 @@ class Anchor:
         with reserved(self.net), eval_mode(self.net):
             now = fingerprints_of(self.net)
         self.fingerprints = then = self.fingerprints or now
-        if moved := [name for name in then | now if then.get(name) != now.get(name)]:
+        if moved := changed(then, now):
             raise ValueError(
                 f"the net's {listed('tensor', moved)} changed since the posterior was fitted "
                 "(they differ from its fingerprints): load those weights, or fit a new Laplace"

@@ -1,0 +1,168 @@
+"""Writing an index. A build goes on from the last whole record, and never rewrites one."""
+
+import math
+import secrets
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ekfac.capture.examples import tensors_in
+from ekfac.curvature.by_example import has_one_row_each
+from ekfac.curvature.index.header import DRAFT, NAME, Header, Origin, Share
+from ekfac.curvature.index.plan import LEAST_BYTES, plan
+from ekfac.curvature.index.records import Records, checksum, field_bytes
+from ekfac.curvature.index.sketch import Sketch
+from ekfac.curvature.inverse import Inverse
+from ekfac.curvature.items import Item, is_dense
+from ekfac.curvature.order import Order
+from ekfac.curvature.sweep import Sweep
+from ekfac.linalg.precision import full_precision
+from ekfac.statistics.rows import Rows
+
+_MOST_GAP = 1e-3  # between two dampings that are taken for the same
+
+
+class Build:
+    """Each rank writes the records of its share to a file of its own."""
+
+    def __init__(self, folder: Path, sweep: Sweep, train: Order, inverse: Inverse) -> None:
+        self._folder, self._sweep, self._train, self._inverse = folder, sweep, train, inverse
+        self._ranks = sweep.watch.ranks
+
+    def run(self, origin: Origin, example_bytes: int) -> None:
+        items, folder = self._sweep.items(self._train, "index"), self._folder
+        with self._ranks.together():
+            is_new = _is_free(folder)
+        if any(self._ranks.gather(is_new)):
+            items = self._start(items, origin, example_bytes, is_new)
+        with self._ranks.together():
+            header = Header.read(folder)
+            header.require_origin(origin, folder)
+            self._require_alike(header, example_bytes)
+            sketch = Sketch(header.layers, Inverse(self._inverse.parts, header.eps))
+        try:
+            with self._sweep.together():
+                count = self._write(header, sketch, items)
+            if header.shares is None:
+                self._finish(header, count)
+        except OSError as error:
+            error.add_note(f"What has been written to {folder} is kept: build again to resume.")
+            raise
+
+    def _start(
+        self, items: Iterator[Item], origin: Origin, example_bytes: int, is_new: bool
+    ) -> Iterator[Item]:
+        """Plans by the first batches. It returns `items` as they were."""
+        parts, seen, size, several = self._inverse.parts, [], 0, set[str]()
+        room = example_bytes - sum(field_bytes(len(parts), 0))
+        if (lack := LEAST_BYTES * len(parts) - room) > 0:
+            raise ValueError(
+                f"example_bytes must be at least {example_bytes + lack} for {len(parts)} layers"
+            )
+        with self._sweep.together():
+            while not size and (item := next(items, None)):
+                seen.append(item.map(Tensor.clone))  # the net or the loader may write to it
+                forward = self._sweep.forward(item, by_example=True)
+                size, rows = forward.examples, forward.own_rows()
+                several = {b.name for b in parts if size and not (b in rows and _is_flat(rows[b]))}
+        sizes, lists = zip(*self._ranks.gather((size, several)), strict=True)
+        if not max(sizes):
+            raise ValueError("train is empty")
+        with self._ranks.together(), full_precision():
+            if self._ranks.rank == 0 and is_new:
+                one_row = [block for block in parts if not any(block.name in n for n in lists)]
+                layers = {b.name: each for b, each in plan(self._inverse, one_row, room).items()}
+                header = Header(
+                    secrets.randbits(32), origin, example_bytes, layers, len(sizes), max(sizes)
+                )
+                self._folder.mkdir(parents=True, exist_ok=True)
+                header.write(self._folder)
+        return chain(seen, items)
+
+    def _require_alike(self, header: Header, example_bytes: int) -> None:
+        if header.example_bytes != example_bytes:
+            raise self._taken(f"with example_bytes={header.example_bytes}")
+        if header.ranks != self._ranks.size:
+            raise self._taken(f"by {header.ranks} rank{'s' * (header.ranks > 1)}")
+        pairs = ((eps, float(self._inverse.eps[name])) for name, eps in header.eps.items())
+        if not all(math.isclose(*pair, rel_tol=_MOST_GAP) for pair in pairs):
+            raise self._taken("with another eps")
+
+    def _write(self, header: Header, sketch: Sketch, items: Iterable[Item]) -> int:
+        """Returns the number of records. The last batch that has any is run again, as a check."""
+        file = header.file(self._folder, self._ranks.rank)
+        if header.shares is None:
+            file.path.touch()
+            count = file.count_sound()
+        else:
+            count = header.shares[self._ranks.rank]["records"]
+        last = file.read(range(count - 1, count)).batches[0].tolist() if count else [-1, 0]
+        other_data = self._taken("from other data, or from other batches of it")
+        number, digest = -1, 0
+        for number, item in enumerate(items):
+            digest = _digest(item, digest)
+            if number < last[0]:
+                continue
+            if number == last[0] and digest != last[1]:
+                raise other_data
+            forward = self._sweep.forward(item, by_example=True)
+            if not forward.examples:
+                continue
+            magnitudes, codes = sketch.encode(forward.own_rows(), forward.examples)
+            done = 0
+            if number == last[0]:
+                tail = file.read(range(max(count - len(codes), 0), count))
+                stored = tail.where(tail.batches[:, 0] == number)
+                done = len(stored.codes)
+                if not sketch.agree(stored, magnitudes[:done], codes[:done]):
+                    raise self._taken("with another loss")
+            if new := len(codes) - done:
+                if header.shares is not None:
+                    raise other_data
+                batches = torch.tensor([number, digest], device="cpu").expand(new, 2)
+                places = self._train.local_places(count, new)[:, None]
+                file.write(count, Records(places, batches, magnitudes[done:], codes[done:]))
+                count += new
+        if number < last[0]:
+            raise other_data
+        return count
+
+    def _finish(self, header: Header, count: int) -> None:
+        places, examples = self._train.places(count)
+        first = int(places[0] - self._train.local_places(0, 1)[0]) if count else 0
+        with self._ranks.together():
+            header.file(self._folder, self._ranks.rank).seal(count)
+        shares = self._ranks.gather(Share(records=count, first=first))
+        with self._ranks.together():
+            if self._ranks.rank == 0:
+                replace(header, examples=examples, shares=shares).write(self._folder)
+
+    def _taken(self, how: str) -> FileExistsError:
+        return FileExistsError(
+            f"the index at {self._folder} was begun {how}: build it in just that way, choose "
+            "another path, or delete it"
+        )
+
+
+def _is_free(folder: Path) -> bool:
+    """False if it holds an index."""
+    if (folder / NAME).is_file():
+        return False
+    if folder.exists() and not (folder.is_dir() and {p.name for p in folder.iterdir()} <= {DRAFT}):
+        raise FileExistsError(f"{folder} exists, and is no index: give a new or an empty folder")
+    return True
+
+
+def _is_flat(rows: Rows) -> bool:
+    """Whether a layer has one row for each example, and not just a sequence that is short."""
+    return has_one_row_each(rows) and rows.own[0].gy.ndim == 2
+
+
+def _digest(item: Item, start: int) -> int:
+    for tensor in filter(is_dense, tensors_in((item.args, item.kwargs, item.target))):
+        start = checksum(tensor, start)
+    return start % 2**31

@@ -1,0 +1,140 @@
+"""The two ways in which a layer's projected gradient is stored, and scored against queries."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ekfac.curvature.by_example import has_one_row_each, whole_pieces
+from ekfac.curvature.index.projection import Projection, selected
+from ekfac.linalg.noise import probes
+from ekfac.linalg.products import chunk_elements, matmul
+from ekfac.statistics.rows import Rows
+
+_LEVELS = 127
+_RANK, _LEAST_HELD = 4, 0.99  # a query that this rank does not hold so much of is applied whole
+
+
+class Coded(NamedTuple):
+    """A batch's examples."""
+
+    codes: Tensor  # (example, byte)
+    magnitudes: Tensor  # by which their decoded values are to be multiplied
+    squares: Tensor  # about their self-influence in the coordinates that are kept
+
+
+class Signs:
+    """A bit for each of the coordinates that add most to a score.
+
+    Each is first divided by its deviation, so that one magnitude suits them all.
+    """
+
+    def __init__(self, projection: Projection, size: int, chosen: str) -> None:
+        self._projection, self._bytes = projection, size
+        deviations = projection.deviations()[0].flatten()
+        mask = torch.tensor(list(bytes.fromhex(chosen)), device=deviations.device)
+        self._chosen = _bits(mask).flatten().nonzero().flatten()
+        self._deviations = deviations[self._chosen]
+        self._values = _bits(torch.arange(256, device=deviations.device)).to(deviations) * 2 - 1
+
+    @staticmethod
+    def choose(projection: Projection, size: int) -> str:
+        """The coordinates for so many bytes, as a mask in hexadecimal."""
+        shares = torch.mul(*projection.deviations()).flatten()
+        best = shares.topk(min(8 * size, len(shares)), sorted=False).indices
+        mask = torch.zeros_like(shares, dtype=torch.bool).index_fill_(0, best, True)
+        return bytes(_packed(mask[None], -(-len(mask) // 8))[0].tolist()).hex()
+
+    def encode(self, rows: Rows) -> Coded:
+        parts = []
+        for _, gradients in self._projection.of_rows(rows).chunks(whole_pieces(rows)):
+            kept = selected(self._projection.of_groups(gradients).flatten(1), -1, self._chosen)
+            squares, codes = kept.square().sum(1), _packed(kept > 0, self._bytes)
+            kept = kept.div_(self._deviations).abs_()
+            # With the mean size in its place, every score would be a third too small.
+            total = kept.sum(1).clamp_(min=torch.finfo(kept.dtype).tiny)
+            parts.append((codes, kept.square_().sum(1) / total, squares))
+        return Coded(*map(torch.cat, zip(*parts, strict=True)))
+
+    def decode(self, codes: Tensor) -> Tensor:
+        return self._values[codes.long()].flatten(1)
+
+    def of_queries(self, solved: Tensor) -> Tensor:
+        kept = selected(self._projection.of_queries(solved).flatten(1), -1, self._chosen)
+        return F.pad(kept.mul_(self._deviations), (0, 8 * self._bytes - len(self._chosen)))
+
+    def inner(self, queries: Tensor, codes: Tensor) -> Tensor:
+        """(query, example). A byte's share is looked up, for an eighth of a product's work."""
+        by_byte = queries.T.contiguous().unflatten(0, (-1, 8))
+        found = queries.new_zeros(len(codes), len(queries))
+        step = max(chunk_elements(queries.device) // max(256 * len(queries), len(codes)), 1)
+        starts = 256 * torch.arange(step, dtype=torch.int32, device=queries.device)
+        for some, weights in zip(codes.split(step, 1), by_byte.split(step), strict=True):
+            table = torch.bmm(self._values.expand(len(weights), -1, -1), weights).flatten(0, 1)
+            found += F.embedding_bag(some.int().add_(starts[: len(weights)]), table, mode="sum")
+        return found.T
+
+
+class Factors:
+    """For a layer with one row for each example, whose gradient is an outer product.
+
+    Its signs would tell no more than those of its two vectors. So these are kept, in a byte each.
+    """
+
+    def __init__(self, projection: Projection) -> None:
+        self._projection = projection
+
+    def encode(self, rows: Rows) -> Coded:
+        if not has_one_row_each(rows):
+            raise ValueError(
+                f"layer {rows.block.name!r} had one row for each example in the first batch, and "
+                "now has more: delete the index, and start train with a batch like this one"
+            )
+        (piece,) = rows.own
+        x, gy = rows.cut(piece, slice(0, rows.examples))
+        ((inputs, outputs),) = self._projection.of_rows(rows).row_pairs(piece.layer, x, gy)
+        vectors = outputs[0, :, 0], inputs[0, :, 0]
+        steps = [vector.abs().amax(1) / _LEVELS for vector in vectors]
+        levels = torch.cat([v / step[:, None] for v, step in zip(vectors, steps, strict=True)], 1)
+        codes = levels.nan_to_num_(0, 0, 0).round_().to(torch.int8).view(torch.uint8)
+        first, second = (vector.square().sum(1) for vector in vectors)
+        return Coded(codes, steps[0] * steps[1], first * second)
+
+    def decode(self, codes: Tensor) -> Tensor:
+        return codes.view(torch.int8).float()
+
+    def of_queries(self, solved: Tensor) -> Tensor:
+        return self._projection.of_queries(solved)[:, 0]
+
+    def inner(self, queries: Tensor, codes: Tensor) -> Tensor:
+        """(query, example). A query's matrix is as a rule near to a few outer products too."""
+        outputs, inputs = self.decode(codes).to(queries).split(self._projection.sizes[1:], 1)
+        left, right = _low_rank(queries)
+        by_term = matmul(left.flatten(0, 1), outputs.T).mul_(matmul(right.flatten(0, 1), inputs.T))
+        found = by_term.unflatten(0, left.shape[:2]).sum(1)
+        held, whole = (torch.linalg.matrix_norm(matrices) for matrices in (right, queries))
+        for number in (held < _LEAST_HELD * whole).nonzero().flatten().tolist():
+            found[number] = (matmul(inputs, queries[number].T) * outputs).sum(1)
+        return found
+
+
+def _low_rank(matrices: Tensor) -> tuple[Tensor, Tensor]:
+    """Orthonormal rows `left`, and `right`, such that leftᵀ right is near to each matrix."""
+    right = probes(_RANK, matrices.shape[-1], matrices.dtype, matrices.device)
+    for _ in range(2):
+        left = torch.linalg.qr((right @ matrices.mT).mT).Q.mT
+        right = left @ matrices
+    return left, right
+
+
+def _bits(codes: Tensor) -> Tensor:
+    """Along a new last axis, the lowest first."""
+    return codes[..., None] >> torch.arange(8, device=codes.device) & 1
+
+
+def _packed(flags: Tensor, size: int) -> Tensor:
+    """(example, byte), as `_bits` reads them."""
+    # Eight flags are the bytes of one integer, and this product gathers them in its highest.
+    eights = F.pad(flags, (0, 8 * size - flags.shape[1])).flatten().view(torch.int64)
+    return (eights * 0x0102040810204080 >> 56).to(torch.uint8).view(-1, size)

@@ -1,0 +1,100 @@
+"""An index, as users see it."""
+
+import os
+from collections.abc import Callable, Iterable
+from operator import attrgetter
+from pathlib import Path
+from typing import Any, Literal, Unpack
+
+from torch import nn
+
+from ekfac.curvature.forward import Loss
+from ekfac.curvature.index.building import Build
+from ekfac.curvature.index.header import origin_of
+from ekfac.curvature.index.stored import Stored
+from ekfac.curvature.inverse import Inverse
+from ekfac.curvature.matrix import Curvature
+from ekfac.curvature.order import Order
+from ekfac.curvature.pairing import PassOptions, loss_sweep, paired
+from ekfac.curvature.vectors import PerLayer
+from ekfac.options import integer, known, spelled_out
+
+# How `influence` reaches inside, without adding to the public names.
+stored_in: Callable[["Index"], Stored] = attrgetter("_stored")
+
+
+class Index:
+    """The training examples' gradients on disk. `influence` takes it in place of their loader.
+
+    `len(index)` is the number of examples. An index that is unfinished or damaged is refused.
+
+    Args:
+        path: A folder that `Index.build` has filled.
+
+    Examples:
+        >>> import tempfile, torch, ekfac
+        >>> net = torch.nn.Linear(4, 3)
+        >>> train = [(torch.randn(16, 4), torch.randint(3, (16,))) for _ in range(5)]
+        >>> curvature = ekfac.fit(net, train, likelihood="categorical", progress=False)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     index = Index.build(folder, net, curvature, train, progress=False)
+        ...     ekfac.influence(net, curvature, train[:1], index, progress=False).shape
+        torch.Size([16, 80])
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._stored = Stored(_folder(path))
+
+    @classmethod
+    @spelled_out(PassOptions)
+    def build(
+        cls,
+        path: str | os.PathLike[str],
+        net: nn.Module,
+        curvature: Curvature,
+        train: Iterable[Any],
+        loss_fn: Loss | None = None,
+        *,
+        example_bytes: int = 8192,
+        eps: PerLayer | None = None,
+        loss_reduction: Literal["mean", "sum"] | None = None,
+        progress: bool = True,
+        **options: Unpack[PassOptions],
+    ) -> "Index":
+        """Sweeps `train` once, and stores each example's gradient.
+
+        The same call resumes a build that was interrupted, and opens one that is finished. Several
+        ranks each give their share of the data, and the same folder. The arguments that are not
+        listed are those of `influence`.
+
+        Args:
+            path: A new or empty folder.
+            example_bytes: The most that an example takes on disk.
+        """
+        folder, size = _folder(path), integer("example_bytes", example_bytes)
+        with paired(net, curvature, known(options, PassOptions)) as (watch, parts):
+            sweep = loss_sweep(watch, curvature, loss_fn, loss_reduction, progress=progress)
+            inverse = Inverse(parts, eps, curvature.examples)
+            build = Build(folder, sweep, Order("train", train, watch.ranks), inverse)
+            build.run(origin_of(watch.net, curvature), size)
+        return cls(folder)
+
+    @property
+    def path(self) -> Path:
+        """Its folder."""
+        return self._stored.folder
+
+    def __len__(self) -> int:
+        return self._stored.header.examples
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self.path),)
+
+    def __repr__(self) -> str:
+        return f"Index({str(self.path)!r})"
+
+
+def _folder(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path must be a string or a Path, not {type(path).__name__}")
+    return Path(path).expanduser().absolute()

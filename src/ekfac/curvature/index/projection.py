@@ -1,0 +1,132 @@
+"""A layer's gradients in the few coordinates that an index keeps.
+
+The inner product of an example's with a query's estimates their score. Where no directions share
+a coordinate, it is exactly the part of the score that the kept ones give.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TypedDict
+
+import torch
+from torch import Tensor
+
+from ekfac.curvature.inverse import Inverse
+from ekfac.layers.block import Block
+from ekfac.statistics.example_gradients import ExampleGradients
+from ekfac.statistics.rows import Rows
+
+_BALANCING_ROUNDS = 3
+_LEAST_VARIANCE = 0.01  # of the damping, since an example may differ from those that were fitted
+
+
+class Side(TypedDict):
+    """Its directions, with the leading one first, and how many coordinates they make."""
+
+    directions: list[int]
+    coordinates: int
+
+
+class Projection:
+    """It whitens each side on its own, so that an example's rows can be projected first.
+
+    A query's side makes up the difference from EKFAC's eigenvalues.
+
+    Attributes:
+        sizes: How many coordinates each side has.
+    """
+
+    def __init__(self, sides: list[Side], inverse: Inverse, block: Block) -> None:
+        self._spectrum = inverse.parts[block].spectrum
+        like = self._spectrum.values
+        self.sizes = [side["coordinates"] for side in sides]
+        self._directions = [torch.tensor(side["directions"], device=like.device) for side in sides]
+        self._places = [
+            torch.arange(len(kept), device=like.device) * size // len(kept)
+            for kept, size in zip(self._directions, self.sizes, strict=True)
+        ]
+        inverses = self._kept(inverse.values[block].flatten(0, -3))
+        self._variances = self._kept(like.flatten(0, -3)) + _LEAST_VARIANCE / inverses
+        self._query_variances = self._variances * inverses * inverses
+        weights = _balanced(self._variances, self._query_variances)
+        self._weights = [w * _signs(axis, len(w)).to(w) for axis, w in enumerate(weights)]
+
+    def deviations(self) -> tuple[Tensor, Tensor]:
+        """Of each coordinate, for an example and for a query."""
+        examples = self._folded(self._variances, [w.square() for w in self._weights])
+        queries = self._folded(self._query_variances, [w.pow(-2) for w in self._weights])
+        return examples.sqrt_(), queries.sqrt_()
+
+    def of_queries(self, solved: Tensor) -> Tensor:
+        """(query, *coordinates), from `Solved.matrices`."""
+        kept = self._kept(solved.flatten(1, -3))
+        return self._folded(kept, [weights.reciprocal() for weights in self._weights])
+
+    def of_rows(self, rows: Rows) -> ExampleGradients:
+        """With the outputs and inputs projected. `of_groups` does the rest."""
+        return ExampleGradients(rows, *self._bases)
+
+    def of_groups(self, gradients: Tensor) -> Tensor:
+        """(example, *coordinates), from (..., group, example, output, input)."""
+        kept = gradients.flatten(0, -4).transpose(0, 1)
+        if kept.shape[1] > 1:
+            kept = self._fold(kept[:, self._directions[0]] * self._weights[0][:, None, None], 0)
+        return kept
+
+    @cached_property
+    def _bases(self) -> tuple[Tensor, Tensor]:
+        spectrum, found = self._spectrum, []
+        for axis, basis in (2, spectrum.input_basis), (1, spectrum.output_basis):
+            matrix = spectrum.values.new_zeros(spectrum.values.shape[axis - 3], self.sizes[axis])
+            matrix[self._directions[axis], self._places[axis]] = self._weights[axis]
+            groups = spectrum.values.shape[-3]
+            found.append(matrix.expand(groups, -1, -1) if basis is None else basis @ matrix)
+        return found[0], found[1]
+
+    def _kept(self, matrices: Tensor) -> Tensor:
+        for axis, directions in enumerate(self._directions):
+            if matrices.shape[axis - 3] > 1:
+                matrices = selected(matrices, axis - 3, directions)
+        return matrices
+
+    def _folded(self, kept: Tensor, weights: Sequence[Tensor]) -> Tensor:
+        groups, outputs, inputs = weights
+        kept = kept * (groups[:, None, None] * outputs[:, None] * inputs)
+        for axis in range(3):
+            kept = self._fold(kept, axis)
+        return kept
+
+    def _fold(self, kept: Tensor, axis: int) -> Tensor:
+        sizes = list(kept.shape)
+        if sizes[axis - 3] == self.sizes[axis]:
+            return kept
+        sizes[axis - 3] = self.sizes[axis]
+        return kept.new_zeros(sizes).index_add_(axis - 3, self._places[axis], kept)
+
+
+def selected(tensor: Tensor, axis: int, places: Tensor) -> Tensor:
+    """`index_select`, which on the last axis is several times slower on a CPU."""
+    if axis != -1:
+        return tensor.index_select(axis, places)
+    return tensor.gather(-1, places.expand(*tensor.shape[:-1], -1))
+
+
+def _balanced(examples: Tensor, queries: Tensor) -> list[Tensor]:
+    """Weights for each side's directions, which make the two sets of variances alike.
+
+    Examples are multiplied by them and queries divided. That leaves the least noise in a score.
+    """
+    weights = [examples.new_ones(size) for size in examples.shape]
+    for axis in [a for a in range(3) if a or len(examples) > 1] * _BALANCING_ROUNDS:
+        others = [other for other in range(3) if other != axis]
+        ratio = queries.sum(others, True).sqrt() / examples.sum(others, True).sqrt()
+        examples, queries = examples * ratio, queries / ratio
+        weights[axis] *= ratio.flatten().sqrt()
+    return weights
+
+
+def _signs(axis: int, count: int) -> Tensor:
+    """They come from a hash, which no release of torch can change. The first is positive."""
+    drawn = [0, *hashlib.shake_128(bytes([axis])).digest(count - 1)]
+    return 1 - torch.tensor(drawn, device="cpu") % 2 * 2

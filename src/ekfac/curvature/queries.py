@@ -1,0 +1,111 @@
+"""Queries' gradients times the damped inverse, a chunk at a time."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ekfac.curvature.by_example import ByExample
+from ekfac.curvature.inverse import Inverse, normalisers
+from ekfac.curvature.order import Order
+from ekfac.curvature.sweep import Sweep
+from ekfac.layers.block import Block
+from ekfac.linalg.precision import full_precision
+
+
+class Solved(NamedTuple):
+    """A chunk. It is overwritten by the next."""
+
+    matrices: dict[Block, Tensor]  # (query, *matrix), in the eigenbasis
+    positions: dict[Block, int]  # how many rows an example has
+
+    @property
+    def size(self) -> int:
+        return len(next(iter(self.matrices.values())))
+
+
+class Queries:
+    """A loader, which is the same on every rank.
+
+    Args:
+        pool: Whether they make one query, the mean of them all.
+        normalize: Whether each is first divided by the root of its self-influence.
+    """
+
+    def __init__(
+        self, sweep: Sweep, loader: Order, inverse: Inverse, pool: bool, normalize: bool
+    ) -> None:
+        self._sweep, self._loader, self.inverse = sweep, loader, inverse
+        self._pool, self.normalize = pool, normalize
+
+    def chunks(self, size: int) -> Iterator[Solved]:
+        """Of up to `size` queries."""
+        done = 0
+        for chunk in self._pooled() if self._pool else self._gradients(size):
+            self._require_finite(chunk, done)
+            for block, gradients in chunk.matrices.items():
+                gradients *= self.inverse.values[block]
+            done += chunk.size
+            yield chunk
+        if not done:
+            raise ValueError("queries is empty")
+
+    def _batches(self) -> Iterator[tuple[dict[Block, ByExample], Tensor]]:
+        """Each one's gradients, and the weight of each of its queries."""
+        for forward in self._sweep.forwards(self._loader, "queries"):
+            blocks, count = self.inverse.rotated(forward.own_rows()), forward.examples
+            if self.normalize:
+                yield blocks, normalisers(self.inverse.squares(blocks, count))
+            else:
+                yield blocks, self.inverse.like.new_ones(count)
+
+    def _room(self, size: int) -> Solved:
+        parts, values = self.inverse.parts, self.inverse.values
+        matrices = {b: values[b].new_zeros(size, *part.shape.matrix) for b, part in parts.items()}
+        return Solved(matrices, dict.fromkeys(parts, 1))
+
+    def _gradients(self, size: int) -> Iterator[Solved]:
+        size = min(size, self._loader.length() or size)
+        (room, positions), filled = self._room(size), 0
+        for blocks, weights in self._batches():
+            positions |= {block: examples.positions for block, examples in blocks.items()}
+            start = 0
+            while count := min(size - filled, len(weights) - start):
+                some = slice(start, start + count)
+                with full_precision():
+                    for block, gradients in room.items():
+                        target = gradients[filled : filled + count]
+                        if block in blocks:
+                            blocks[block].write_gradients(some, target)
+                        else:
+                            target.zero_()
+                        if self.normalize:
+                            target.movedim(0, -1).mul_(weights[some].to(target))
+                start, filled = start + count, filled + count
+                if start == len(weights):
+                    blocks.clear()
+                if filled == size:
+                    yield Solved(room, positions)
+                    filled = 0
+        if filled:
+            yield Solved({block: each[:filled] for block, each in room.items()}, positions)
+
+    def _pooled(self) -> Iterator[Solved]:
+        (sums, positions), count = self._room(1), 0
+        for blocks, weights in self._batches():
+            count += len(weights)
+            with full_precision():
+                for block, examples in blocks.items():
+                    sums[block] += examples.weighted_sum(weights.to(sums[block]))
+                    positions[block] = examples.positions
+        if count:
+            yield Solved({block: total.div_(count) for block, total in sums.items()}, positions)
+
+    def _require_finite(self, chunk: Solved, done: int) -> None:
+        sums = [each.flatten(1).sum(1).to(self.inverse.like) for each in chunk.matrices.values()]
+        if False in (finite := torch.stack(sums).isfinite().all(0).tolist()):
+            which = "some query" if self._pool else f"query {done + finite.index(False)}"
+            raise ValueError(
+                f"the gradient of {which} is not finite: check its input and its target"
+            )

@@ -1,0 +1,77 @@
+"""Tables of scores, (term, query, example). A score is the sum of its terms.
+
+They are the layers or the tokens of `by=`, and otherwise there is one.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ekfac.distributed.group import RankGroup
+
+
+def widened(table: Tensor, terms: int) -> Tensor:
+    """Batches differ in their number of tokens."""
+    return table if len(table) == terms else F.pad(table, (0, 0, 0, 0, 0, terms - len(table)))
+
+
+def joined(tables: Sequence[Tensor], axis: int) -> Tensor:
+    terms = max(map(len, tables))
+    return tables[0] if len(tables) == 1 else torch.cat([widened(t, terms) for t in tables], axis)
+
+
+def placed(table: Tensor, places: Tensor, examples: int, ranks: RankGroup) -> Tensor:
+    """All ranks' columns, in their places. An example that a sampler has dropped gets NaN."""
+    if ranks.size == 1 and torch.equal(places, torch.arange(examples, device=places.device)):
+        return table
+    shares = ranks.gather((table.cpu(), places.cpu()))
+    terms = max(len(part) for part, _ in shares)
+    whole = shares[0][0].new_full((terms, table.shape[1], examples), math.nan)
+    for part, spots in shares:
+        whole[..., spots[spots >= 0]] = widened(part, terms)[..., spots >= 0]
+    return whole.to(table.device)
+
+
+class Chosen(NamedTuple):
+    """Some of each query's scores. An index of -1 marks a sampler's repeat."""
+
+    values: Tensor
+    indices: Tensor  # (query, example)
+
+    def to(self, device: torch.device | str) -> "Chosen":
+        return Chosen(self.values.to(device), self.indices.to(device))
+
+    def among_ranks(self, ranks: RankGroup, count: int) -> "Chosen":
+        values, indices = highest(ranks.gather(self.to("cpu")), count)
+        real = int((indices[0] >= 0).sum())
+        return Chosen(values[..., :real], indices[:, :real]).to(self.values.device)
+
+
+def highest(pieces: Iterable[Chosen], count: int) -> Chosen:
+    """In memory that does not grow with the number of pieces, of which there must be one."""
+    values, indices = None, torch.empty(0)
+    for piece in pieces:
+        indices = piece.indices if values is None else torch.cat([indices, piece.indices], 1)
+        values = piece.values if values is None else joined([values, piece.values], 2)
+        # torch.topk would put NaN first. Only repeats come after it here.
+        ranked = values.sum(0).nan_to_num_(torch.finfo(values.dtype).min)
+        best = ranked.masked_fill_(indices < 0, -math.inf).topk(min(count, ranked.shape[1])).indices
+        values, indices = values.take_along_dim(best[None], 2), indices.gather(1, best)
+    assert values is not None
+    return Chosen(values, indices)
+
+
+def stacked(chunks: Sequence[Chosen]) -> Chosen:
+    """Of one chunk of queries after another."""
+    return Chosen(joined([c.values for c in chunks], 1), torch.cat([c.indices for c in chunks]))
+
+
+def numbered(tables: Iterable[Tensor], start: int = 0) -> Iterable[Chosen]:
+    """Tables whose examples follow each other."""
+    for table in tables:
+        numbers = torch.arange(start, start := start + table.shape[2], device=table.device)
+        yield Chosen(table, numbers.expand(table.shape[1:]))
