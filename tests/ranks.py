@@ -19,7 +19,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 from counting import Counter
-from scoring import batched, transformer
+from scoring import batched, sequence_problem, transformer
 from support import EPS, METHODS, Wired, assert_same_state, close, data, loss_of, mlp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
@@ -40,7 +40,8 @@ from torch.utils.data import (
     TensorDataset,
 )
 
-from ekfac import EKFAC, KFAC, Laplace, fit, influence, self_influence
+from ekfac import EKFAC, KFAC, Index, Laplace, fit, influence, self_influence
+from ekfac.curvature.index.records import RecordFile
 from ekfac.messages import EkfacWarning, NumericalWarning
 from ekfac.optim import SGLD, AutoKFAC
 
@@ -750,6 +751,42 @@ def an_error_in_one_sharded_share(folder):
         Laplace(net, share, "categorical", progress=False).moments(x)
 
 
+def an_index_from_shares(wrap, kind, folder):
+    net, curvature, data_set = sequence_problem()
+    size, rank, queries = dist.get_world_size(), dist.get_rank(), [data_set[:5]]
+    data_set, alone = TensorDataset(*data_set[:37]), {"process_group": False, "progress": False}
+    path = folder / f"index-{wrap}-{kind}-{size}"
+    own = Index.build(f"{path}-{rank}", net, curvature, [data_set[:]], **alone)
+    exact = {"top_k": 4, "rescore": data_set, "by": "token", "normalize": True}
+    forms = {}, {"top_k": 40, "by": "layer"}, exact
+    expected = [influence(net, curvature, queries, own, **form, **alone) for form in forms]
+    share = batched(3, *map(mine, data_set.tensors))
+    if kind == "sampler":
+        share = DataLoader(data_set, 3, sampler=DistributedSampler(data_set))
+    model, write = WRAPS[wrap](copy.deepcopy(net)), RecordFile.write
+
+    def filling(file, start, records):
+        if rank == 1 and start > 5:
+            raise OSError("No space left on device")
+        write(file, start, records)
+
+    with (
+        mock.patch.object(RecordFile, "write", filling),
+        pytest.raises((OSError, RuntimeError), match=r"No space|another rank"),
+    ):
+        Index.build(path, model, curvature, share, progress=False)
+    with pytest.raises(FileExistsError, match=f"by {size} ranks"):
+        Index.build(path, net, curvature, queries, **alone)
+    index = Index.build(path, model, curvature, share, progress=False)
+    for form, result in zip(forms, expected, strict=True):
+        for found in (
+            influence(model, curvature, queries, index, progress=False, **form),
+            influence(model, curvature, queries, Index(f"{path}-0"), progress=False, **form),
+            influence(net, curvature, queries, index, **form, **alone),
+        ):
+            close(tuple(found), tuple(result))
+
+
 def named(function, *choices):
     return {
         "-".join([function.__name__, *map(str, arguments)]): partial(function, *arguments)
@@ -794,6 +831,7 @@ SCENARIOS = (
     | named(scores_on_shares)
     | named(sharded_shares_equal_one_process, ("exact", "loss", "uncut", "nan", "language"))
     | named(an_error_in_one_sharded_share)
+    | named(an_index_from_shares, WRAPS, ("lists", "sampler"))
     | named(other_parallelism_is_refused)
 )
 

@@ -2,7 +2,7 @@
 
 `python tests/released.py NAME` records `objects-NAME.pt`. With names of cases after that, it
 records only those objects, with `scheduled` the runs of `SCHEDULED`, and with `curvature` a
-`Curvature` and a `Laplace`.
+`Curvature` and a `Laplace`. With `index` it records the folder `index-NAME`.
 The pickles name this module's classes, so those keep their names.
 """
 
@@ -268,7 +268,27 @@ def record_scheduled():
     return saved
 
 
+def indexed_net():
+    """Its layers are stored as signs with and without shared coordinates, and as factors."""
+    layers = nn.Conv1d(4, 4, 2, groups=2), nn.Tanh(), nn.Linear(24, 24), nn.Tanh()
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool1d(2), nn.Flatten(), nn.Linear(8, 3))
+
+
+def record_index(folder):
+    torch.set_default_dtype(torch.float64)
+    torch.manual_seed(0)
+    net, x, y = indexed_net(), torch.randn(12, 4, 25), torch.randint(3, (12,))
+    curvature = ekfac.fit(net, [(x, y)], likelihood="categorical")
+    index = ekfac.Index.build(folder, net, curvature, [(x, y)], example_bytes=56, eps=1e-8)
+    saved = {"weights": net.state_dict(), "curvature": curvature.state_dict(), "data": [x, y]}
+    scores = ekfac.influence(net, curvature, [(x[:3], y[:3])], index)
+    with (folder / "scores.pt").open("xb") as file:
+        torch.save(saved | {"scores": scores}, file)
+
+
 def record(release, names):
+    if names == ["index"]:
+        return record_index(FIXTURES / f"index-{release}")
     with (FIXTURES / f"objects-{release}.pt").open("xb") as file:
         if names == ["scheduled"]:
             return torch.save(record_scheduled(), file)

@@ -5,12 +5,14 @@ from functools import partial
 import torch
 import transformers
 from support import close
+from torch import nn
+from torch.utils.data import TensorDataset
 
 import ekfac
 
-fit, influence, self_influence, Laplace = (
+fit, influence, self_influence, Laplace, build = (
     partial(tool, progress=False)
-    for tool in (ekfac.fit, ekfac.influence, ekfac.self_influence, ekfac.Laplace)
+    for tool in (ekfac.fit, ekfac.influence, ekfac.self_influence, ekfac.Laplace, ekfac.Index.build)
 )
 
 
@@ -21,6 +23,14 @@ def batched(sizes, *tensors):
 def classes(count=24):
     """For `mlp`."""
     return torch.randn(count, 5), torch.randint(3, (count,))
+
+
+def sequence_problem():
+    """A net, its curvature and its data set."""
+    net = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 6))
+    data = TensorDataset(torch.randn(40, 3, 8), torch.randint(6, (40, 3)))
+    options = {"likelihood": "categorical", "samples": "exact", "process_group": False}
+    return net, fit(net, [data[:]], **options), data
 
 
 def slopes(net, curvature, values):

@@ -34,6 +34,7 @@ def test_the_public_names():
         *("BaseKFAC", "KFAC", "EKFAC", "BaseState", "KFACState", "EKFACState"),
         *(
             "Curvature",
+            "Index",
             "fit",
             "influence",
             "self_influence",

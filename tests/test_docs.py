@@ -189,10 +189,14 @@ def tiny_model(elsewhere):
 
 @pytest.mark.usefixtures("tiny_model")
 def test_passages_example_on_a_tiny_model(monkeypatch, capsys):
-    run_script(monkeypatch, "examples/passages.py", "--model", "tiny", "--passages", 12)
+    arguments = "examples/passages.py", "--model", "tiny", "--passages", 12
+    run_script(monkeypatch, *arguments)
     scores = numbers(capsys, r"score (\S+):")
     assert len(scores) == 3
     assert scores == sorted(scores, reverse=True)
+    monkeypatch.delattr("ekfac.fit")  # the second run has all that it needs
+    run_script(monkeypatch, *arguments)
+    assert numbers(capsys, r"score (\S+):") == scores
 
 
 @pytest.mark.usefixtures("tiny_model")

@@ -4,11 +4,12 @@ import copy
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from tempfile import TemporaryDirectory
 
 import pytest
 import torch
 import torch.nn.functional as F
-from scoring import Laplace, batched, classes, fit, influence, self_influence
+from scoring import Laplace, batched, build, classes, fit, influence, self_influence
 from support import Wired, assert_same_state, backward, close, gradients, mlp, weights
 from torch import nn
 
@@ -19,7 +20,11 @@ def everything(net, x, y):
     data = batched(12, x.clone(), y.clone())
     laplace = Laplace(net, data, "categorical").tune(per_layer=True)
     laplace = ekfac.Laplace.from_state_dict(net, laplace.state_dict())
+    with TemporaryDirectory() as folder:
+        index = build(folder, net, laplace.curvature, data)
+        stored = influence(net, laplace.curvature, data[:1], index)
     return [
+        stored,
         *laplace.moments(x.clone()),
         laplace.log_evidence(),
         fit(net, data, F.cross_entropy).trace(),

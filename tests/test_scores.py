@@ -79,11 +79,12 @@ def test_sua_and_a_layer_that_is_called_twice():
 
 
 @pytest.mark.parametrize("width", [3, 8192])
-def test_a_head_that_is_tied_to_its_embedding(width):
+@pytest.mark.parametrize("positions", [1, 2])
+def test_a_head_that_is_tied_to_its_embedding(width, positions):
     net = nn.Sequential(nn.Embedding(6, 3, padding_idx=1), nn.Tanh(), nn.Linear(3, 6))
     net[2].weight = net[0].weight
     net[0].padding_idx = None
-    assert_all_match(net, torch.randint(6, (14, 2)), max_factor_dim=width)
+    assert_all_match(net, torch.randint(6, (14, positions)), max_factor_dim=width)
 
 
 @pytest.fixture

@@ -20,7 +20,10 @@ page from the source.
 PATHS = [
     *(f"ekfac:{name}" for name in ("KFAC", "EKFAC", "BaseKFAC")),
     *(f"ekfac.optim:{name}" for name in ekfac.optim.__all__),
-    *(f"ekfac:{name}" for name in ("fit", "Curvature", "influence", "self_influence", "Laplace")),
+    *(
+        f"ekfac:{name}"
+        for name in ("fit", "Curvature", "influence", "self_influence", "Index", "Laplace")
+    ),
     *(
         f"ekfac:{name}"
         for name in ("BaseState", "KFACState", "EKFACState", "Layer", "register_layer")

@@ -9,9 +9,12 @@ from torch import Tensor
 from ekfac.curvature.by_example import ByExample
 from ekfac.curvature.inverse import Inverse, normalisers
 from ekfac.curvature.order import Order
+from ekfac.curvature.request import Request
 from ekfac.curvature.sweep import Sweep
 from ekfac.layers.block import Block
 from ekfac.linalg.precision import full_precision
+
+_CHUNK_ELEMENTS = 2**26  # in the gradients of a chunk, by default
 
 
 class Solved(NamedTuple):
@@ -26,23 +29,21 @@ class Solved(NamedTuple):
 
 
 class Queries:
-    """A loader, which is the same on every rank.
+    """A loader, which is the same on every rank. Each query is normalised before they are pooled.
 
-    Args:
-        pool: Whether they make one query, the mean of them all.
-        normalize: Whether each is first divided by the root of its self-influence.
+    Attributes:
+        most: How many a chunk may have.
     """
 
-    def __init__(
-        self, sweep: Sweep, loader: Order, inverse: Inverse, pool: bool, normalize: bool
-    ) -> None:
+    def __init__(self, sweep: Sweep, loader: Order, inverse: Inverse, request: Request) -> None:
         self._sweep, self._loader, self.inverse = sweep, loader, inverse
-        self._pool, self.normalize = pool, normalize
+        self._pool, self._normalize = request.pool is not None, request.normalize
+        weights = sum(values.numel() for values in inverse.values.values())
+        self.most = request.query_chunk or max(_CHUNK_ELEMENTS // weights, 1)
 
-    def chunks(self, size: int) -> Iterator[Solved]:
-        """Of up to `size` queries."""
+    def chunks(self, size: int | None = None) -> Iterator[Solved]:
         done = 0
-        for chunk in self._pooled() if self._pool else self._gradients(size):
+        for chunk in self._pooled() if self._pool else self._gradients(size or self.most):
             self._require_finite(chunk, done)
             for block, gradients in chunk.matrices.items():
                 gradients *= self.inverse.values[block]
@@ -55,7 +56,7 @@ class Queries:
         """Each one's gradients, and the weight of each of its queries."""
         for forward in self._sweep.forwards(self._loader, "queries"):
             blocks, count = self.inverse.rotated(forward.own_rows()), forward.examples
-            if self.normalize:
+            if self._normalize:
                 yield blocks, normalisers(self.inverse.squares(blocks, count))
             else:
                 yield blocks, self.inverse.like.new_ones(count)
@@ -80,7 +81,7 @@ class Queries:
                             blocks[block].write_gradients(some, target)
                         else:
                             target.zero_()
-                        if self.normalize:
+                        if self._normalize:
                             target.movedim(0, -1).mul_(weights[some].to(target))
                 start, filled = start + count, filled + count
                 if start == len(weights):

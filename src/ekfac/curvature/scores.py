@@ -2,30 +2,31 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, Unpack
 
 import torch
 from torch import Tensor, nn
 
-from ekfac.curvature import tables
 from ekfac.curvature.forward import Loss
-from ekfac.curvature.index.header import origin_of
 from ekfac.curvature.index.index import Index, stored_in
 from ekfac.curvature.index.rescoring import Rescoring
 from ekfac.curvature.index.search import Search
 from ekfac.curvature.index.sketch import Sketch
+from ekfac.curvature.index.stored import Stored
 from ekfac.curvature.inverse import Inverse
 from ekfac.curvature.matrix import Curvature
 from ekfac.curvature.order import Order
 from ekfac.curvature.pairing import PassOptions, loss_sweep, paired
 from ekfac.curvature.queries import Queries
+from ekfac.curvature.request import Request
 from ekfac.curvature.scorer import Scorer
+from ekfac.curvature.sweep import Sweep
+from ekfac.curvature.tables import Chosen
 from ekfac.curvature.vectors import PerLayer
 from ekfac.distributed.group import RankGroup
-from ekfac.options import integer, known, spelled_out
-
-_QUERY_ELEMENTS = 2**26  # in a chunk of queries' gradients, by default
+from ekfac.options import known, spelled_out
 
 
 @spelled_out(PassOptions)
@@ -55,7 +56,7 @@ def self_influence(
     with paired(net, curvature, known(options, PassOptions)) as (watch, parts):
         sweep = loss_sweep(watch, curvature, loss_fn, loss_reduction, progress=progress)
         inverse = Inverse(parts, eps, curvature.examples)
-        return Scorer(sweep, Order("data", data, watch.ranks), inverse).own()
+        return Scorer(sweep, Order("data", data, watch.ranks), inverse, Request()).own()
 
 
 @spelled_out(PassOptions)
@@ -121,65 +122,61 @@ def influence(
         >>> influence(net, curvature, train[:1], train, progress=False).shape
         torch.Size([16, 80])
     """
-    _check_choices(by, pool, normalize)
-    _check_source(train, by, normalize, top_k, rescore)
-    top_k = None if top_k is None else integer("top_k", top_k)
-    size = None if query_chunk is None else integer("query_chunk", query_chunk)
+    request = Request(by, pool, normalize, top_k, query_chunk, progress)
+    _check_source(train, rescore, request)
     if rescore is not None and isinstance(queries, Iterator):
         queries = list(queries)  # they are swept twice
     with paired(net, curvature, known(options, PassOptions)) as (watch, parts):
-        size = size or max(_QUERY_ELEMENTS // curvature.shape[0], 1)
         sweep_of = partial(loss_sweep, watch, curvature, reduction=loss_reduction)
         losses = sweep_of(loss_fn, progress=progress and rescore is None)
         measures = sweep_of(loss_fn) if measure is None else sweep_of(measure, name="measure")
-        alone = Order("queries", queries, RankGroup(False, watch.index.device))
-        asked = partial(Queries, measures, alone, pool=pool is not None, normalize=normalize)
-        source: Any
-        if not isinstance(train, Index):
-            inverse = Inverse(parts, eps, curvature.examples)
-            source = Scorer(losses, Order("train", train, watch.ranks), inverse, by, normalize)
-            groups: Any = map(source.against, asked(inverse).chunks(size))
-        else:
+        if isinstance(train, Index):
             stored = stored_in(train)
-            stored.header.require_origin(origin_of(watch.net, curvature), stored.folder)
-            inverse = Inverse(parts, stored.header.eps)
-            sketch = Sketch(stored.header.layers, inverse)
-            inverse = inverse if eps is None else Inverse(parts, eps)
-            if rescore is not None:
-                rescoring = Rescoring(rescore, stored, losses, sketch)
-            by_layer = by == "layer" and rescore is None
-            source = Search(stored, sketch, watch.ranks, by_layer, normalize, progress)
-            groups = source.groups(asked(inverse).chunks(size))
-        if top_k is None:
-            return _shown(tables.joined([source.table(group) for group in groups], 1), by)
-        values, indices = tables.stacked([source.highest(group, top_k) for group in groups])
-        if rescore is not None:
-            values, indices = rescoring.exact(asked(inverse), size, indices, by, progress)
-        return torch.return_types.topk((_shown(values, by), indices))
+            stored.require_origin(watch, curvature)
+            eps = stored.header.eps if eps is None else eps
+        inverse = Inverse(parts, eps, curvature.examples)
+        alone = RankGroup(False, watch.index.device)
+        asked = Queries(measures, Order("queries", queries, alone), inverse, request)
+        if isinstance(train, Index):
+            found = _from_index(stored, asked, losses, rescore, request)
+        else:
+            found = Scorer(losses, Order("train", train, watch.ranks), inverse, request).answer(
+                asked
+            )
+    table = found if isinstance(found, Tensor) else found.values
+    scores = table.movedim(0, -1) if by else table[0]
+    return scores if isinstance(found, Tensor) else torch.return_types.topk((scores, found.indices))
 
 
-def _shown(table: Tensor, by: str | None) -> Tensor:
-    return table.movedim(0, -1) if by else table[0]
+def _from_index(
+    stored: Stored, queries: Queries, losses: Sweep, rescore: Any, request: Request
+) -> Tensor | Chosen:
+    inverse, eps, ranks = queries.inverse, stored.header.eps, losses.watch.ranks
+    sketch = Sketch(
+        stored.header.layers, inverse if inverse.eps == eps else Inverse(inverse.parts, eps)
+    )
+    if rescore is None:
+        return Search(stored, sketch, ranks, request).answer(queries)
+    rescoring = Rescoring(rescore, stored, losses, sketch)
+    candidates = Search(stored, sketch, ranks, replace(request, by=None)).answer(queries)
+    assert isinstance(candidates, Chosen)
+    return rescoring.answer(queries, candidates.indices, request)
 
 
-def _check_choices(by: Any, pool: Any, normalize: Any) -> None:
-    if by not in (None, "layer", "token"):
-        raise ValueError(f"by must be 'layer', 'token' or None, not {by!r}")
-    if pool not in (None, "mean"):
-        raise ValueError(f"pool must be 'mean' or None, not {pool!r}")
-    if not isinstance(normalize, bool):
-        raise TypeError(f"normalize must be True or False, not {normalize!r}")
-
-
-def _check_source(train: Any, by: str | None, normalize: bool, top_k: Any, rescore: Any) -> None:
+def _check_source(train: Any, rescore: Any, request: Request) -> None:
     if isinstance(train, str | os.PathLike):
         raise TypeError("train is a path: pass ekfac.Index(path), or a loader")
     if rescore is not None and not isinstance(train, Index):
         raise ValueError("rescore= is for an Index: a loader's scores are exact, so leave it out")
-    if rescore is not None and top_k is None:
+    if rescore is not None and request.top_k is None:
         raise ValueError("rescore= needs top_k=. For every exact score, pass the loader as train")
-    if isinstance(train, Index) and rescore is None and (normalize or by == "token"):
+    if (
+        isinstance(train, Index)
+        and rescore is None
+        and (request.normalize or request.by == "token")
+    ):
+        wanted = "normalize=True" if request.normalize else "by='token'"
         raise ValueError(
-            f"an index cannot give {'normalize=True' if normalize else f'by={by!r}'}: pass top_k= "
-            "with the data set as rescore=, or the loader in place of the index"
+            f"an index cannot give {wanted}: pass top_k= with the data set as rescore=, or the "
+            "loader in place of the index"
         )

@@ -4,7 +4,8 @@ They are the layers or the tokens of `by=`, and otherwise there is one.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ekfac.distributed.group import RankGroup
+from ekfac.messages import NumericalWarning, warn
 
 
 def widened(table: Tensor, terms: int) -> Tensor:
@@ -22,6 +24,24 @@ def widened(table: Tensor, terms: int) -> Tensor:
 def joined(tables: Sequence[Tensor], axis: int) -> Tensor:
     terms = max(map(len, tables))
     return tables[0] if len(tables) == 1 else torch.cat([widened(t, terms) for t in tables], axis)
+
+
+@contextmanager
+def flagging(source: str, like: Tensor) -> Iterator[Callable[[Tensor], Tensor]]:
+    """Its function puts NaN for each score that is not finite. One warning follows at the end."""
+    largest = like.new_zeros(())
+
+    def flag(table: Tensor) -> Tensor:
+        largest.clamp_(min=table.nan_to_num_(math.nan, math.nan, math.nan).amax())
+        return table
+
+    yield flag
+    if largest.isnan():
+        warn(
+            f"some examples of {source} are not finite. Their scores are NaN, which top_k ranks "
+            "last",
+            NumericalWarning,
+        )
 
 
 def placed(table: Tensor, places: Tensor, examples: int, ranks: RankGroup) -> Tensor:
@@ -70,8 +90,9 @@ def stacked(chunks: Sequence[Chosen]) -> Chosen:
     return Chosen(joined([c.values for c in chunks], 1), torch.cat([c.indices for c in chunks]))
 
 
-def numbered(tables: Iterable[Tensor], start: int = 0) -> Iterable[Chosen]:
+def numbered(tables: Iterable[Tensor]) -> Iterator[Chosen]:
     """Tables whose examples follow each other."""
+    start = 0
     for table in tables:
         numbers = torch.arange(start, start := start + table.shape[2], device=table.device)
         yield Chosen(table, numbers.expand(table.shape[1:]))

@@ -90,6 +90,7 @@ class Rows:
         if layer.description.on_last_axis and gy.ndim > 2 and gy.shape[:2] == (1, examples):
             x, gy = x[0], gy[0]  # a recurrent state
 
+        each_row = gy.shape[-1] if layer in self.block.lookups else each_row
         positions, aligned = math.prod(gy.shape[1:]) // each_row, len(x) == examples
         padded = padded and not self.shape.elementwise
         return Piece(

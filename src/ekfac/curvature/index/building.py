@@ -12,8 +12,9 @@ from torch import Tensor
 
 from ekfac.capture.examples import tensors_in
 from ekfac.curvature.by_example import has_one_row_each
+from ekfac.curvature.index.codes import BLOCK_BYTES
 from ekfac.curvature.index.header import DRAFT, NAME, Header, Origin, Share
-from ekfac.curvature.index.plan import LEAST_BYTES, plan
+from ekfac.curvature.index.plan import plan
 from ekfac.curvature.index.records import Records, checksum, field_bytes
 from ekfac.curvature.index.sketch import Sketch
 from ekfac.curvature.inverse import Inverse
@@ -43,7 +44,7 @@ class Build:
             header = Header.read(folder)
             header.require_origin(origin, folder)
             self._require_alike(header, example_bytes)
-            sketch = Sketch(header.layers, Inverse(self._inverse.parts, header.eps))
+            sketch = Sketch(header.layers, self._inverse)
         try:
             with self._sweep.together():
                 count = self._write(header, sketch, items)
@@ -59,7 +60,7 @@ class Build:
         """Plans by the first batches. It returns `items` as they were."""
         parts, seen, size, several = self._inverse.parts, [], 0, set[str]()
         room = example_bytes - sum(field_bytes(len(parts), 0))
-        if (lack := LEAST_BYTES * len(parts) - room) > 0:
+        if (lack := BLOCK_BYTES * len(parts) - room) > 0:
             raise ValueError(
                 f"example_bytes must be at least {example_bytes + lack} for {len(parts)} layers"
             )
@@ -159,7 +160,7 @@ def _is_free(folder: Path) -> bool:
 
 def _is_flat(rows: Rows) -> bool:
     """Whether a layer has one row for each example, and not just a sequence that is short."""
-    return has_one_row_each(rows) and rows.own[0].gy.ndim == 2
+    return has_one_row_each(rows) and rows.own[0].gy.ndim == 2 and rows.shape.groups == 1
 
 
 def _digest(item: Item, start: int) -> int:

@@ -6,12 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ekfac.curvature.by_example import has_one_row_each, whole_pieces
-from ekfac.curvature.index.projection import Projection, selected
+from ekfac.curvature.by_example import whole_pieces
+from ekfac.curvature.index.projection import Projection, hashed, selected
 from ekfac.linalg.noise import probes
 from ekfac.linalg.products import chunk_elements, matmul
 from ekfac.statistics.rows import Rows
 
+BLOCK_BYTES = 8
+
+_BLOCK = 8 * BLOCK_BYTES
 _LEVELS = 127
 _RANK, _LEAST_HELD = 4, 0.99  # a query that this rank does not hold so much of is applied whole
 
@@ -27,42 +30,49 @@ class Coded(NamedTuple):
 class Signs:
     """A bit for each of the coordinates that add most to a score.
 
-    Each is first divided by its deviation, so that one magnitude suits them all.
+    They are first mixed in random blocks, so that one magnitude suits them all, even where a
+    gradient is sparse or of low rank.
     """
 
     def __init__(self, projection: Projection, size: int, chosen: str) -> None:
-        self._projection, self._bytes = projection, size
-        deviations = projection.deviations()[0].flatten()
-        mask = torch.tensor(list(bytes.fromhex(chosen)), device=deviations.device)
-        self._chosen = _bits(mask).flatten().nonzero().flatten()
-        self._deviations = deviations[self._chosen]
-        self._values = _bits(torch.arange(256, device=deviations.device)).to(deviations) * 2 - 1
+        self._projection, self._bytes, like = projection, size, projection.like
+        mask = torch.tensor(list(bytes.fromhex(chosen)), device=like.device)
+        places = _bits(mask).flatten().nonzero().flatten()
+        self._chosen = places[hashed("order", len(places)).argsort(stable=True).to(like.device)]
+        numbers = torch.arange(256, device=like.device)
+        self._values = _bits(numbers).to(like) * 2 - 1  # of each byte
+        parities = _bits(numbers[:_BLOCK, None] & numbers[:_BLOCK]).sum(-1) % 2
+        self._hadamard = (1 - 2 * parities).to(like) / _BLOCK**0.5
 
     @staticmethod
     def choose(projection: Projection, size: int) -> str:
         """The coordinates for so many bytes, as a mask in hexadecimal."""
-        shares = torch.mul(*projection.deviations()).flatten()
+        shares = projection.shares().flatten()
         best = shares.topk(min(8 * size, len(shares)), sorted=False).indices
         mask = torch.zeros_like(shares, dtype=torch.bool).index_fill_(0, best, True)
-        return bytes(_packed(mask[None], -(-len(mask) // 8))[0].tolist()).hex()
+        return bytes(_packed(F.pad(mask, (0, -len(mask) % 8))).tolist()).hex()
 
     def encode(self, rows: Rows) -> Coded:
         parts = []
         for _, gradients in self._projection.of_rows(rows).chunks(whole_pieces(rows)):
-            kept = selected(self._projection.of_groups(gradients).flatten(1), -1, self._chosen)
-            squares, codes = kept.square().sum(1), _packed(kept > 0, self._bytes)
-            kept = kept.div_(self._deviations).abs_()
-            # With the mean size in its place, every score would be a third too small.
-            total = kept.sum(1).clamp_(min=torch.finfo(kept.dtype).tiny)
-            parts.append((codes, kept.square_().sum(1) / total, squares))
+            mixed = self._mixed(self._projection.of_groups(gradients))
+            codes, squares = _packed(mixed > 0), torch.linalg.vector_norm(mixed, dim=1).square()
+            # With the mean size for a magnitude, every score would be a third too small.
+            total = mixed.abs_().sum(1).clamp_(min=torch.finfo(mixed.dtype).tiny)
+            parts.append((codes, squares / total, squares))
         return Coded(*map(torch.cat, zip(*parts, strict=True)))
 
     def decode(self, codes: Tensor) -> Tensor:
         return self._values[codes.long()].flatten(1)
 
     def of_queries(self, solved: Tensor) -> Tensor:
-        kept = selected(self._projection.of_queries(solved).flatten(1), -1, self._chosen)
-        return F.pad(kept.mul_(self._deviations), (0, 8 * self._bytes - len(self._chosen)))
+        return self._mixed(self._projection.of_queries(solved))
+
+    def _mixed(self, coordinates: Tensor) -> Tensor:
+        kept = selected(coordinates.flatten(1), -1, self._chosen)
+        if lack := 8 * self._bytes - len(self._chosen):
+            kept = F.pad(kept, (0, lack))
+        return (kept.view(-1, _BLOCK) @ self._hadamard).view_as(kept)
 
     def inner(self, queries: Tensor, codes: Tensor) -> Tensor:
         """(query, example). A byte's share is looked up, for an eighth of a product's work."""
@@ -86,12 +96,12 @@ class Factors:
         self._projection = projection
 
     def encode(self, rows: Rows) -> Coded:
-        if not has_one_row_each(rows):
+        piece, *others = whole_pieces(rows)
+        if others or piece.positions * piece.entries > 1:
             raise ValueError(
                 f"layer {rows.block.name!r} had one row for each example in the first batch, and "
                 "now has more: delete the index, and start train with a batch like this one"
             )
-        (piece,) = rows.own
         x, gy = rows.cut(piece, slice(0, rows.examples))
         ((inputs, outputs),) = self._projection.of_rows(rows).row_pairs(piece.layer, x, gy)
         vectors = outputs[0, :, 0], inputs[0, :, 0]
@@ -133,8 +143,7 @@ def _bits(codes: Tensor) -> Tensor:
     return codes[..., None] >> torch.arange(8, device=codes.device) & 1
 
 
-def _packed(flags: Tensor, size: int) -> Tensor:
-    """(example, byte), as `_bits` reads them."""
+def _packed(flags: Tensor) -> Tensor:
+    """The last axis in bytes, as `_bits` reads them."""
     # Eight flags are the bytes of one integer, and this product gathers them in its highest.
-    eights = F.pad(flags, (0, 8 * size - flags.shape[1])).flatten().view(torch.int64)
-    return (eights * 0x0102040810204080 >> 56).to(torch.uint8).view(-1, size)
+    return (flags.view(torch.int64) * 0x0102040810204080 >> 56).to(torch.uint8)

@@ -11,17 +11,17 @@ from typing import TypedDict
 import torch
 from torch import Tensor
 
-from ekfac.curvature.index.codes import Signs
+from ekfac.curvature.index.codes import BLOCK_BYTES, Signs
 from ekfac.curvature.index.projection import Projection, Side
 from ekfac.curvature.inverse import Inverse
 from ekfac.layers.block import Block
 
-LEAST_BYTES = 2  # of a layer
-
 _ENOUGH = 0.99  # of the variance of a layer's scores
 _ENOUGH_OF_A_SIDE = 0.999
 _CANDIDATES = 4  # coordinates for each sign that is kept
-_SPAN = 1.0
+# At 0 a side keeps only as many directions as it has coordinates, and misses what is rare. At 1 it
+# keeps all that matter, and drowns that in their noise.
+_REACH = 2 / 3
 
 
 class LayerPlan(TypedDict):
@@ -46,9 +46,9 @@ def plan(inverse: Inverse, one_row: Collection[Block], room: int) -> dict[Block,
         needs[block], weights[block] = layer.need, max(layer.dimension, 1) ** 0.5
     # Those that need less than their share come first, and leave the rest to the others.
     for block in sorted(needs, key=lambda block: needs[block] / weights[block]):
-        spare = room - LEAST_BYTES * len(weights)
-        share = LEAST_BYTES + int(spare * weights[block] / sum(weights.values()))
-        size = min(share, max(needs[block], LEAST_BYTES))
+        spare = room - BLOCK_BYTES * len(weights)
+        share = BLOCK_BYTES + int(spare * weights[block] / sum(weights.values()))
+        size = min(share if block in one_row else share - share % BLOCK_BYTES, needs[block])
         sides, eps = ranked(block).sides(size), float(inverse.eps[block.name])
         signs = None if block in one_row else Signs.choose(Projection(sides, inverse, block), size)
         found[block] = LayerPlan(eps=eps, bytes=size, sides=sides, signs=signs)
@@ -83,7 +83,7 @@ class _Vectors(_Ranked):
     @property
     def need(self) -> int:
         sums = (margin.values.cumsum(0) for margin in self._margins[1:])
-        return max(sum(int((held < _ENOUGH_OF_A_SIDE * held[-1]).sum()) + 1 for held in sums), 2)
+        return sum(int((held < _ENOUGH_OF_A_SIDE * held[-1]).sum()) + 1 for held in sums)
 
     def sides(self, size: int) -> list[Side]:
         _, outputs, inputs = (margin.values[1:] for margin in self._margins)
@@ -101,12 +101,11 @@ class _Box(_Ranked):
         for axis, margin in enumerate(self._margins):
             held = held.index_select(axis, margin.indices).cumsum_(axis)
         self._held = held.clamp_(max=_ENOUGH * held[-1, -1, -1])  # by each box of leading ones
-        self.need = math.ceil(math.prod(self._best(held.numel())) / 8)
+        self.need = math.ceil(math.prod(self._best(held.numel())) / 8 / BLOCK_BYTES) * BLOCK_BYTES
 
     def sides(self, size: int) -> list[Side]:
-        # The leading directions alone miss what is rare, and all together drown it in noise.
         most = 8 * size * _CANDIDATES
-        box = self._best(max(most, int(_SPAN * math.sqrt(most * 8 * self.need))))
+        box = self._best(int(most * max(8 * self.need / most, 1) ** _REACH))
         counts: dict[int, int] = {}
         for axis in sorted(range(3), key=box.__getitem__):
             rest = [length for other, length in enumerate(box) if other not in counts]

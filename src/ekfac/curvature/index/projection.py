@@ -35,28 +35,36 @@ class Projection:
 
     Attributes:
         sizes: How many coordinates each side has.
+        like: A tensor with the layer's dtype and device.
     """
 
     def __init__(self, sides: list[Side], inverse: Inverse, block: Block) -> None:
         self._spectrum = inverse.parts[block].spectrum
-        like = self._spectrum.values
+        self.like = like = self._spectrum.values
         self.sizes = [side["coordinates"] for side in sides]
         self._directions = [torch.tensor(side["directions"], device=like.device) for side in sides]
         self._places = [
             torch.arange(len(kept), device=like.device) * size // len(kept)
             for kept, size in zip(self._directions, self.sizes, strict=True)
         ]
-        inverses = self._kept(inverse.values[block].flatten(0, -3))
-        self._variances = self._kept(like.flatten(0, -3)) + _LEAST_VARIANCE / inverses
-        self._query_variances = self._variances * inverses * inverses
-        weights = _balanced(self._variances, self._query_variances)
-        self._weights = [w * _signs(axis, len(w)).to(w) for axis, w in enumerate(weights)]
+        self._inverses = inverse.values[block]
+        weights = _balanced(*self._variances())
+        signs = (1 - hashed(f"side {axis}", len(w)) % 2 * 2 for axis, w in enumerate(weights))
+        # The first is positive, so that a side with one direction needs no work.
+        self._weights = [w * (s * s[0]).to(w) for w, s in zip(weights, signs, strict=True)]
 
-    def deviations(self) -> tuple[Tensor, Tensor]:
-        """Of each coordinate, for an example and for a query."""
-        examples = self._folded(self._variances, [w.square() for w in self._weights])
-        queries = self._folded(self._query_variances, [w.pow(-2) for w in self._weights])
-        return examples.sqrt_(), queries.sqrt_()
+    def shares(self) -> Tensor:
+        """The deviation of what each coordinate adds to a score."""
+        examples, queries = self._variances()
+        examples = self._folded(examples, [w.square() for w in self._weights])
+        queries = self._folded(queries, [w.pow(-2) for w in self._weights])
+        return examples.sqrt_() * queries.sqrt_()
+
+    def _variances(self) -> tuple[Tensor, Tensor]:
+        """Along the directions that are kept, of an example's gradient and a solved query's."""
+        values, inverses = (self._kept(t.flatten(0, -3)) for t in (self.like, self._inverses))
+        values = values + _LEAST_VARIANCE / inverses
+        return values, values * inverses * inverses
 
     def of_queries(self, solved: Tensor) -> Tensor:
         """(query, *coordinates), from `Solved.matrices`."""
@@ -126,7 +134,7 @@ def _balanced(examples: Tensor, queries: Tensor) -> list[Tensor]:
     return weights
 
 
-def _signs(axis: int, count: int) -> Tensor:
-    """They come from a hash, which no release of torch can change. The first is positive."""
-    drawn = [0, *hashlib.shake_128(bytes([axis])).digest(count - 1)]
-    return 1 - torch.tensor(drawn, device="cpu") % 2 * 2
+def hashed(label: str, count: int) -> Tensor:
+    """Random integers, which no release of torch can change."""
+    digest = hashlib.shake_128(label.encode()).digest(4 * count)
+    return torch.frombuffer(bytearray(digest), dtype=torch.int32)

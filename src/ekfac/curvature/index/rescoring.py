@@ -15,6 +15,7 @@ from ekfac.curvature.index.stored import Stored
 from ekfac.curvature.order import Order
 from ekfac.curvature.progress import with_progress
 from ekfac.curvature.queries import Queries
+from ekfac.curvature.request import Request
 from ekfac.curvature.scorer import Scorer
 from ekfac.curvature.sweep import Sweep
 from ekfac.curvature.tables import Chosen
@@ -56,19 +57,18 @@ class Rescoring:
                 "the same loss_fn"
             )
 
-    def exact(
-        self, queries: Queries, most: int, candidates: Tensor, by: str | None, progress: bool
-    ) -> Chosen:
-        """`candidates` is (query, example), and is sorted anew. `most` bounds a chunk's size."""
+    def answer(self, queries: Queries, candidates: Tensor, request: Request) -> Chosen:
+        """`candidates` is (query, example), and is sorted anew."""
         # Each query of a chunk is scored against the others' candidates too.
-        size, ranks = 1 if by == "token" else min(most, _MOST_QUERIES), self._sweep.watch.ranks
+        size = 1 if request.by == "token" else min(queries.most, _MOST_QUERIES)
+        ranks = self._sweep.watch.ranks
         chunks, found = candidates.split(size), []
-        shown = with_progress(chunks, "rescore") if progress and ranks.rank == 0 else chunks
+        shown = with_progress(chunks, "rescore") if request.progress and ranks.rank == 0 else chunks
         for chunk, solved in zip(shown, queries.chunks(size), strict=True):
             places, columns = chunk.unique(return_inverse=True)
             mine = places.tensor_split(ranks.size)[ranks.rank]
             data = Order("rescore", self._batches(mine), ranks)
-            scorer = Scorer(self._sweep, data, queries.inverse, by, queries.normalize)
+            scorer = Scorer(self._sweep, data, queries.inverse, request)
             table = scorer.table(scorer.against(solved, len(mine)))
             chosen = Chosen(table.take_along_dim(columns[None], 2), chunk)
             found.append(tables.highest([chosen], chunk.shape[1]))

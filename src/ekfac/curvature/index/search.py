@@ -1,7 +1,7 @@
 """Influence scores from an index. Each rank reads a part of it."""
 
-import math
 from collections.abc import Iterable, Iterator
+from itertools import starmap
 
 import torch
 from torch import Tensor
@@ -11,8 +11,8 @@ from ekfac.curvature.index.sketch import Sketch
 from ekfac.curvature.index.stored import Stored
 from ekfac.curvature.inverse import normalisers
 from ekfac.curvature.progress import with_progress
-from ekfac.curvature.queries import Solved
-from ekfac.curvature.scorer import warn_of_nan
+from ekfac.curvature.queries import Queries, Solved
+from ekfac.curvature.request import Request
 from ekfac.curvature.tables import Chosen
 from ekfac.distributed.group import RankGroup
 
@@ -25,31 +25,27 @@ Projected = list[Tensor]  # some queries, for each layer
 class Search:
     """With `normalize`, the examples' self-influences are rough. They serve to find candidates."""
 
-    def __init__(
-        self,
-        stored: Stored,
-        sketch: Sketch,
-        ranks: RankGroup,
-        by_layer: bool,
-        normalize: bool,
-        progress: bool,
-    ) -> None:
-        self._stored, self._sketch, self._ranks = stored, sketch, ranks
-        self._by_layer, self._normalize = by_layer, normalize
-        self._progress = progress and ranks.rank == 0
+    def __init__(self, stored: Stored, sketch: Sketch, ranks: RankGroup, request: Request) -> None:
+        self._stored, self._sketch, self._ranks, self._request = stored, sketch, ranks, request
 
-    def groups(self, chunks: Iterable[Solved]) -> Iterator[Projected]:
+    def answer(self, queries: Queries) -> Tensor | Chosen:
+        groups, top_k = self._groups(queries.chunks()), self._request.top_k
+        if top_k is None:
+            return tables.joined(list(map(self._table, groups)), 1)
+        return tables.stacked([self._highest(group, top_k) for group in groups])
+
+    def _groups(self, chunks: Iterable[Solved]) -> Iterator[Projected]:
         """Projected queries are small, so one reading serves many chunks."""
         waiting, count, elements = list[Projected](), 0, 0
         for chunk in chunks:
             waiting.append(self._sketch.of_queries(chunk))
             count, elements = count + chunk.size, elements + sum(map(torch.numel, waiting[-1]))
             if count >= _MOST_QUERIES or elements >= _MOST_ELEMENTS:
-                yield from _regrouped(waiting)
+                yield from _regrouped(waiting, count)
                 waiting, count, elements = [], 0, 0
-        yield from _regrouped(waiting)
+        yield from _regrouped(waiting, count)
 
-    def table(self, queries: Projected) -> Tensor:
+    def _table(self, queries: Projected) -> Tensor:
         with self._ranks.together():
             values, places = zip(*self._pieces(queries), strict=True)
         columns = torch.cat([each[0] for each in places])
@@ -57,31 +53,31 @@ class Search:
             torch.cat(values, 2), columns, self._stored.header.examples, self._ranks
         )
 
-    def highest(self, queries: Projected, count: int) -> Chosen:
+    def _highest(self, queries: Projected, count: int) -> Chosen:
         with self._ranks.together():
             mine = tables.highest(self._pieces(queries), count)
         return mine.among_ranks(self._ranks, count)
 
     def _pieces(self, queries: Projected) -> Iterator[Chosen]:
         """An empty one, and then each window's."""
-        stored, ranks, terms = self._stored, self._ranks, len(queries) if self._by_layer else 1
+        stored, ranks, request = self._stored, self._ranks, self._request
+        terms = len(queries) if request.by == "layer" else 1
         start, stop = (stored.count * (ranks.rank + k) // ranks.size for k in (0, 1))
         most = min(_MOST_SCORES // (terms * len(queries[0])), _MOST_RECORDS)
-        windows = stored.windows(range(start, stop), most)
+        windows: Iterable[tuple[int, range]] = stored.windows(range(start, stop), most)
+        if request.progress and ranks.rank == 0:
+            windows = with_progress(windows, "scores")
         none = queries[-1].new_zeros(terms, len(queries[0]), 0)
         yield Chosen(none, none[0].long())
-        largest = none.new_zeros(())
-        for window in with_progress(windows, "scores") if self._progress else windows:
-            records = stored.read(*window)
-            table = self._sketch.table(queries, records, self._by_layer)
-            if self._normalize:
-                table *= normalisers(records.magnitudes[:, -1].to(table).square())
-            largest = largest.maximum(table.nan_to_num_(math.nan, math.nan, math.nan).amax())
-            yield Chosen(table, records.places.T.to(table.device).expand(table.shape[1:]))
-        if largest.isnan():
-            warn_of_nan("the index")
+        with tables.flagging("the index", none) as flag:
+            for records in starmap(stored.read, windows):
+                table = self._sketch.table(queries, records, terms)
+                if request.normalize:
+                    table *= normalisers(records.magnitudes[:, -1].to(table).square())
+                yield Chosen(flag(table), records.places.T.to(table.device).expand_as(table[0]))
 
 
-def _regrouped(chunks: list[Projected]) -> Iterator[Projected]:
+def _regrouped(chunks: list[Projected], count: int) -> Iterator[Projected]:
     layers = (each[0] if len(each) == 1 else torch.cat(each) for each in zip(*chunks, strict=True))
-    return map(list, zip(*(layer.split(2 * _MOST_QUERIES) for layer in layers), strict=True))
+    groups = max(count // _MOST_QUERIES, 1)
+    return map(list, zip(*(layer.tensor_split(groups) for layer in layers), strict=True))

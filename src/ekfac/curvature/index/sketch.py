@@ -65,8 +65,9 @@ class Sketch:
         with full_precision():
             return [coder.of_queries(solved.matrices[b]) for b, coder in self._coders.items()]
 
-    def table(self, queries: list[Tensor], records: Records, by_layer: bool) -> Tensor:
-        magnitudes, terms = records.magnitudes.to(self._like), len(queries) if by_layer else 1
+    def table(self, queries: list[Tensor], records: Records, terms: int) -> Tensor:
+        """`terms` is 1, or the number of layers."""
+        magnitudes = records.magnitudes.to(self._like)
         table = self._like.new_zeros(terms, len(queries[0]), len(magnitudes))
         codes = records.codes.to(queries[0].device).split(self._bytes, 1)
         with full_precision():

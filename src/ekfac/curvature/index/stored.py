@@ -4,8 +4,10 @@ from pathlib import Path
 
 import torch
 
-from ekfac.curvature.index.header import Header
+from ekfac.curvature.index.header import Header, origin_of
 from ekfac.curvature.index.records import Records
+from ekfac.curvature.matrix import Curvature
+from ekfac.curvature.watch import Watch
 
 
 class Stored:
@@ -27,6 +29,11 @@ class Stored:
                     "Restore it, or build the index in another folder"
                 )
         self.count = sum(share["records"] for share in self._shares)
+
+    def require_origin(self, watch: Watch, curvature: Curvature) -> None:
+        origin = origin_of(watch.net, curvature)
+        with watch.ranks.together():
+            self.header.require_origin(origin, self.folder)
 
     def windows(self, numbers: range, most: int) -> list[tuple[int, range]]:
         """Up to `most` of those records at a time, by their file and their numbers there."""

@@ -19,6 +19,7 @@ from ekfac.curvature.pairing import meaning_of, paired
 from ekfac.curvature.parts import Part
 from ekfac.curvature.sweep import Sweep
 from ekfac.curvature.vectors import PerLayer, per_layer
+from ekfac.distributed.shards import is_sharded
 from ekfac.linalg.precision import read_together, working_dtype
 
 Linearise = Callable[[Forward, float], Linearised]
@@ -94,7 +95,7 @@ class Posterior:
         layers = {(p.weight, p.shape.weight_start): n for n, p in parts_of(self.unit).items()}
         weight, precisions = self.fitted.unit.examples / self.scale**2, self.precisions()
         with paired(self.anchor.net, self.unit, options) as (watch, parts):
-            if watch.lockstep.is_needed:
+            if any(map(is_sharded, watch.net.parameters())):
                 raise ValueError(
                     "a net that FSDP2 has sharded cannot predict: load its weights into a plain "
                     "copy, and give that to Laplace.from_state_dict"

@@ -1,0 +1,219 @@
+"""Builds that stop and go on, folders that are not ours, and files that are damaged."""
+
+import errno
+import json
+import shutil
+
+import pytest
+import released
+import torch
+import torch.nn.functional as F
+from scoring import batched, build, fit, influence, sequence_problem
+from support import Wired, close, hooks_on
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from ekfac import Curvature, Index
+from ekfac.curvature.index.records import RecordFile
+
+HEADER, RECORDS = "ekfac-index.json", "records-0.bin"
+
+
+class Run:
+    def __init__(self, folder):
+        self.net, self.curvature, self.data = sequence_problem()
+        self.folder, self.batches = folder / "an index é", batched(5, *self.data.tensors)
+        self.expected = self.scores(self.build(folder=folder / "whole"))
+
+    def build(self, batches=None, folder=None, **options):
+        batches = self.batches if batches is None else batches
+        return build(folder or self.folder, self.net, self.curvature, batches, **options)
+
+    def interrupt(self, after):
+        def batches():
+            yield from self.batches[:after]
+            raise KeyboardInterrupt
+
+        with pytest.raises(KeyboardInterrupt):
+            self.build(batches())
+
+    def scores(self, index):
+        return influence(self.net, self.curvature, self.batches[:1], index)
+
+    def files(self):
+        return {path.name: path.read_bytes() for path in self.folder.iterdir()}
+
+
+@pytest.fixture
+def run(tmp_path):
+    return Run(tmp_path)
+
+
+@pytest.mark.parametrize("after", [1, 5, 8])
+def test_an_interrupted_build_resumes_without_running_the_net_on_what_it_has(run, after):
+    run.interrupt(after)
+    with pytest.raises(ValueError, match=r"unfinished: call Index\.build again"):
+        Index(run.folder)
+    assert not hooks_on(run.net)
+    seen = []
+    run.net.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
+    index = run.build()
+    ran = [n for n, (x, _) in enumerate(run.batches) if any(torch.equal(x, s) for s in seen)]
+    assert ran == list(range(after - 1, 8))
+    close(run.scores(index), run.expected)
+
+
+@pytest.mark.parametrize("share", [0, 0.01, 0.3, 0.5, 0.99])
+@pytest.mark.parametrize("tail", [b"", bytes(700)])
+def test_a_file_that_stops_anywhere_resumes(run, share, tail):
+    run.interrupt(6)
+    data = (run.folder / RECORDS).read_bytes()
+    (run.folder / RECORDS).write_bytes(data[: int(share * len(data))] + tail)
+    close(run.scores(run.build()), run.expected)
+
+
+@pytest.mark.parametrize("failing", range(11))
+def test_a_full_disk(run, failing, monkeypatch):
+    """The header is written twice, eight batches once, and then they are synced."""
+    writes = iter(range(11))
+
+    def filling(function):
+        def write(*arguments):
+            function(*arguments)
+            if next(writes) == failing:
+                raise OSError(errno.ENOSPC, "No space left on device")
+
+        return write
+
+    with monkeypatch.context() as patch:
+        patch.setattr(RecordFile, "write", filling(RecordFile.write))
+        patch.setattr("os.fsync", filling(lambda _: None))
+        with pytest.raises(OSError, match="No space"):
+            run.build()
+    with pytest.raises((ValueError, FileNotFoundError), match=r"unfinished|no index"):
+        Index(run.folder)
+    close(run.scores(run.build()), run.expected)
+
+
+@pytest.mark.parametrize("is_whole", [False, True])
+def test_a_build_of_something_else_changes_nothing(run, is_whole):
+    run.build() if is_whole else run.interrupt(4)
+    before, (x, y) = run.files(), run.data.tensors
+    relabelled = y.clone()
+    relabelled[2, 0] = (y[2, 0] + 1) % 6
+    cases = [
+        ({"batches": batched(5, x, relabelled)}, "other data"),
+        ({"batches": batched(4, x, y)}, "other batches"),
+        ({"batches": run.batches[:2]}, "other data"),
+        ({"example_bytes": 2048}, "example_bytes=8192"),
+        ({"eps": 3.0}, "another eps"),
+        ({"loss_fn": lambda z, y: F.cross_entropy(-z.mT, y, reduction="sum")}, "another loss"),
+    ]
+    for options, message in cases + [({"batches": run.batches * 2}, "other data")] * is_whole:
+        with pytest.raises(FileExistsError, match=message):
+            run.build(**options)
+    assert run.files() == before
+    close(run.scores(run.build()), run.expected)
+    assert not is_whole or run.files() == before
+
+
+def test_what_is_not_an_index_is_left_alone(run, tmp_path):
+    run.folder.mkdir()
+    (run.folder / RECORDS).write_text("mine")
+    for path in run.folder, run.folder / RECORDS:
+        with pytest.raises(FileExistsError, match="is no index"):
+            run.build(folder=path)
+        with pytest.raises(FileNotFoundError, match="no index at"):
+            Index(path)
+    (run.folder / HEADER).write_text("[]")
+    with pytest.raises(ValueError, match="cannot be read"):
+        run.build()
+    assert run.files() == {RECORDS: b"mine", HEADER: b"[]"}
+
+
+def test_bad_arguments_leave_no_folder(run):
+    for options, kind, message in [
+        ({"example_bytes": 20}, ValueError, "example_bytes must be at least 42 for 2 layers"),
+        ({"example_bytes": 1.5}, TypeError, "example_bytes"),
+        ({"batches": []}, ValueError, "train is empty"),
+        ({"batches": DataLoader(run.data, 5, shuffle=True)}, ValueError, "shuffle=False"),
+        ({"loss_fn": lambda z, y: z}, ValueError, "loss_fn must return"),
+        ({"folder": 3}, TypeError, "path must be"),
+    ]:
+        with pytest.raises(kind, match=message):
+            run.build(**options)
+    assert not run.folder.exists()
+    assert run.scores(run.build(example_bytes=42)).isfinite().all()
+
+
+def test_every_changed_byte_is_refused(run):
+    run.build()
+    for name, data in run.files().items():
+        for place in range(0, len(data), 23):
+            changed = bytearray(data)
+            changed[place] ^= 1
+            (run.folder / name).write_bytes(changed)
+            with pytest.raises(ValueError, match=rf"{name} (is damaged|cannot be read)"):
+                run.scores(Index(run.folder))
+        (run.folder / name).write_bytes(data)
+
+
+def test_records_that_are_missing_moved_or_another_indexs_are_refused(run, tmp_path):
+    run.build()
+    data, path = run.files()[RECORDS], run.folder / RECORDS
+    others, half = (tmp_path / "whole" / RECORDS).read_bytes(), len(data) // 2
+    for changed in data[:half], data + data, data[half:] + data[:half], others:
+        path.write_bytes(changed)
+        with pytest.raises(ValueError, match=f"{RECORDS} is damaged"):
+            run.scores(Index(run.folder))
+    path.unlink()
+    with pytest.raises(ValueError, match=f"{RECORDS} is damaged"):
+        Index(run.folder)
+
+
+def test_a_header_may_be_saved_again_by_an_editor_but_not_be_newer(run, tmp_path):
+    shutil.move(tmp_path / "whole", run.folder)
+    header = json.loads(run.files()[HEADER])
+    (run.folder / HEADER).write_text(json.dumps(header, indent=2), "utf-8-sig", newline="\r\n")
+    close(run.scores(Index(run.folder)), run.expected)
+    (run.folder / HEADER).write_text(json.dumps(header | {"version": 2}))
+    with pytest.raises(ValueError, match="upgrade ekfac"):
+        Index(run.folder)
+
+
+def test_other_weights_and_another_curvature_are_refused_by_name(run):
+    index, curvature = run.build(), run.curvature
+    run.curvature = fit(run.net, run.batches, likelihood="categorical")
+    for use in run.build, lambda: run.scores(index):
+        with pytest.raises(ValueError, match=r"another curvature.*layers '0', '2'"):
+            use()
+    run.curvature = type(curvature).from_state_dict(curvature.state_dict())
+    close(run.scores(index), run.expected)
+    run.net[2].bias.data[0] += 1e-6
+    for use in run.build, lambda: run.scores(index):
+        with pytest.raises(ValueError, match=r"other weights.*tensor '2\.bias'"):
+            use()
+
+
+def test_a_layer_that_gains_rows(tmp_path):
+    net = Wired(lambda net, x: sum(map(net.cell, x.unbind(1))), cell=nn.Linear(3, 2))
+    short, long = ((torch.randn(4, steps, 3), torch.randint(2, (4,))) for steps in (1, 2))
+    curvature = fit(net, [long], likelihood="categorical")
+    with pytest.raises(ValueError, match=r"'cell' had one row.*start train with"):
+        build(tmp_path / "a", net, curvature, [short, long])
+    assert len(build(tmp_path / "b", net, curvature, [long, short])) == 8
+
+
+@pytest.mark.cpu
+def test_the_fixture_of_format_1():
+    folder = released.FIXTURES / "index-1"
+    saved, net = torch.load(folder / "scores.pt", weights_only=True), released.indexed_net()
+    net.load_state_dict(saved["weights"])
+    curvature = Curvature.from_state_dict(saved["curvature"])
+    index, data = Index(folder), TensorDataset(*saved["data"])
+    close(influence(net, curvature, [data[:3]], index), saved["scores"], 1e-6)
+    # Rescoring codes some examples anew, and refuses them unless they match the file's.
+    assert influence(net, curvature, [data[:3]], index, top_k=2, rescore=data).values.shape == (
+        3,
+        2,
+    )
