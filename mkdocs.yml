@@ -10,7 +10,7 @@ nav:
   - Checkpoints: checkpoints.md
   - Scaling out: scaling.md
   - Influence, uncertainty and sampling: curvature.md
-  - stored-index.md
+  - A stored index: stored-index.md
   - New layers and methods: extending.md
   - Migration: migration.md
   - Questions: questions.md

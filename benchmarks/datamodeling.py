@@ -50,13 +50,17 @@ def by_size(problem):
             given = folder, problem.net, curvature, problem.loader
             index = ekfac.Index.build(*given, example_bytes=size, **QUIET)
             found[f"Index, {size}"] = scored(problem, curvature, index)
-    return found | {f"Random, {size}": randomly_projected(problem, size) for size in SIZES}
+    for size in SIZES:
+        by_damping = randomly_projected(problem, size)
+        found[f"Random, {size}"] = by_damping[0]
+        found[f"Random, {size}, best eps"] = max(by_damping, key=problem.lds)
+    return found
 
 
 def randomly_projected(problem, size):
     """The usual index: each layer's gradient between two random matrices, in float16.
 
-    The empirical Fisher is fitted in that space. Of three dampings, the best is taken.
+    The empirical Fisher is fitted in that space. It is damped by 0.1, 1 and 10 times its mean.
     """
     layers = {n: m for n, m in problem.net.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)}
     side, weights = int((size / 2 / len(layers)) ** 0.5), dict(problem.net.named_parameters())
@@ -85,7 +89,7 @@ def randomly_projected(problem, size):
     values, bases = torch.linalg.eigh(train.mT @ train)
     train, queries, values = train @ bases, queries.double() @ bases, values[:, None]
     dampings = (share * values.mean(2, keepdim=True) for share in (0.1, 1, 10))
-    return max(((queries / (values + eps) @ train.mT).sum(0) for eps in dampings), key=problem.lds)
+    return [(queries / (values + eps) @ train.mT).sum(0) for eps in dampings]
 
 
 def main():

@@ -14,7 +14,7 @@ from zoo import FOLDINGS, MAPS, NORMS, inputs_for
 
 from ekfac import Index
 from ekfac.curvature.by_example import whole_pieces
-from ekfac.curvature.index import records, search
+from ekfac.curvature.index import codes, records, search
 from ekfac.curvature.index.projection import Projection, Side
 from ekfac.curvature.inverse import Inverse
 from ekfac.curvature.pairing import loss_sweep, paired
@@ -103,13 +103,16 @@ def test_signs_are_unbiased_and_little_noisier_than_one_bit_must_be(make, most, 
 
 
 @pytest.mark.parametrize("pool", [None, "mean"])
-def test_layers_with_one_row_are_all_but_exact(pool, tmp_path):
+@pytest.mark.parametrize("is_large", [False, True])
+def test_layers_with_one_row_are_all_but_exact(pool, is_large, tmp_path, monkeypatch):
+    if is_large:
+        monkeypatch.setattr(codes, "_MOST_PRODUCTS", 0)
     net = nn.Sequential(nn.Linear(30, 20), nn.Tanh(), nn.Linear(20, 12))
     data = batched(50, torch.randn(200, 30), torch.randint(12, (200,)))
     curvature = fit(net, data, likelihood="categorical")
     index = build(tmp_path, net, curvature, data)
     found, exact = (influence(net, curvature, data[:1], each, pool=pool) for each in (index, data))
-    assert error(found, exact) < (0.02 if pool else 0.1)
+    assert error(found, exact) < (0.1 if is_large and not pool else 0.02)
 
 
 def test_more_bytes_give_better_scores_and_none_are_exceeded(tmp_path):
@@ -125,6 +128,17 @@ def test_more_bytes_give_better_scores_and_none_are_exceeded(tmp_path):
         errors.append(error(influence(net, curvature, data, index, each_loss), exact))
     assert errors == sorted(errors, reverse=True)
     assert errors[-1] < errors[0] / 2
+
+
+def test_a_large_layers_gradient_is_never_made(tmp_path):
+    net = nn.Sequential(nn.Embedding(500, 200), nn.Linear(200, 300))
+    data = [(torch.randint(500, (2, 310)), torch.randn(2, 310, 300))]
+    curvature = fit(net, data, each_loss, include=nn.Embedding)
+    with torch.profiler.profile(record_shapes=True) as profiler:
+        build(tmp_path, net, curvature, data, each_loss, example_bytes=256)
+    shapes = {tuple(shape) for event in profiler.events() for shape in event.input_shapes}
+    assert (2, 310, 300) in shapes
+    assert not [s for s in shapes if s[-3:] in [(2, 300, 200), (2, 300, 201), (2, 501, 200)]]
 
 
 @pytest.fixture

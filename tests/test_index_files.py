@@ -159,7 +159,7 @@ def test_every_changed_byte_is_refused(run):
 
 
 def test_records_that_are_missing_moved_or_another_indexs_are_refused(run, tmp_path):
-    run.build()
+    index = run.build()
     data, path = run.files()[RECORDS], run.folder / RECORDS
     others, half = (tmp_path / "whole" / RECORDS).read_bytes(), len(data) // 2
     for changed in data[:half], data + data, data[half:] + data[:half], others:
@@ -167,8 +167,9 @@ def test_records_that_are_missing_moved_or_another_indexs_are_refused(run, tmp_p
         with pytest.raises(ValueError, match=f"{RECORDS} is damaged"):
             run.scores(Index(run.folder))
     path.unlink()
-    with pytest.raises(ValueError, match=f"{RECORDS} is damaged"):
-        Index(run.folder)
+    for use in run.build, lambda: Index(run.folder), lambda: run.scores(index):
+        with pytest.raises(ValueError, match=f"{RECORDS} is damaged"):
+            use()
 
 
 def test_a_header_may_be_saved_again_by_an_editor_but_not_be_newer(run, tmp_path):

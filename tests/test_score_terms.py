@@ -173,7 +173,7 @@ def test_bad_choices(options, error):
         influence(net, fit(net, data, likelihood="categorical"), data, data, **options)
 
 
-@pytest.mark.parametrize(("examples", "share"), [(200, 0.1), (20, 0.6), (1, 10)])
+@pytest.mark.parametrize(("examples", "share"), [(400, 0.1), (20, 1.2), (1, 10)])
 def test_the_default_damping_follows_the_weights_for_each_example(examples, share):
     net = nn.Linear(40, 30, bias=False)
     data = [(torch.randn(examples, 40), torch.randint(30, (examples,)))]

@@ -137,13 +137,15 @@ def estimate(
         meaning = meaning_of(earlier.curvature, watch) if earlier else Meaning(settings.class_axis)
         sweep = Sweep(watch, objective, meaning, progress)
         screened = partial(Screening, sweep, loader)
-        stream = partial(generator_for, seed, watch.index.device)  # both sweeps draw alike
+        stream = partial(generator_for, seed, watch.index.device)
         has_tables = any(block.description.elementwise for block in watch.index.blocks)
         first = screened("factors", has_tables, observers[0])
-        spectra, sizes = _of_factors(first, stream(), earlier)
+        spectra, sizes = _of_factors(first, draws := stream(), earlier)
         tables = {b: spectrum for b, spectrum in spectra.items() if b.description.elementwise}
         if method == "ekfac":
-            tables = _with_tables(screened("eigenvalues", True, observers[1]), stream(), spectra)
+            # Targets are drawn alike in both sweeps. New signs keep the table from overfitting.
+            draws = draws if objective.samples == "signs" else stream()
+            tables = _with_tables(screened("eigenvalues", True, observers[1]), draws, spectra)
         examples = int(watch.ranks.add_numbers([first.examples])[0])
         if earlier is not None:
             tables = _with_earlier(watch, earlier, spectra, tables, examples)

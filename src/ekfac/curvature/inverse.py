@@ -13,7 +13,7 @@ from ekfac.layers.block import Block
 from ekfac.linalg.precision import full_precision
 from ekfac.statistics.rows import Rows
 
-_DAMPING = 0.01  # of the trace that one example adds to a layer's block
+_DAMPING = 0.02  # of the trace that one example adds to a layer's block
 _LEAST, _MOST = 0.1, 10  # as multiples of the layer's mean eigenvalue
 
 

@@ -69,7 +69,7 @@ class Lockstep:
             yield
         except Exception:
             self._is_broken |= self.is_needed and not item.is_part
-            with suppress(AttributeError, RuntimeError):  # only the root has it, since torch 2.13
+            with suppress(AttributeError, RuntimeError):  # only FSDP2's root has it, in a new torch
                 self._net.reset_iter_state()  # type: ignore[operator]
             raise
 

@@ -152,9 +152,7 @@ def _from_index(
     stored: Stored, queries: Queries, losses: Sweep, rescore: Any, request: Request
 ) -> Tensor | Chosen:
     inverse, eps, ranks = queries.inverse, stored.header.eps, losses.watch.ranks
-    sketch = Sketch(
-        stored.header.layers, inverse if inverse.eps == eps else Inverse(inverse.parts, eps)
-    )
+    sketch = Sketch(stored.header, inverse if inverse.eps == eps else Inverse(inverse.parts, eps))
     if rescore is None:
         return Search(stored, sketch, ranks, request).answer(queries)
     rescoring = Rescoring(rescore, stored, losses, sketch)

@@ -52,20 +52,10 @@ class ExampleGradients:
         shape = self._shape
         positions = sum(piece.positions * piece.entries for piece in pieces)
         width = 1 if self.rows.block.description.one_hot else shape.channels * shape.taps
-        kept = [
-            length if basis is None else basis.shape[-1]
-            for length, basis in [
-                (shape.inputs, self.input_basis),
-                (shape.outputs, self.output_basis),
-            ]
-        ]
-        is_narrow = (shape.inputs + kept[1]) * kept[0] + shape.outputs * kept[1] < (
-            shape.inputs * shape.outputs
-        )
-        held = math.prod([*shape.matrix[:-2], *kept] if is_narrow else shape.matrix)
-        size = max(held, shape.groups * positions * width)
+        narrow = self._narrow_size()
+        size = max(narrow or math.prod(shape.matrix), shape.groups * positions * width)
         # Rotating costs the same for each row as for each output, so the fewer are rotated.
-        rows_first = positions < shape.outputs or shape.sua or is_narrow
+        rows_first = positions < shape.outputs or shape.sua or bool(narrow)
         rows_first = rows_first or any(piece.layer.description.one_hot for piece in pieces)
         for examples in self.rows.ranges(len(pieces[0].x) // pieces[0].entries, -(-size // copies)):
             gradients = total(self._of_piece(piece, examples, rows_first) for piece in pieces)
@@ -74,6 +64,14 @@ class ExampleGradients:
                 if self.output_basis is not None:
                     gradients = self.output_basis.mT[:, None] @ gradients
             yield examples, gradients
+
+    def _narrow_size(self) -> int | None:
+        """Of an example's gradient, if the bases keep so little that it pays to project rows."""
+        if self.input_basis is None or self.output_basis is None:
+            return None
+        (*_, inputs, columns), (*_, outputs, rows) = self.input_basis.shape, self.output_basis.shape
+        pays = (inputs + rows) * columns + outputs * rows < inputs * outputs
+        return math.prod([*self._shape.matrix[:-2], rows, columns]) if pays else None
 
     def _of_piece(self, piece: Piece, examples: slice, rows_first: bool) -> Tensor:
         layer, (x, gy) = piece.layer, self.rows.cut(piece, examples)

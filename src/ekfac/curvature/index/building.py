@@ -15,7 +15,7 @@ from ekfac.curvature.by_example import has_one_row_each
 from ekfac.curvature.index.codes import BLOCK_BYTES
 from ekfac.curvature.index.header import DRAFT, NAME, Header, Origin, Share
 from ekfac.curvature.index.plan import plan
-from ekfac.curvature.index.records import Records, checksum, field_bytes
+from ekfac.curvature.index.records import RecordFile, Records, checksum, field_bytes
 from ekfac.curvature.index.sketch import Sketch
 from ekfac.curvature.inverse import Inverse
 from ekfac.curvature.items import Item, is_dense
@@ -44,7 +44,7 @@ class Build:
             header = Header.read(folder)
             header.require_origin(origin, folder)
             self._require_alike(header, example_bytes)
-            sketch = Sketch(header.layers, self._inverse)
+            sketch = Sketch(header, self._inverse)
         try:
             with self._sweep.together():
                 count = self._write(header, sketch, items)
@@ -101,23 +101,22 @@ class Build:
             count = file.count_sound()
         else:
             count = header.shares[self._ranks.rank]["records"]
-        last = file.read(range(count - 1, count)).batches[0].tolist() if count else [-1, 0]
+        last, last_digest = _last_batch(file, count, 1).batches[0].tolist() if count else (-1, 0)
         other_data = self._taken("from other data, or from other batches of it")
         number, digest = -1, 0
         for number, item in enumerate(items):
             digest = _digest(item, digest)
-            if number < last[0]:
+            if number < last:
                 continue
-            if number == last[0] and digest != last[1]:
+            if number == last and digest != last_digest:
                 raise other_data
             forward = self._sweep.forward(item, by_example=True)
             if not forward.examples:
                 continue
             magnitudes, codes = sketch.encode(forward.own_rows(), forward.examples)
             done = 0
-            if number == last[0]:
-                tail = file.read(range(max(count - len(codes), 0), count))
-                stored = tail.where(tail.batches[:, 0] == number)
+            if number == last:
+                stored = _last_batch(file, count, len(codes))
                 done = len(stored.codes)
                 if not sketch.agree(stored, magnitudes[:done], codes[:done]):
                     raise self._taken("with another loss")
@@ -128,7 +127,7 @@ class Build:
                 places = self._train.local_places(count, new)[:, None]
                 file.write(count, Records(places, batches, magnitudes[done:], codes[done:]))
                 count += new
-        if number < last[0]:
+        if number < last:
             raise other_data
         return count
 
@@ -156,6 +155,12 @@ def _is_free(folder: Path) -> bool:
     if folder.exists() and not (folder.is_dir() and {p.name for p in folder.iterdir()} <= {DRAFT}):
         raise FileExistsError(f"{folder} exists, and is no index: give a new or an empty folder")
     return True
+
+
+def _last_batch(file: RecordFile, count: int, most: int) -> Records:
+    """Up to `most` of its records, in a file that has `count`."""
+    tail = file.read(range(max(count - most, 0), count))
+    return tail.where(tail.batches[:, 0] == tail.batches[-1, 0])
 
 
 def _is_flat(rows: Rows) -> bool:

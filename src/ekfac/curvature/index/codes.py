@@ -1,5 +1,6 @@
 """The two ways in which a layer's projected gradient is stored, and scored against queries."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ BLOCK_BYTES = 8
 
 _BLOCK = 8 * BLOCK_BYTES
 _LEVELS = 127
+_MOST_PRODUCTS = 2**26  # for a query, past which it is cut to a low rank
 _RANK, _LEAST_HELD = 4, 0.99  # a query that this rank does not hold so much of is applied whole
 
 
@@ -92,8 +94,10 @@ class Factors:
     Its signs would tell no more than those of its two vectors. So these are kept, in a byte each.
     """
 
-    def __init__(self, projection: Projection) -> None:
+    def __init__(self, projection: Projection, examples: int) -> None:
+        """`examples` is how many each query will be scored against."""
         self._projection = projection
+        self._is_costly = examples * math.prod(projection.sizes) > _MOST_PRODUCTS
 
     def encode(self, rows: Rows) -> Coded:
         piece, *others = whole_pieces(rows)
@@ -120,12 +124,18 @@ class Factors:
     def inner(self, queries: Tensor, codes: Tensor) -> Tensor:
         """(query, example). A query's matrix is as a rule near to a few outer products too."""
         outputs, inputs = self.decode(codes).to(queries).split(self._projection.sizes[1:], 1)
+
+        def exactly(query: Tensor) -> Tensor:
+            return (matmul(inputs, query.T) * outputs).sum(1)
+
+        if not self._is_costly:
+            return torch.stack(list(map(exactly, queries)))
         left, right = _low_rank(queries)
         by_term = matmul(left.flatten(0, 1), outputs.T).mul_(matmul(right.flatten(0, 1), inputs.T))
         found = by_term.unflatten(0, left.shape[:2]).sum(1)
         held, whole = (torch.linalg.matrix_norm(matrices) for matrices in (right, queries))
         for number in (held < _LEAST_HELD * whole).nonzero().flatten().tolist():
-            found[number] = (matmul(inputs, queries[number].T) * outputs).sum(1)
+            found[number] = exactly(queries[number])
         return found
 
 

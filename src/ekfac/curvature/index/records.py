@@ -74,12 +74,11 @@ class RecordFile:
 
     def read(self, numbers: range) -> Records:
         """`codes` is a view of the file, which is unmapped when that is dropped."""
+        if self.size() < numbers.stop * self.record_bytes:
+            raise self.damage("it is cut short")
         raw, sound = self._mapped(numbers)
         if sound < len(numbers):
-            raise ValueError(
-                f"{self.path} is damaged, or of another index: record {numbers[sound]} fails its "
-                "checksum. Restore the file, or build the index again in another folder"
-            )
+            raise self.damage(f"record {numbers[sound]} fails its checksum")
         *fields, codes, _ = raw.split(self.fields, 1)
         typed = (
             field.flatten().clone().view(dtype).view(len(raw), -1)
@@ -87,10 +86,19 @@ class RecordFile:
         )
         return Records(next(typed), next(typed), next(typed), codes)
 
+    def size(self) -> int:
+        return self.path.stat().st_size if self.path.is_file() else 0
+
+    def damage(self, evidence: str) -> ValueError:
+        return ValueError(
+            f"{self.path} is damaged, or of another index: {evidence}. Restore the file, or build "
+            "the index again in another folder"
+        )
+
     def count_sound(self) -> int:
         """How many records there are before the first that is not whole."""
         count = 0
-        for numbers in self.windows(range(self.path.stat().st_size // self.record_bytes)):
+        for numbers in self.windows(range(self.size() // self.record_bytes)):
             count += self._mapped(numbers)[1]
             if count < numbers.stop:
                 break

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ekfac.curvature.index.codes import Factors, Signs
-from ekfac.curvature.index.plan import LayerPlan
+from ekfac.curvature.index.header import Header
 from ekfac.curvature.index.projection import Projection
 from ekfac.curvature.index.records import Records
 from ekfac.curvature.inverse import Inverse
@@ -19,9 +19,10 @@ _MOST_ERROR = 0.5  # as a share of a code's square. Another example's has about 
 
 
 class Sketch:
-    """The `inverse` has the damping of the plans."""
+    """The `inverse` has the damping of the header."""
 
-    def __init__(self, plans: Mapping[str, LayerPlan], inverse: Inverse) -> None:
+    def __init__(self, header: Header, inverse: Inverse) -> None:
+        plans = header.layers
         self._coders, self._like = dict[Block, Signs | Factors](), inverse.like
         self._bytes = [plans[block.name]["bytes"] for block in inverse.parts]
         with full_precision():
@@ -29,7 +30,7 @@ class Sketch:
                 plan = plans[block.name]
                 projection, signs = Projection(plan["sides"], inverse, block), plan["signs"]
                 self._coders[block] = (
-                    Factors(projection)
+                    Factors(projection, header.examples)
                     if signs is None
                     else Signs(projection, plan["bytes"], signs)
                 )
@@ -71,9 +72,7 @@ class Sketch:
         table = self._like.new_zeros(terms, len(queries[0]), len(magnitudes))
         codes = records.codes.to(queries[0].device).split(self._bytes, 1)
         with full_precision():
-            for number, (coder, layer) in enumerate(
-                zip(self._coders.values(), queries, strict=True)
-            ):
-                inner = coder.inner(layer, codes[number].to(layer.device))
+            for number, coder in enumerate(self._coders.values()):
+                inner = coder.inner(queries[number], codes[number].to(queries[number].device))
                 table[number % terms].addcmul_(inner.to(table), magnitudes[:, number])
         return table

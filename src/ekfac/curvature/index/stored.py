@@ -22,12 +22,8 @@ class Stored:
         self._shares = self.header.shares
         self._files = [self.header.file(folder, rank) for rank in range(len(self._shares))]
         for file, share in zip(self._files, self._shares, strict=True):
-            size = file.path.stat().st_size if file.path.is_file() else "no"
-            if size != (whole := share["records"] * file.record_bytes):
-                raise ValueError(
-                    f"{file.path} is damaged: it has {size} bytes, and should have {whole}. "
-                    "Restore it, or build the index in another folder"
-                )
+            if file.size() != (whole := share["records"] * file.record_bytes):
+                raise file.damage(f"it has {file.size()} bytes, and should have {whole}")
         self.count = sum(share["records"] for share in self._shares)
 
     def require_origin(self, watch: Watch, curvature: Curvature) -> None:
