@@ -7,9 +7,9 @@ import multiprocessing
 import resource
 import statistics
 import tempfile
+from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from pathlib import Path
 
 import timing
 import torch
@@ -20,15 +20,13 @@ from torch.utils.data import TensorDataset
 import ekfac
 
 EXAMPLES, QUERIES, TOP = 10_000, 100, 50
+SIZES = 2048, 8192
 
 
-def seconds(work, device, rounds=1):
-    found = []
-    for _ in range(rounds):
-        start = timing.clock(device)
-        work()
-        found.append(timing.clock(device) - start)
-    return statistics.median(found)
+def seconds(work, device):
+    start = timing.clock(device)
+    work()
+    return timing.clock(device) - start
 
 
 def sizes(index):
@@ -51,19 +49,26 @@ def speeds(name, arguments):
     )
     curvature = ekfac.fit(net, train, likelihood="categorical", **QUIET)
     ask = partial(ekfac.influence, net, curvature, [unseen.tensors], top_k=TOP, **QUIET)
-    timed = partial(seconds, device=device, rounds=arguments.rounds)
-    sweep = timed(partial(ekfac.self_influence, net, curvature, train, **QUIET))
-    from_loader = timed(partial(ask, train))
-    for size in 2048, 8192:
-        with tempfile.TemporaryDirectory() as folder:
-            paths = (Path(folder, str(n)) for n in range(arguments.rounds))
-            given = {"net": net, "curvature": curvature, "train": train, "example_bytes": size}
-            build = timed(lambda p=paths, g=given: ekfac.Index.build(next(p), **g, **QUIET))
-            index = ekfac.Index(Path(folder, "0"))
-            query = timed(partial(ask, index))
-            building = f"{build:.2f}", f"{build / sweep:.2f}"
-            asking = f"{from_loader:.1f}", f"{query:.2f}", f"{from_loader / query:.0f}×"
-            yield [name, size, *sizes(index), *building, *asking]
+    build = partial(ekfac.Index.build, net=net, curvature=curvature, train=train, **QUIET)
+    sweep, timed = partial(ekfac.self_influence, net, curvature, train, **QUIET), defaultdict(list)
+    for _ in range(arguments.rounds):  # each has all the work, so that a slow minute is shared
+        timed["sweep"].append(seconds(sweep, device))
+        timed["loader"].append(seconds(partial(ask, train), device))
+        on_disk = {}
+        for size in SIZES:
+            with tempfile.TemporaryDirectory() as folder:
+                timed["build", size].append(
+                    seconds(partial(build, folder, example_bytes=size), device)
+                )
+                index = ekfac.Index(folder)
+                timed["query", size].append(seconds(partial(ask, index), device))
+                on_disk[size] = sizes(index)
+    spent = {work: statistics.median(each) for work, each in timed.items()}
+    for size in SIZES:
+        built, loader, query = spent["build", size], spent["loader"], spent["query", size]
+        building = f"{built:.2f}", f"{built / spent['sweep']:.2f}"
+        asking = f"{loader:.1f}", f"{query:.2f}", f"{loader / query:.0f}×"
+        yield [name, size, *on_disk[size], *building, *asking]
 
 
 def small_problem(device):
@@ -104,7 +109,7 @@ def main():
     parser.add_argument("--model", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--task", choices=("speed", "scale"), default="speed")
     parser.add_argument("--examples", nargs="+", type=int, default=[125_000, 250_000, 1_000_000])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     timing.prepare(arguments.threads)
     if arguments.task == "scale":

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ekfac.linalg.kronecker import Spectrum
-from ekfac.linalg.products import matmul
+from ekfac.linalg.products import chunk_elements, matmul
 from ekfac.statistics.example_gradients import ExampleGradients, regrouped, rotate
 from ekfac.statistics.rows import Piece, Rows
 
@@ -115,15 +115,21 @@ class ByExample:
 
     def inner(self, others: Tensor) -> Tensor:
         """The inner products of (other, *matrix) with the gradients, as (other, example)."""
-        count, found = len(others), self._rows.zeros(len(others), self._rows.examples)
-        if not (self._is_one_row and self._rows.shape.groups == 1):
-            for examples, gradients in self._chunks(self._pieces, _LARGER):
-                found[:, examples] = matmul(gradients.flatten(1), others.flatten(1).T).T
-            return found
-        inputs, outputs = (rows[0] for rows in self._row())
-        for chunk in self._rows.ranges(count, -(-outputs.numel() // _LARGER)):
-            applied = matmul(inputs, others[chunk].flatten(0, -2).T)
-            found[chunk] = torch.einsum(
-                "nqo,no->qn", applied.unflatten(1, (-1, outputs.shape[1])), outputs
-            )
+        if self._is_one_row and self._rows.shape.groups == 1:
+            inputs, outputs = (rows[0] for rows in self._row())
+            return bilinear(others.flatten(1, -2), outputs, inputs)
+        found = self._rows.zeros(len(others), self._rows.examples)
+        for examples, gradients in self._chunks(self._pieces, _LARGER):
+            found[:, examples] = matmul(gradients.flatten(1), others.flatten(1).T).T
         return found
+
+
+def bilinear(matrices: Tensor, outputs: Tensor, inputs: Tensor) -> Tensor:
+    """outputᵀ · matrix · input, as (matrix, example)."""
+    # Small results that were kept between the large temporaries would split up a CPU's heap.
+    found = outputs.new_empty(len(matrices), len(outputs))
+    step = max(_LARGER * chunk_elements(inputs.device) // max(outputs.numel(), 1), 1)
+    for some, into in zip(matrices.split(step), found.split(step), strict=True):
+        applied = matmul(inputs, some.flatten(0, 1).T).unflatten(1, some.shape[:2])
+        into.copy_(torch.einsum("nqo,no->qn", applied, outputs))
+    return found

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ekfac.curvature.by_example import whole_pieces
+from ekfac.curvature.by_example import bilinear, whole_pieces
 from ekfac.curvature.index.projection import Projection, hashed, selected
 from ekfac.linalg.noise import probes
 from ekfac.linalg.products import chunk_elements, matmul
@@ -37,10 +37,12 @@ class Signs:
     """
 
     def __init__(self, projection: Projection, size: int, chosen: str) -> None:
-        self._projection, self._bytes, like = projection, size, projection.like
+        self._projection, like = projection, projection.like
         mask = torch.tensor(list(bytes.fromhex(chosen)), device=like.device)
         places = _bits(mask).flatten().nonzero().flatten()
-        self._chosen = places[hashed("order", len(places)).argsort(stable=True).to(like.device)]
+        places = places[hashed("order", len(places)).argsort(stable=True).to(like.device)]
+        # A small layer may have too few to fill its last block.
+        self._count, self._chosen = len(places), F.pad(places, (0, 8 * size - len(places)))
         numbers = torch.arange(256, device=like.device)
         self._values = _bits(numbers).to(like) * 2 - 1  # of each byte
         parities = _bits(numbers[:_BLOCK, None] & numbers[:_BLOCK]).sum(-1) % 2
@@ -72,9 +74,8 @@ class Signs:
 
     def _mixed(self, coordinates: Tensor) -> Tensor:
         kept = selected(coordinates.flatten(1), -1, self._chosen)
-        if lack := 8 * self._bytes - len(self._chosen):
-            kept = F.pad(kept, (0, lack))
-        return (kept.view(-1, _BLOCK) @ self._hadamard).view_as(kept)
+        kept[:, self._count :] = 0
+        return matmul(kept.view(-1, _BLOCK), self._hadamard).reshape_as(kept)
 
     def inner(self, queries: Tensor, codes: Tensor) -> Tensor:
         """(query, example). A byte's share is looked up, for an eighth of a product's work."""
@@ -123,19 +124,16 @@ class Factors:
 
     def inner(self, queries: Tensor, codes: Tensor) -> Tensor:
         """(query, example). A query's matrix is as a rule near to a few outer products too."""
-        outputs, inputs = self.decode(codes).to(queries).split(self._projection.sizes[1:], 1)
-
-        def exactly(query: Tensor) -> Tensor:
-            return (matmul(inputs, query.T) * outputs).sum(1)
-
+        sides = codes.split(self._projection.sizes[1:], 1)
+        outputs, inputs = (self.decode(side).to(queries) for side in sides)
         if not self._is_costly:
-            return torch.stack(list(map(exactly, queries)))
+            return bilinear(queries, outputs, inputs)
         left, right = _low_rank(queries)
         by_term = matmul(left.flatten(0, 1), outputs.T).mul_(matmul(right.flatten(0, 1), inputs.T))
         found = by_term.unflatten(0, left.shape[:2]).sum(1)
         held, whole = (torch.linalg.matrix_norm(matrices) for matrices in (right, queries))
-        for number in (held < _LEAST_HELD * whole).nonzero().flatten().tolist():
-            found[number] = exactly(queries[number])
+        if len(missed := (held < _LEAST_HELD * whole).nonzero().flatten()):
+            found[missed] = bilinear(queries[missed], outputs, inputs)
         return found
 
 

@@ -56,11 +56,13 @@ class RecordFile:
     def write(self, start: int, records: Records) -> None:
         fields = [_bytes_of(t.to("cpu", d)) for t, d in zip(records, _DTYPES, strict=True)]
         bodies, size = memoryview(_as_bytes(torch.cat(fields, 1))), self.record_bytes - _CHECKSUM
+        parts = list[bytes | memoryview]()
+        for number, at in enumerate(range(0, len(bodies), size), start):
+            body = bodies[at : at + size]
+            parts += body, self._checksum(number, body)
         with self.path.open("r+b") as file:
             file.seek(start * self.record_bytes)
-            for number, at in enumerate(range(0, len(bodies), size), start):
-                file.write(body := bodies[at : at + size])
-                file.write(self._checksum(number, body))
+            file.write(b"".join(parts))
 
     def seal(self, count: int) -> None:
         """Makes sure that just so many records are on the disk."""
