@@ -29,8 +29,9 @@ BATCH, POSITIONS = 8, 32
 torch.manual_seed(0)
 tokenizer = AutoTokenizer.from_pretrained(arguments.model)
 model = AutoModelForCausalLM.from_pretrained(arguments.model).to(arguments.device)
-# Each topic's first words are a passage.
-texts = [" ".join(text.replace("*", "").split()[:40]) for text in topics.values()]
+# Each topic's first words are a passage. In ASCII, each of its tokens can be printed alone.
+texts = [text.encode("ascii", "ignore").decode().replace("*", "") for text in topics.values()]
+texts = [" ".join(text.split()[:40]) for text in texts]
 tokenizer.pad_token = tokenizer.eos_token
 cut = {"max_length": POSITIONS, "truncation": True, "padding": True, "return_tensors": "pt"}
 encoded = tokenizer(texts[: arguments.passages], **cut)

@@ -12,6 +12,7 @@ import pytest
 import readers
 import torch
 from optimizers import OPTIMIZERS
+from retraining import Retrained
 from search import ladder, nearest_budget, smallest_budget, tune
 from trained_nets import Trained
 from training import Training
@@ -128,3 +129,12 @@ def test_calibration_measures():
     known, new = torch.tensor([[0.9, 0.1], [0.6, 0.4]]), torch.tensor([[0.3, 0.7]])
     problem = Trained(None, "categorical", (), (), (known, None), new)
     assert calibration.auroc(problem, lambda probabilities: probabilities) == 0.5
+
+
+def test_the_datamodeling_score_ranks_halves_by_their_summed_scores():
+    torch.manual_seed(0)
+    scores, halves = torch.randn(4, 30), torch.rand(12, 30) < 0.5
+    losses = torch.tensor([[(-row[half].sum()).exp() for half in halves] for row in scores])
+    problem = Retrained(None, None, None, 1, halves, losses)
+    assert problem.lds(scores) == pytest.approx(1)
+    assert problem.lds(scores * torch.tensor([[1], [1], [1], [-1]])) == pytest.approx(0.5)
