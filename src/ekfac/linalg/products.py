@@ -11,6 +11,9 @@ from torch.nn.grad import conv2d_weight
 _LEAST_WORK = 2**24
 # torch keeps smaller images away from oneDNN.
 _LEAST_IMAGE = 20_481
+# oneDNN first repacks the right matrix. Rows this many times longer than their number, such as a
+# few examples' gradients, do not repay that.
+_MOST_DEPTH = 1000
 _LEAST_BFLOAT16_WORK = 2**20
 # The height of the strips in which one triangle of a symmetric product is made.
 _STRIP = 128
@@ -57,6 +60,7 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
         _CONVOLUTION_IS_FASTER
         and left.numel() * right.shape[1] >= _LEAST_WORK
         and left.numel() >= _LEAST_IMAGE
+        and (is_flipped(left) or left.shape[1] < _MOST_DEPTH * len(left))
     ):
         return _convolve(left, right)
     if _gains_from_alignment(left, right):
