@@ -108,9 +108,7 @@ def cost(problem, device, rounds, memory):
     seconds = {ours: [], theirs: []}
     while len(seconds[ours]) < rounds and sum(seconds[theirs]) < ENOUGH_SECONDS:
         for work, times in seconds.items():
-            start = timing.clock(device)
-            work(problem)
-            times.append(timing.clock(device) - start)
+            times.append(timing.timed(partial(work, problem), device)[1])
     mine, other = map(statistics.median, seconds.values())
     peaks = [
         f"{peak_megabytes(partial(w, problem), device):.3g}" if memory else "" for w in seconds

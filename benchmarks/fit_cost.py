@@ -43,12 +43,6 @@ def theirs(net, loader, method, vector):
     return lambda: inverse @ list(vector.values())
 
 
-def timed(work, device):
-    start = timing.clock(device)
-    result = work()
-    return result, timing.clock(device) - start
-
-
 def main():
     parser = timing.parser(__doc__)
     parser.add_argument("--batches", type=int, default=8)
@@ -70,10 +64,10 @@ def main():
         fits, solves, results = {name: [] for name in makers}, {name: [] for name in makers}, {}
         for _ in range(arguments.rounds):
             for name, make in makers.items():
-                solve, fitting = timed(make, device)
+                solve, fitting = timing.timed(make, device)
                 # curvlinops leaves work to its first solve, so that counts as fitting for both.
-                fits[name].append(fitting + timed(solve, device)[1])
-                result, seconds = timed(solve, device)
+                fits[name].append(fitting + timing.timed(solve, device)[1])
+                result, seconds = timing.timed(solve, device)
                 solves[name].append(seconds)
                 results[name] = torch.cat([part.flatten() for part in result])
         for name, make in makers.items():

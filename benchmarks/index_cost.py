@@ -23,12 +23,6 @@ EXAMPLES, QUERIES, TOP = 10_000, 100, 50
 SIZES = 2048, 8192
 
 
-def seconds(work, device):
-    start = timing.clock(device)
-    work()
-    return timing.clock(device) - start
-
-
 def sizes(index):
     """The records' bytes for each example, and the header's kilobytes."""
     records, header = (
@@ -50,20 +44,22 @@ def speeds(name, arguments):
     curvature = ekfac.fit(net, train, likelihood="categorical", **QUIET)
     ask = partial(ekfac.influence, net, curvature, [unseen.tensors], top_k=TOP, **QUIET)
     build = partial(ekfac.Index.build, net=net, curvature=curvature, train=train, **QUIET)
-    sweep, timed = partial(ekfac.self_influence, net, curvature, train, **QUIET), defaultdict(list)
+    seconds, on_disk = defaultdict(list), {}
+
+    def measured(key, work):
+        result, spent = timing.timed(work, device)
+        seconds[key].append(spent)
+        return result
+
     for _ in range(arguments.rounds):  # each has all the work, so that a slow minute is shared
-        timed["sweep"].append(seconds(sweep, device))
-        timed["loader"].append(seconds(partial(ask, train), device))
-        on_disk = {}
+        measured("sweep", partial(ekfac.self_influence, net, curvature, train, **QUIET))
+        measured("loader", partial(ask, train))
         for size in SIZES:
             with tempfile.TemporaryDirectory() as folder:
-                timed["build", size].append(
-                    seconds(partial(build, folder, example_bytes=size), device)
-                )
-                index = ekfac.Index(folder)
-                timed["query", size].append(seconds(partial(ask, index), device))
+                index = measured(("build", size), partial(build, folder, example_bytes=size))
+                measured(("query", size), partial(ask, index))
                 on_disk[size] = sizes(index)
-    spent = {work: statistics.median(each) for work, each in timed.items()}
+    spent = {key: statistics.median(each) for key, each in seconds.items()}
     for size in SIZES:
         built, loader, query = spent["build", size], spent["loader"], spent["query", size]
         building = f"{built:.2f}", f"{built / spent['sweep']:.2f}"
@@ -89,7 +85,7 @@ def query_alone(folder, device, threads):
     timing.prepare(threads)
     net, curvature = small_problem(device)
     given = net, curvature, list(generated(QUERIES)), ekfac.Index(folder)
-    spent = seconds(partial(ekfac.influence, *given, top_k=TOP, **QUIET), device)
+    _, spent = timing.timed(partial(ekfac.influence, *given, top_k=TOP, **QUIET), device)
     return spent, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
 
 

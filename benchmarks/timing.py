@@ -28,6 +28,13 @@ def clock(device):
     return time.perf_counter()
 
 
+def timed(work, device):
+    """Its result, and its seconds."""
+    start = clock(device)
+    result = work()
+    return result, clock(device) - start
+
+
 def table(header, rows):
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
