@@ -2,19 +2,28 @@
 
 `python tests/released.py NAME` records `objects-NAME.pt`. With names of cases after that, it
 records only those objects, with `scheduled` the runs of `SCHEDULED`, and with `curvature` a
-`Curvature` and a `Laplace`. With `index` it records the folder `index-NAME`.
+`Curvature` and a `Laplace`. With `modes` it records the runs of `MODES`. With `index` it records
+the folder `index-NAME`, and with `distributed` the archive `distributed-NAME.tar.xz`.
 The pickles name this module's classes, so those keep their names.
 """
 
 import copy
 import io
+import os
+import shutil
 import sys
+import tempfile
 import zlib
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from support import backward, convnet, weights
 from torch import nn
+from torch.distributed.checkpoint import state_dict as helpers
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.optim import lr_scheduler as schedulers
 
 import ekfac
@@ -268,6 +277,66 @@ def record_scheduled():
     return saved
 
 
+def normed(outputs=3):
+    """It has batch norm and a grouped convolution."""
+    convolution = nn.Conv2d(2, 4, 2, groups=2), nn.BatchNorm2d(4), nn.Tanh(), nn.Flatten()
+    return nn.Sequential(*convolution, nn.Linear(36, 2), nn.Linear(2, outputs, bias=False))
+
+
+# The net's outputs, what AutoKFAC was given, and the mode that it was saved in. A side of 301 was
+# too wide for a whole basis.
+MODES = {
+    "net-eval": (301, AutoKFAC, "eval"),
+    "parameters-train": (3, lambda net: AutoKFAC(net.parameters(), 3e-3, amsgrad=True), "train"),
+    "parameters-eval": (3, lambda net: AutoKFAC(net.parameters(), 3e-4), "eval"),
+}
+
+
+def both_modes(net, optimizer):
+    """The net's state in each mode. The optimiser is left training."""
+    optimizer.eval()
+    averaged = copy.deepcopy(net.state_dict())
+    optimizer.train()
+    return {"eval": averaged, "train": copy.deepcopy(net.state_dict())}
+
+
+def record_modes():
+    torch.manual_seed(0)
+    saved = {"batches": torch.randn(4, 8, 2, 4, 4)}
+    for name, (outputs, build, mode) in MODES.items():
+        optimizer = build(net := normed(outputs))
+        for x in torch.randn(37, 8, 2, 4, 4):
+            step(net, optimizer, x)
+        net.zero_grad()
+        saved[name] = both_modes(net, optimizer)
+        getattr(optimizer, mode)()
+        saved[name] |= {"state": optimizer.state_dict(), "pickle": pickled((net, optimizer))}
+        optimizer.train()
+        saved[name]["next"] = [step(net, optimizer, x) for x in saved["batches"]]
+    return saved
+
+
+def record_distributed(rank, folder, store):
+    """Two ranks under FSDP2 save a nested and a flattened checkpoint, and the same state whole."""
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    os.chdir(folder)  # A checkpoint records its own path, which should be a relative one.
+    torch.manual_seed(0)
+    optimizer = AutoKFAC(net := fully_shard(small(), mesh=init_device_mesh("cpu", (2,))))
+    for x in torch.randn(21, 2, 8, 2, 4, 4):
+        optimizer.zero_grad()
+        backward(net, x[rank])
+        optimizer.step()
+    for name, flatten in (("nested", False), ("flattened", True)):
+        options = helpers.StateDictOptions(flatten_optimizer_state_dict=flatten)
+        model, state = helpers.get_state_dict(net, optimizer, options=options)
+        dcp.save({"model": model, "optimizer": state}, checkpoint_id=name)
+    options = helpers.StateDictOptions(full_state_dict=True)
+    model, state = helpers.get_state_dict(net, optimizer, options=options)
+    if rank == 0:
+        torch.save({"model": model, "optimizer": state}, "whole.pt")
+    dist.destroy_process_group()
+
+
 def indexed_net():
     """Its layers are stored as signs with and without shared coordinates, and as factors."""
     layers = nn.Conv1d(4, 4, 2, groups=2), nn.Tanh(), nn.Linear(24, 24), nn.Tanh()
@@ -289,7 +358,14 @@ def record_index(folder):
 def record(release, names):
     if names == ["index"]:
         return record_index(FIXTURES / f"index-{release}")
+    if names == ["distributed"]:
+        with tempfile.TemporaryDirectory() as scratch:
+            (folder := Path(scratch, "saved")).mkdir()
+            torch.multiprocessing.spawn(record_distributed, (folder, f"{scratch}/store"), 2)
+            return shutil.make_archive(FIXTURES / f"distributed-{release}", "xztar", folder)
     with (FIXTURES / f"objects-{release}.pt").open("xb") as file:
+        if names == ["modes"]:
+            return torch.save(record_modes(), file)
         if names == ["scheduled"]:
             return torch.save(record_scheduled(), file)
         if names == ["curvature"]:

@@ -17,7 +17,7 @@ from ekfac.optim import AutoKFAC
 
 pytestmark = pytest.mark.cpu
 
-RELEASES = ["1", "03a2fd9"]
+RELEASES = ["1", "03a2fd9", "e6a5dfa"]
 FORMATS = [*RELEASES, "2", "3"]  # the last two have AutoKFAC's objects alone
 every_release = pytest.mark.parametrize("release", RELEASES)
 
