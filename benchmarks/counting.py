@@ -79,6 +79,8 @@ class Counter(TorchDispatchMode):
         name, kwargs = function.overloadpacket.__name__, kwargs or {}
         if name == "_local_scalar_dense" and args[0].is_meta:
             result = True if args[0].dtype == torch.bool else 0.0
+        elif name == "geqrf" and args[0].is_meta:  # torch has no meta kernel for it.
+            result = torch.empty_like(args[0]), torch.empty_like(args[0][:, 0])
         else:
             result = function(*args, **kwargs)
         if self._ours((args, result)):

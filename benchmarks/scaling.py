@@ -1,4 +1,4 @@
-"""The whole step on 1, 2 and 4 one-thread ranks over gloo, and projections to many ranks.
+"""The whole step on 1, 2 and 4 one-thread ranks over gloo.
 
 The model has 16 equal dense layers, and its batch is divided among the ranks. Times are means over
 a cycle of ten steps with one refresh, on the slowest rank, and the median of some cycles counts.
@@ -6,7 +6,6 @@ Bytes are those that a rank hands to collectives in `step()`, without DDP's and 
 """
 
 import argparse
-import math
 import os
 import statistics
 import sys
@@ -28,11 +27,9 @@ from torch.distributed.fsdp import fully_shard
 
 from ekfac import EKFAC, KFAC
 from ekfac.distributed.shards import local
-from ekfac.layers.owners import divide
 from ekfac.optim import AutoKFAC
 
 LAYERS, WIDTH, ROWS, CYCLE = 16, 256, 1024, 10
-LINK_BYTES_PER_SECOND = 12.5e9  # an assumed 100 Gbit/s for each rank
 METHODS = {"AutoKFAC": AutoKFAC, "KFAC": KFAC, "EKFAC ra": partial(EKFAC, ra=True)}
 # Each collective, and the place of the argument that holds what is sent.
 COLLECTIVES = {"all_reduce": 0, "broadcast": 0, "all_to_all_single": 1}
@@ -57,9 +54,10 @@ def bytes_sent(work):
 
 
 def bytes_held(stepper):
-    store = stepper._run.factors if isinstance(stepper, AutoKFAC) else stepper._estimator
-    tensors = [t for data in store.data.values() for t in data.tensors.values()]
-    tensors += [t for entry in getattr(stepper, "state", {}).values() for t in entry.values()]
+    if isinstance(stepper, AutoKFAC):
+        tensors = [t for entry in stepper.state.values() for t in entry.values()]
+    else:
+        tensors = [t for data in stepper._estimator.data.values() for t in data.tensors.values()]
     return sum(local(tensor).nbytes for tensor in tensors if torch.is_tensor(tensor))
 
 
@@ -106,45 +104,6 @@ def worker(rank, size, folder, rounds):
     dist.destroy_process_group()
 
 
-# (inputs, outputs) of each matrix. The vocabulary's side is diagonal, and costs next to nothing.
-LARGE_MODELS = {
-    "GPT-2": [(768, 2304), (768, 768), (768, 3072), (3072, 768)] * 12,
-    "7B": ([(4096, 4096)] * 4 + [(4096, 11008)] * 2 + [(11008, 4096)]) * 32,
-}
-
-
-def projections():
-    """For AutoKFAC under FSDP2, from the layers' shapes and the way that the library deals them."""
-    rows = []
-    for model, layers in LARGE_MODELS.items():
-        weights = sum(map(math.prod, layers))
-        work = [inputs * outputs * min(inputs, outputs) for inputs, outputs in layers]
-        for ranks in (8, 64, 512):
-            owners = divide(work, ranks)
-            shares = [
-                [i for i, owner in enumerate(owners) if owner == rank] for rank in set(owners)
-            ]
-            busiest = max(sum(work[i] for i in share) for share in shares)
-            largest = max(sum(math.prod(layers[i]) for i in share) for share in shares)
-            # An owner takes in the gradient, and sends out the update.
-            seconds = 2 * 4 * largest / LINK_BYTES_PER_SECOND
-            sides = [[side for i in share for side in layers[i]] for share in shares]
-            curvature = max(sum(n * (n // 16) if n <= 4608 else n for n in each) for each in sides)
-            state = 4 * (weights / ranks + largest + curvature)
-            rows.append(
-                [
-                    model,
-                    ranks,
-                    f"{busiest / sum(work):.4f}",
-                    f"{1000 * seconds:.0f}",
-                    f"{state / 1e6:.0f}",
-                ]
-            )
-    return timing.table(
-        ["Model", "Ranks", "Share of the solving", "Transfer, ms", "State, MB"], rows
-    )
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4], help="beside one")
@@ -176,7 +135,7 @@ def main():
         )
     header = ["Method", "Ranks", "Whole step, ms", "`step()`, ms", "÷ one rank", "Sent, MB"]
     header += ["State, MB", "÷ one rank", "Peak, MB"]
-    print(f"Measured\n\n{timing.table(header, rows)}\n\nProjected\n\n{projections()}")
+    print(timing.table(header, rows))
 
 
 if __name__ == "__main__":

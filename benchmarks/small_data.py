@@ -1,7 +1,8 @@
-"""The held-out loss at the end of a run on small data, where a quick optimiser can overfit.
+"""The held-out loss on small data, where a quick optimiser can overfit.
 
 AdamW has the baselines' schedule, and the rate that ends best on the mean of the seeds. So it stops
-early by being slow. AutoKFAC runs for as many epochs, with its defaults and in AdamW's script.
+early by being slow. AutoKFAC runs for as many epochs. With its defaults, its best loss counts, as
+with early stopping. With `steps_per_epoch=`, its last loss does.
 """
 
 import statistics
@@ -11,12 +12,14 @@ import readers
 import timing
 import torch
 import torch.nn.functional as F
-from optimizers import OPTIMIZERS
+from optimizers import adamw, autokfac
 from other_models import IntentGRU, perceptron
 from search import tune
 from torch import nn
 from training import Training
 from workloads import Workload
+
+from ekfac.optim import AutoKFAC
 
 
 def few_images(folder):
@@ -64,21 +67,30 @@ JOBS = {
     "digits": tabular("digits", 64, 10, steps=1000),
     "questions": Workload(IntentGRU, 32, 1000, few_questions),
 }
-NAMES = ["AdamW", "AutoKFAC", "swap"]
+LOOKS = 30  # The best loss of a run is that of so many evaluations, at equal distances.
 
 
 def compare(job, data, seeds):
-    """AdamW's rate, and each contestant's mean loss."""
+    """Returns AdamW's rate, its best and last losses, and the same two for AutoKFAC."""
+
+    def best_and_last(build, budget=None):
+        stops = [job.budget * look // LOOKS for look in range(1, LOOKS + 1)]
+        runs = (Training(job, data, build, seed, budget) for seed in range(seeds))
+        curves = [[run.advance(stop).result().loss for stop in stops] for run in runs]
+        return statistics.mean(map(min, curves)), statistics.mean(curve[-1] for curve in curves)
 
     @cache
-    def mean_loss(name, **settings):
-        contestant = OPTIMIZERS[name]
-        build, horizon = partial(contestant.build, **settings), contestant.scheduled and job.budget
-        runs = (Training(job, data, build, seed, horizon) for seed in range(seeds))
+    def last_of_adamw(lr):
+        runs = (
+            Training(job, data, partial(adamw, lr=lr), seed, job.budget) for seed in range(seeds)
+        )
         return statistics.mean(run.advance(job.budget).result().loss for run in runs)
 
-    tuned = tune(lambda trial: mean_loss("AdamW", **trial), {"lr": 0.001})
-    return tuned["lr"], [mean_loss(n, **({} if n == "AutoKFAC" else tuned)) for n in NAMES]
+    lr = tune(lambda trial: last_of_adamw(**trial), {"lr": 0.001})["lr"]
+    penalised = partial(AutoKFAC, steps_per_epoch=len(data[0][0]) // job.batch)
+    best, _ = best_and_last(autokfac)
+    _, last = best_and_last(lambda net, _: [penalised(net)])
+    return lr, best_and_last(partial(adamw, lr=lr), job.budget), (best, last)
 
 
 def main():
@@ -91,11 +103,12 @@ def main():
     for title in arguments.job:
         job = JOBS[title]
         data = job.load(arguments.data, arguments.device)
-        lr, (adamw, *ours) = compare(job, data, arguments.seeds)
+        lr, theirs, ours = compare(job, data, arguments.seeds)
         epochs = job.budget // (len(data[0][0]) // job.batch)
-        cells = (f"{loss:.3g} ({loss / adamw:.2f}×)" for loss in ours)
-        rows.append([title, len(data[0][0]), epochs, lr, f"{adamw:.3g}", *cells])
-    print(timing.table(["Job", "Examples", "Epochs", "AdamW's rate", *NAMES], rows))
+        cells = (f"{a:.3g} ÷ {b:.3g} = {a / b:.2f}" for a, b in zip(ours, theirs, strict=True))
+        rows.append([title, len(data[0][0]), epochs, lr, *cells])
+    header = ["Job", "Examples", "Epochs", "AdamW's rate", "Best, by default"]
+    print(timing.table([*header, "Last, with `steps_per_epoch=`"], rows))
 
 
 if __name__ == "__main__":

@@ -11,10 +11,19 @@ import ekfac
 STEPPERS = ["KFAC", "EKFAC", "EKFAC-ra", "AutoKFAC", "AutoKFAC-everything", "SGLD", "SGLD-plain"]
 FORMATS = [*STEPPERS, "Curvature", "Laplace"]
 DROPPED = object()
-MAY_BE_NONE = ("differentiable", "peak", "examples", "likelihood", "temperature", "ratios")
+MAY_BE_NONE = (
+    "differentiable",
+    "peak",
+    "steps_per_epoch",
+    "update_freq",
+    "examples",
+    "likelihood",
+    "temperature",
+    "ratios",
+)
 MAY_BE_NONE += ("sums", "squares")
-BY_LAYER = ("pulls", "spreads", "rows", "tables")
-SIGNED = ("average", "momentum", "agreement", "class_axis", "sums")
+SIGNED = ("average", "momentum", "left_vectors", "right_vectors", "left_factor", "right_factor")
+SIGNED += ("class_axis", "sums")
 
 
 @cache
@@ -62,8 +71,7 @@ def is_harmless(path, item, how):
         or "skipped" in path[:-1]
         or path[:-1] == ("factors",),
         "text": "skipped" in path[:-1],
-        "None": (path[-1] in MAY_BE_NONE and "pace" not in path)
-        or path[-2:-1] in [(name,) for name in BY_LAYER],
+        "None": path[-1] in MAY_BE_NONE,
         "negative": key in SIGNED and (key != "momentum" or torch.is_tensor(item)),
     }.get(how, False)
 

@@ -42,6 +42,7 @@ from torch.utils.data import (
 
 from ekfac import EKFAC, KFAC, Index, Laplace, fit, influence, self_influence
 from ekfac.curvature.index.records import RecordFile
+from ekfac.distributed.shards import local
 from ekfac.messages import EkfacWarning, NumericalWarning
 from ekfac.optim import SGLD, AutoKFAC
 
@@ -54,6 +55,7 @@ MODES = METHODS | {
     "kfac-sharded": partial(METHODS["kfac-running"], shard_state=True, max_fisher_norm=0.1),
     "ra-sharded": partial(METHODS["ekfac-ra"], shard_state=True),
     "auto": AutoKFAC,
+    "auto-sharded": partial(AutoKFAC, shard_state=True, steps_per_epoch=4),
     "auto-bare": lambda net, **options: AutoKFAC(net.parameters(), **options),
 }
 
@@ -160,12 +162,87 @@ def the_owner_alone_keeps_the_state(mode, hybrid, folder):
     model, stepper, *alone = setup(mode, partial(shard, hybrid=hybrid))
     batches = data(EXAMPLES, 2, 5)
     close(run_together(model, stepper, batches), run_alone(*alone, batches))
-    store = stepper._run.factors if mode == "auto" else stepper._estimator
-    keepers = torch.tensor([bool(data.tensors) for data in store.data.values()]).long()
+    keepers = torch.tensor([bool(data.tensors) for data in stepper._estimator.data.values()]).long()
     dist.all_reduce(keepers)
     assert keepers.tolist() == [1] * 6
-    if mode != "auto":
-        close(*(each.curvature().logdet(0.1) for each in (stepper, alone[1])))
+    close(*(each.curvature().logdet(0.1) for each in (stepper, alone[1])))
+
+
+def autokfacs_state_is_sharded(wrap, folder):
+    """It has a wide side, and several stacks with fewer matrices than there are ranks."""
+    net = nn.Sequential(
+        nn.Linear(5, 72), nn.Tanh(), nn.Linear(72, 72), nn.Tanh(), nn.Linear(72, 12)
+    )
+    wraps = WRAPS | {"hsdp": partial(shard, hybrid=True)}
+    model, stepper, *alone = setup("auto-sharded" if wrap == "ddp" else "auto", wraps[wrap], net)
+    batches = data(EXAMPLES, 5, steps=7)
+    close(run_together(model, stepper, batches), run_alone(*alone, batches))
+
+    def held(optimizer):
+        items = (item for entry in optimizer.state.values() for item in entry.items())
+        names = ("left", "right") if wrap == "ddp" else ("",)
+        return sum(local(t).numel() for k, t in items if k.startswith(names) and k != "rule")
+
+    assert held(stepper) < 1.1 * held(alone[1]) / (2 if wrap == "hsdp" else dist.get_world_size())
+    stepper.load_state_dict(state := stepper.state_dict())
+    if wrap == "ddp":  # whose state is gathered, and so loads anywhere
+        alone[1].load_state_dict(state)
+    close(run_together(model, stepper, batches), run_alone(*alone, batches))
+
+
+def another_ranks_shards_are_refused(folder):
+    model, stepper, *_ = setup("auto", shard)
+    run_together(model, stepper, data(EXAMPLES, 2, 5))
+    torch.save(stepper.state_dict(), folder / f"shards-{dist.get_rank()}.pt")
+    dist.barrier()
+    for rank in range(2):
+        saved = torch.load(folder / f"shards-{rank}.pt", weights_only=True)
+        mine = rank == dist.get_rank()
+        with nullcontext() if mine else pytest.raises(ValueError, match="full_state_dict=True"):
+            stepper.load_state_dict(saved)
+
+
+def autokfac_runs_no_collective_under_ddp(mode, folder):
+    """So ranks may have uneven inputs under join(), and one may train something alone."""
+    model, stepper, *_ = setup(mode, DistributedDataParallel)
+    with model.join():
+        for x in data(EXAMPLES, 2, 5, steps=3 + 2 * dist.get_rank()):
+            model.zero_grad()
+            loss_of(model(mine(x))).backward()
+            stepper.step()
+    assert_same_on_all_ranks(weights(model))
+    if dist.get_rank() == 0:
+        run_alone(probe := mlp(), optimizer := MODES[mode](probe), data(8, 5))
+        assert optimizer.stats()["steps"] == optimizer.state_dict()["state"][0]["step"] == 4
+    dist.barrier()
+
+
+def a_released_checkpoint_under_fsdp2(form, folder):
+    """The folder is converted as the changelog says, and every rank loads the whole state."""
+    unpacked = folder / f"released-{form}-{dist.get_world_size()}-{dist.get_rank()}"
+    saved, twin = released.converted_checkpoint(unpacked, form), released.small()
+    twin.load_state_dict(saved["model"])
+    alone, stepper = AutoKFAC(twin), AutoKFAC(net := shard_whole(twin))
+    for optimizer in (alone, stepper):
+        optimizer.load_state_dict(saved["optimizer"])
+    batches = data(EXAMPLES, 2, 4, 4)
+    close(run_together(net, stepper, batches), run_alone(twin, alone, batches), 1e-6)
+    for optimizer in (alone, stepper):
+        optimizer.eval()
+    close(weights(net), weights(twin), 1e-6)
+
+
+def zero_redundancy(folder):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    with pytest.raises(ValueError, match="ZeroRedundancyOptimizer"):
+        ZeroRedundancyOptimizer(mlp().parameters(), SGLD, lr=1e-3, num_data=100)
+    # Each rank's trust region is of its own parameters, so the rate is one that it cannot limit.
+    options, batches = {"lr": 1e-5, "step_multiplier": 10}, data(EXAMPLES, 5)
+    twin = copy.deepcopy(net := mlp())
+    stepper = ZeroRedundancyOptimizer(net.parameters(), AutoKFAC, **options)
+    expected = run_alone(twin, AutoKFAC(twin, **options), batches)
+    close(run_together(DistributedDataParallel(net), stepper, batches), expected)
 
 
 def rank_zero_saves_alone_under_ddp(mode, folder):
@@ -247,23 +324,6 @@ def every_form_of_checkpoint(kind, form, folder):
     close(run_together(*resumed, batches[2:]), run_alone(*alone, batches[2:]))
 
 
-def a_whole_state_of_format_2(form, folder):
-    saved = torch.load(released.FIXTURES / "objects-scheduled-03a2fd9.pt", weights_only=True)
-    weights_then, state, _ = released.unpickled(saved["number"]["states"])
-    twin = released.small()
-    twin.load_state_dict(weights_then)
-    names, (group,) = [name for name, _ in twin.named_parameters()], state["param_groups"]
-    del group["initial_lr"]  # torch's helper would want the scheduler made first
-    alone, stepper = AutoKFAC(twin, process_group=False), AutoKFAC(net := shard_whole(twin))
-    alone.load_state_dict(state)
-    entries = dict(zip(names, state["state"].values(), strict=True))
-    by_name = {"state": entries, "param_groups": [group | {"params": names}]}
-    set_optimizer_state_dict(net, stepper, by_name, options=StateDictOptions(**FORMS[form]))
-    batches = data(EXAMPLES, 2, 4, 4)
-    close(run_together(net, stepper, batches), run_alone(twin, alone, batches))
-    assert "own_pace" not in stepper.param_groups[0]
-
-
 def shard_whole(net):
     return fully_shard(copy.deepcopy(net), mesh=mesh_of(dist.get_world_size()))
 
@@ -329,7 +389,7 @@ def averaged_weights(wrap, dtype, folder):
 def an_edit_of_one_shard(when, folder):
     """The ranks that hold none of it must start their means again too."""
     batches = data(EXAMPLES, 2, 5, steps=24)
-    model, stepper, twin, alone = setup("auto-bare", shard)
+    model, stepper, twin, alone = setup("auto", shard)
     for net, optimizer, run in (model, stepper, run_together), (twin, alone, run_alone):
         run(net, optimizer, batches[:12])
         if when == "evaluating":
@@ -346,7 +406,7 @@ def an_edit_of_one_shard(when, folder):
 def batch_norm_under_ddp(folder):
     """DDP overwrites the other ranks' statistics as a validation starts. That is no edit."""
     net = nn.Sequential(mlp(), nn.BatchNorm1d(3))
-    model, stepper, *_ = setup("auto-bare", DistributedDataParallel, net)
+    model, stepper, *_ = setup("auto", DistributedDataParallel, net)
     for _ in range(2):
         before = run_together(model, stepper, data(EXAMPLES, 5, steps=12))
         stepper.eval()
@@ -358,18 +418,11 @@ def batch_norm_under_ddp(folder):
         close(weights(model.train()), before, 0)
 
 
-def zero_redundancy_is_refused(folder):
-    from torch.distributed.optim import ZeroRedundancyOptimizer
-
-    with pytest.raises(ValueError, match=r"ZeroRedundancyOptimizer.*shard_state=True"):
-        ZeroRedundancyOptimizer(mlp().parameters(), AutoKFAC, lr=1e-3)
-    with pytest.raises(ValueError, match="ZeroRedundancyOptimizer"):
-        ZeroRedundancyOptimizer(mlp().parameters(), SGLD, lr=1e-3, num_data=100)
-
-
 def hugging_face_and_a_sharded_state(folder):
-    """It is refused at the first step, and each cure that needs no GPU works."""
+    """It is refused at once, and each cure that needs no GPU works."""
     from transformers import Trainer, TrainingArguments
+
+    from ekfac.integrations.transformers import use_autokfac
 
     def train(shard_state, **given):
         net = Wired(lambda net, x: {"loss": loss_of(net.body(x))}, body=mlp())
@@ -379,7 +432,8 @@ def hugging_face_and_a_sharded_state(folder):
         )
         chosen = AutoKFAC, {"shard_state": shard_state}
         examples = [{"x": x} for x in data(5, steps=64)]
-        Trainer(net, arguments, train_dataset=examples, optimizer_cls_and_kwargs=chosen).train()
+        trainer = Trainer(net, arguments, train_dataset=examples, optimizer_cls_and_kwargs=chosen)
+        use_autokfac(trainer).train()
         assert_same_on_all_ranks(weights(net))
 
     rank, size = str(dist.get_rank()), str(dist.get_world_size())
@@ -468,7 +522,7 @@ def sharded_as_accelerate_does(mode, folder):
     stepper.param_groups[0]["params"] = list(shard(net).parameters())
     close(
         run_together(net, stepper, batches),
-        run_alone(twin, AutoKFAC(twin, process_group=False), batches),
+        run_alone(twin, AutoKFAC(twin), batches),
     )
     assert len(stepper.state_dict()["state"]) == len(stepper.state)
 
@@ -529,27 +583,6 @@ def checkpoints(mode, folder):
         close(run_together(model, stepper, batches[3:]), expected)
 
 
-def the_state_has_shards_and_the_owner_has_the_momentum(folder):
-    model, stepper, *_ = setup("auto", shard)
-    run_together(model, stepper, data(EXAMPLES, 2, 5))
-    state = stepper.state_dict()
-    for parameter, entry in zip(model.parameters(), state["state"].values(), strict=True):
-        for name in entry.keys() - {"step"}:
-            assert entry[name].to_local().shape == parameter.to_local().shape
-        if parameter.ndim > 1:
-            held = torch.tensor(stepper.state[parameter]["momentum"].numel())
-            assert held in (0, parameter.numel())
-            dist.all_reduce(held)
-            assert held == parameter.numel()
-    torch.save(state, folder / f"shards-{dist.get_rank()}.pt")
-    dist.barrier()
-    for rank in range(2):
-        saved = torch.load(folder / f"shards-{rank}.pt", weights_only=True)
-        mine = rank == dist.get_rank()
-        with nullcontext() if mine else pytest.raises(ValueError, match="full_state_dict=True"):
-            stepper.load_state_dict(saved)
-
-
 def a_long_run_with_groups_and_changes(wrap, folder):
     """With a bad batch between refreshes, and a layer that is frozen and thawed."""
     net, batches, results = Net(), data(EXAMPLES, 2, 5, steps=14), []
@@ -566,25 +599,6 @@ def a_long_run_with_groups_and_changes(wrap, folder):
                 stepper.state_dict()  # which must not put this rank out of step
         results.append((weights(model), stepper.stats()))
     close(*results, 1e-7)
-
-
-def strides_and_the_guard(wrap, folder):
-    net = nn.Sequential(nn.Linear(32, 256), nn.Tanh(), nn.Linear(256, 8))
-    twin, examples, size = copy.deepcopy(net), torch.randn(480, 40), dist.get_world_size()
-    model, stepper, alone = WRAPS[wrap](net), AutoKFAC(net), AutoKFAC(twin, process_group=False)
-    for rows in torch.randint(480, (110, 24)):
-        batch = examples[rows]
-        for each, optimizer, part in [
-            (model, stepper, batch.chunk(size)[dist.get_rank()]),
-            (twin, alone, batch),
-        ]:
-            optimizer.zero_grad()
-            (each(part[:, :32]) - part[:, 32:]).square().mean().backward()
-            optimizer.step()
-    assert stepper.stats()["stride"] > 1
-    assert stepper.stats()["pull"] > 0
-    close(weights(model), weights(twin), 1e-6)
-    assert_same_on_all_ranks(weights(model))
 
 
 def an_ordinary_step_reads_nothing_back(wrap, folder):
@@ -802,26 +816,27 @@ SCENARIOS = (
     | named(averaged_weights, WRAPS, (torch.float64, torch.bfloat16))
     | named(an_edit_of_one_shard, ("training", "evaluating", "last"))
     | named(batch_norm_under_ddp)
-    | named(zero_redundancy_is_refused)
+    | named(zero_redundancy)
     | named(hugging_face_and_a_sharded_state)
     | named(summed_loss)
     | named(a_layer_on_one_rank, ("kfac", "ekfac", "auto"))
-    | named(a_nan_on_one_rank, ("ekfac-ra", "auto"), WRAPS)
+    | named(a_nan_on_one_rank, ("ekfac-ra", "auto-sharded"), WRAPS)
     | named(a_failure_on_one_rank)
     | named(collectives_are_few_and_outside_hooks)
     | named(ranks_that_differ)
     | named(sharded_as_accelerate_does, ("auto", "auto-bare"))
     | named(checkpoints, ("kfac-running", "ra-sharded", "auto"))
-    | named(a_whole_state_of_format_2, ("full", "broadcast"))
+    | named(a_released_checkpoint_under_fsdp2, ("nested", "flattened"))
     | named(every_form_of_checkpoint, ("auto", "sgld"), FORMS)
-    | named(the_owner_alone_keeps_the_state, ("auto", "kfac-sharded"), [False])
+    | named(the_owner_alone_keeps_the_state, ["kfac-sharded"], [False])
+    | named(autokfacs_state_is_sharded, WRAPS)
+    | named(autokfac_runs_no_collective_under_ddp, ("auto", "auto-bare"))
     | named(rank_zero_saves_alone_under_ddp, ("ekfac-ra", "auto"))
     | named(gradients_that_are_averaged_afterwards)
-    | named(an_error_on_one_rank, ["auto"], ("torch.linalg.eigh", "torch.baddbmm"))
+    | named(an_error_on_one_rank, ["auto"], ["torch.linalg.eigh"])
     | named(an_error_on_one_rank, ["kfac"], ["ekfac.precondition.states.kfac.sandwich"])
-    | named(the_state_has_shards_and_the_owner_has_the_momentum)
+    | named(another_ranks_shards_are_refused)
     | named(a_long_run_with_groups_and_changes, WRAPS)
-    | named(strides_and_the_guard, WRAPS)
     | named(an_ordinary_step_reads_nothing_back, WRAPS)
     | named(a_compiled_step, WRAPS)
     | named(autokfac_on_gradients_that_differ)
@@ -835,7 +850,8 @@ SCENARIOS = (
     | named(other_parallelism_is_refused)
 )
 
-HYBRID = named(the_owner_alone_keeps_the_state, ("auto", "ra-sharded"), [True])
+HYBRID = named(the_owner_alone_keeps_the_state, ["ra-sharded"], [True])
+HYBRID |= named(autokfacs_state_is_sharded, ["hsdp"])
 if torch.__version__ < "2.13":
     # torch 2.7 cannot run HSDP on a CPU, or unflatten entries that differ in their keys.
     HYBRID = {}
@@ -846,6 +862,7 @@ UNEVEN = (
     "checkpoint",
     "shares",
     "owner_alone",
+    "is_sharded",
     "a_long_run",
     "a_layer_on",
     "an_error",

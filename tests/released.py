@@ -22,6 +22,7 @@ import torch.distributed.checkpoint as dcp
 from support import backward, convnet, weights
 from torch import nn
 from torch.distributed.checkpoint import state_dict as helpers
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.optim import lr_scheduler as schedulers
@@ -335,6 +336,13 @@ def record_distributed(rank, folder, store):
     if rank == 0:
         torch.save({"model": model, "optimizer": state}, "whole.pt")
     dist.destroy_process_group()
+
+
+def converted_checkpoint(folder, form):
+    """Unpacks what `record_distributed` has saved, and reads one form as the changelog says."""
+    shutil.unpack_archive(FIXTURES / "distributed-e6a5dfa.tar.xz", folder, filter="data")
+    dcp_to_torch_save(folder / form, folder / "converted.pt")
+    return torch.load(folder / "converted.pt", weights_only=True)
 
 
 def indexed_net():

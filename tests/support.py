@@ -4,7 +4,6 @@ import copy
 import io
 import math
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
@@ -23,7 +22,7 @@ class AutoStep:
     """
 
     def __init__(self, net, eps=None, **options):
-        self.net, self.optimizer = net, AutoKFAC(net, **options)
+        self.net, self.optimizer = net, AutoKFAC(net, average=False, **options)
 
     def step(self):
         before = {p: p.detach().clone() for p in self.net.parameters() if p.grad is not None}
@@ -179,28 +178,6 @@ def run(net, optimizer, batches, loop=backward):
     return weights(net)
 
 
-def unlimited(net, **options):
-    """An AutoKFAC that takes full steps: its rate is below the least that the limit can be."""
-    return AutoKFAC(net, 1e-5, step_multiplier=100, **options)
-
-
-def without_its_net(net, **options):
-    """An AutoKFAC for parameters that it takes to be in no module."""
-    with mock.patch("ekfac.optim.autokfac.finding._all_modules", list):
-        return AutoKFAC(net.parameters(), **options)
-
-
-def full_step(weight, fan_in, step=1):
-    """The root mean square of a matrix's, as the manual gives it."""
-    usual, bound = max(fan_in, 32) ** -0.5, math.sqrt(3 * weight.detach().square().mean())
-    size = 0.07 * max(min(max(bound, usual / 2), usual), bound / 4)
-    return size * schedule(step)
-
-
-def schedule(step):
-    return min(step / 10, 1) / math.sqrt(1 + (step - 1) / 300)
-
-
 def size_of(change):
     return change.square().mean().sqrt().item()
 
@@ -228,16 +205,3 @@ def exact_trace(net, names, x, loss):
 def trace_of(preconditioner):
     preconditioner.step()
     return preconditioner.curvature().trace()
-
-
-def noisy_net():
-    return nn.Sequential(nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 8))
-
-
-def noisy_batches(steps, rows=8):
-    """Inputs for `noisy_net`, beside targets that are pure noise."""
-    return torch.randn(steps, rows, 40)
-
-
-def noisy_loop(net, batch):
-    (net(batch[:, :32]) - batch[:, 32:]).square().mean().backward()

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from support import AutoStep, backward, close, data, every_class, loss_of, train
+from support import AutoStep, backward, close, data, every_class, every_method, loss_of, train
 from torch import nn
 
 from ekfac import KFAC
@@ -42,7 +42,7 @@ def parts_of(attention, read):
     return zip([*weights, read(attention.out_proj.weight)], biases, strict=True)
 
 
-@every_class
+@every_method
 @pytest.mark.parametrize("batch_first", [True, False])
 @pytest.mark.parametrize("case", ["self", "cross", "kdim", "causal", "padding", "no-bias"])
 def test_equals_four_linear_layers(method, batch_first, case):
@@ -50,9 +50,6 @@ def test_equals_four_linear_layers(method, batch_first, case):
     attention = nn.MultiheadAttention(
         4, 2, bias=case != "no-bias", kdim=widths[1], vdim=widths[2], batch_first=batch_first
     )
-    if method is AutoStep:  # which sizes the steps of unusually large weights by the parameter
-        for parameter in attention.parameters():
-            parameter.detach().mul_(0.45)
     twin = FourLinears(attention)
     preconditioners = method(attention), method(twin)
     for _ in range(4):

@@ -87,9 +87,6 @@ def test_a_checkpoint_from_either_mode_resumes_exactly(dtype, mode, how):
         other, _ = make(dtype)
         resumed = AutoKFAC(other)
         saved = optimizer.state_dict()
-        assert [set(e) for e in resumed.state_dict()["state"].values()] == [
-            set(e) for e in saved["state"].values()
-        ]
         loads = [(other, net.state_dict()), (resumed, saved)]
         for target, state in loads[:: 1 if how == "net first" else -1]:
             target.load_state_dict(through_a_file(state))

@@ -47,19 +47,14 @@ class Expected:
 
     def __init__(self, net):
         self.net, self.evaluating, self.trained, self.mean, self.age = net, False, None, None, 0
-        self.stride = 1
 
     def edit(self):
-        """The step that finds an edit is not counted. Before the first there is nothing to find."""
-        self.trained, self.age = None, -1 if self.mean else 0
+        self.trained, self.age = None, 0
 
-    def step(self, stride, waiting, **_):
-        if waiting:
-            return
+    def step(self):
         self.age, now = self.age + 1, {k: t.double() for k, t in values(self.net).items()}
         weight = min(1, 8 / max(self.age, 1))
         self.mean = {k: (self.mean or now)[k].lerp(t, weight) for k, t in now.items()}
-        self.age, self.stride = self.age and max(self.age * self.stride // stride, 1), stride
 
     def switch(self, evaluating):
         """Returns what the net must hold afterwards, and whether to the last bit."""
@@ -81,7 +76,7 @@ EVENTS = [*["steps"] * 4, *["eval", "train"] * 3, "step", "undone", "resume", "c
 def test_drawn_sequences_do_what_a_user_expects(dtype, events, net_first):
     torch.manual_seed(0)
     net = make(dtype)
-    optimizer, expected, unused = AutoKFAC(net.parameters()), Expected(net), dict(EDITS)
+    optimizer, expected, unused = AutoKFAC(net), Expected(net), dict(EDITS)
 
     def switch(evaluating):
         wanted, is_exact = expected.switch(evaluating)
@@ -103,7 +98,7 @@ def test_drawn_sequences_do_what_a_user_expects(dtype, events, net_first):
             net, optimizer = copy.deepcopy((net, optimizer))
         elif event == "resume":
             saved = through_a_file([net.state_dict(), optimizer.state_dict()])
-            optimizer = AutoKFAC((net := make(dtype)).parameters())
+            optimizer = AutoKFAC(net := make(dtype))
             for each, state in [*zip((net, optimizer), saved, strict=True)][:: 2 * net_first - 1]:
                 each.load_state_dict(state)
         else:
@@ -111,7 +106,7 @@ def test_drawn_sequences_do_what_a_user_expects(dtype, events, net_first):
             unused = dict(EDITS)
             for x in torch.randn(11 if event == "steps" else 1, 8, 5).to(dtype):
                 run(net, optimizer, [x])
-                expected.step(**optimizer.state_dict()["param_groups"][0]["ekfac"]["pace"])
+                expected.step()
         expected.net = net
 
 
@@ -245,7 +240,7 @@ def test_an_adapter_that_merges_itself_keeps_its_base(entering, leaving):
     net = Merging()
     base, optimizer = (
         net.base.weight.clone(),
-        AutoKFAC(p for p in net.parameters() if p.requires_grad),
+        AutoKFAC(net),
     )
     for _ in range(3):
         run(net, optimizer, data(16, 5, steps=15))

@@ -1,132 +1,184 @@
-"""Every matrix gets curvature, and one whose gradient is zero comes to rest."""
+"""Which parameters AutoKFAC steps as matrices, and how it reads their shapes."""
 
 import copy
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import (
-    backward,
-    close,
-    data,
-    loss_of,
-    mlp,
-    run,
-    unlimited,
-    weights,
-    without_its_net,
-)
+from counting import Counter
+from large_models import GPT2
+from support import backward, close, data, loss_of, mlp, run, weights
 from torch import nn
 from torch.nn.utils import parametrizations
-from zoo import Recurrent, Standardised, WithActivation
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from zoo import Recurrent, Standardised
 
 from ekfac.optim import AutoKFAC
 
 
-class OwnLinear(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.weight = nn.Parameter(torch.randn(3, 5))
-
-    def forward(self, x):
-        return F.linear(x, self.weight)
+def matrices(optimizer):
+    return list(optimizer.summary().layers)
 
 
-class Experts(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.weight = nn.Parameter(torch.randn(3, 4, 5))
-
-    def forward(self, x):
-        return torch.einsum("ni,eoi->neo", x, self.weight)
-
-
-def by_hand(net, x):
-    found = torch.autograd.grad(loss_of(net(x)), list(net.parameters()))
-    for parameter, gradient in zip(net.parameters(), found, strict=True):
-        parameter.grad = gradient
-
-
-UNSEEN = {
-    "recurrent": (lambda: Recurrent(5, 4), backward),
-    "weight-norm": (lambda: parametrizations.weight_norm(nn.Linear(5, 3)), backward),
-    "subclass": (lambda: Standardised(5, 3), backward),
-    "activation": (lambda: WithActivation(5, 3), backward),
-    "own-linear": (OwnLinear, backward),
-    "by-hand": (mlp, by_hand),
-}
-
-
-@pytest.mark.parametrize("name", UNSEEN)
-def test_a_matrix_that_no_hook_sees_steps_as_a_bare_one(name):
-    make, loop = UNSEEN[name]
-    net, batches = make(), data(16, 5, steps=6)
-    twin, optimizer = copy.deepcopy(net), AutoKFAC(net)
-    run(net, optimizer, batches[:3], loop)
-    state, optimizer = optimizer.state_dict(), AutoKFAC(net)  # the next step is no refresh
-    optimizer.load_state_dict(state)
-    close(
-        run(net, optimizer, batches[3:], loop),
-        run(twin, without_its_net(twin), batches, loop),
-    )
-    for key, parameter in net.named_parameters():
-        is_matrix = parameter.ndim == 2 and parameter.shape[1] > 1
-        rule = "curvature from gradients" if is_matrix else "Adam"
-        assert optimizer.summary().parameters[key].rule == rule
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Recurrent(5, 4),
+        lambda: parametrizations.weight_norm(nn.Linear(5, 3)),
+        lambda: Standardised(5, 3),
+        lambda: torch.jit.script(mlp()),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_matrix_has_curvature_whatever_its_module_does(make):
+    net = make()
+    run(net, optimizer := AutoKFAC(net), data(16, 5))
+    for name, parameter in net.named_parameters():
+        rule = "curvature from gradients" if parameter.ndim == 2 else "Adam"
+        assert optimizer.summary().parameters[name].rule == rule
     assert optimizer.stats()["curvature_share"] > 0.7
 
 
-def test_fused_experts_are_one_matrix_each():
-    net, batches = Experts(), data(16, 5)
-    net.weight.data /= 8  # so that all have the usual size, and take steps of one size
-    apart = nn.ParameterList(expert.detach().clone() for expert in net.weight)
-
-    def loop(experts, x):
-        loss_of(torch.stack([x @ expert.T for expert in experts], 1)).backward()
-
-    close(run(net, unlimited(net), batches), run(apart, unlimited(apart), batches, loop))
-
-
-def test_a_parametrised_kernel_is_one_matrix():
-    net = parametrizations.weight_norm(nn.Conv1d(2, 3, 9))
-    (layer,) = AutoKFAC(net).summary().layers.values()
-    assert (layer.input_factor, layer.output_factor) == ((1, 18, 18), (1, 3, 3))
-
-
-def test_a_plain_module_as_the_net_is_not_changed():
-    net = nn.Module()
-    net.layer = nn.Linear(5, 3)
-    optimizer = AutoKFAC(net)
-    run(net, optimizer, data(8, 5), lambda net, x: backward(net.layer, x))
-    assert list(net.state_dict()) == ["layer.weight", "layer.bias"]
-    assert optimizer.summary().parameters["layer.weight"].rule == "curvature from activations"
-
-
-def test_plain_tensors_and_sparse_gradients():
-    table = torch.randn(6, 4, requires_grad=True)
-    optimizer, before = AutoKFAC([table]), table.detach().clone()
-    F.embedding(torch.tensor([1, 3]), table, sparse=True).square().sum().backward()
+@pytest.mark.parametrize(
+    ("shape", "sides"),
+    [
+        ((4, 3, 3, 3), [(1, 4, 4), (1, 27, 27)]),
+        ((4, 3, 9), [(1, 4, 4), (1, 27, 27)]),
+        ((40, 1, 31), [(1, 40, 40), (1, 31, 31)]),
+        ((3, 8, 16), [(3, 8, 8), (3, 16, 16)]),
+        ((1, 9), [(1, 1), (1, 9, 9)]),
+        ((3, 101), [(1, 3, 3), (1, 101)]),
+        ((1, 1, 9), None),
+        ((9, 1, 1), None),
+        ((0, 3), None),
+        ((), None),
+    ],
+)
+def test_the_sides_of_each_shape(shape, sides):
+    weight = nn.Parameter(torch.randn(shape))
+    optimizer, weight.grad = AutoKFAC([weight], max_factor_dim=100), torch.randn(shape)
+    before = weight.detach().clone()
     optimizer.step()
-    assert (table - before).abs().sum(1).gt(1e-9).tolist() == [
-        False,
-        True,
-        False,
-        True,
-        False,
-        False,
-    ]
+    assert (weight != before).all()
+    layer = optimizer.summary().layers.get("0")
+    assert (layer and [layer.output_factor, layer.input_factor]) == sides
 
 
-@pytest.mark.parametrize("case", ["layer", "expert"])
-def test_a_matrix_whose_gradient_is_zero_stays_where_it_is(case):
-    net = Experts() if case == "expert" else nn.ModuleList(nn.Linear(5, 4, False) for _ in range(3))
-    optimizer, mask = AutoKFAC(net), torch.ones(3, 1)
+def test_fused_experts_are_one_matrix_each():
+    """One has no gradient at times. The rate is low enough to be below the trust region."""
+    fused = nn.Parameter(torch.zeros(3, 4, 16))
+    apart = [nn.Parameter(expert.detach().clone()) for expert in fused]
+    optimizers = [AutoKFAC(each, 1e-7, (0.9, 0.99)) for each in ([fused], apart)]
+    for step, gradient in enumerate(torch.randn(8, 3, 4, 16)):
+        before = fused.detach().clone(), torch.stack(apart).detach()
+        gradient[1] *= step < 6
+        for parameter, own in zip([fused, *apart], [gradient, *gradient], strict=True):
+            parameter.grad = own
+        for optimizer in optimizers:
+            optimizer.step()
+        changes = fused.detach() - before[0], torch.stack(apart).detach() - before[1]
+        cosines = F.cosine_similarity(*(1e7 * change.flatten(1) for change in changes))
+        close(cosines[::2], torch.ones(2), 1e-6)
+        assert (changes[0][1].abs().max() < 1e-13) == (step >= 6)
 
-    def loop(net, x):
-        outputs = net(x) if case == "expert" else torch.stack([layer(x) for layer in net], 1)
-        loss_of(mask * outputs).backward()
 
-    before = run(net, optimizer, data(16, 5, steps=20), loop)
-    mask[1] = 0
-    run(net, optimizer, data(16, 5, steps=50), loop)
-    assert (weights(net) != before).view(3, -1).any(1).tolist() == [True, False, True]
+@pytest.mark.parametrize("sparse", [False, True])
+def test_without_the_net_a_table_is_told_by_its_gradient(sparse):
+    net = nn.Sequential(nn.Embedding(100, 5, sparse=sparse), mlp())
+    twin, batches = copy.deepcopy(net), torch.randint(100, (6, 8))
+    optimizer = AutoKFAC(net.named_parameters())
+    close(run(net, optimizer, batches), run(twin, AutoKFAC(twin), batches), 0)
+    assert matrices(optimizer) == ["1.0", "1.2", "1.4"]
+
+
+def test_a_table_behind_a_head_of_zeros_is_told_once_it_has_a_gradient():
+    net = nn.Sequential(nn.Embedding(100, 5), nn.Linear(5, 3))
+    nn.init.zeros_(net[1].weight)
+    run(net, optimizer := AutoKFAC(net.named_parameters()), torch.randint(100, (2, 8)))
+    assert matrices(optimizer) == ["1"]
+
+
+def test_dead_units_do_not_make_a_table():
+    net = nn.Sequential(*(m for _ in range(12) for m in (nn.Linear(40, 40), nn.ReLU())))
+    run(net, optimizer := AutoKFAC(net.parameters()), data(1, 40, steps=1))
+    assert len(matrices(optimizer)) == 12
+
+
+def test_options_that_name_layers():
+    net = nn.Sequential(nn.Embedding(6, 5), mlp())
+    assert matrices(AutoKFAC(net, skip="1.2")) == ["1.0", "1.4"]
+    assert matrices(AutoKFAC(net, only="1.2.*")) == ["1.2"]
+    assert matrices(AutoKFAC(net, include=nn.Embedding, skip="1")) == ["0"]
+
+
+def test_a_state_takes_the_rules_of_the_optimiser_that_loads_it():
+    net, batches = mlp(), data(16, 5, steps=12)
+    run(net, saver := AutoKFAC(net, skip="0"), batches[:6])
+    optimizer = AutoKFAC(net, skip="2")
+    optimizer.load_state_dict(saver.state_dict())
+    before = weights(net)
+    assert (run(net, optimizer, batches[6:]) - before).abs().max() < 0.5
+    assert [key for key in optimizer.stats() if "size" in key] == ["size/0", "size/4"]
+
+
+@pytest.mark.parametrize("why", ["frozen", "unused"])
+def test_a_layer_that_starts_late_takes_the_direction_of_a_new_one(why):
+    net, (x, *earlier) = nn.ModuleList(nn.Linear(5, 3, False) for _ in range(2)), data(16, 5)
+    twin, optimizer = copy.deepcopy(net[1]), AutoKFAC(net, weight_decay=0)
+    start = weights(twin)
+    net[1].requires_grad_(why != "frozen")
+    run(net, optimizer, earlier, lambda net, x: backward(net[0], x))  # the next is no refresh
+    close(weights(net[1]), start, 0)
+    net[1].requires_grad_(True)
+    run(net, optimizer, [x], lambda net, x: backward(net[1], x))
+    run(twin, AutoKFAC(twin, weight_decay=0), [x])
+    assert F.cosine_similarity(weights(net[1]) - start, weights(twin) - start, 0) > 0.999
+
+
+def test_a_tied_weight_takes_one_step():
+    net = nn.Sequential(nn.Linear(4, 4, False), nn.Tanh(), nn.Linear(4, 4, False))
+    net[2].weight = net[0].weight
+    weight, batches = nn.Parameter(net[0].weight.detach().clone()), data(16, 4)
+    with pytest.warns(UserWarning, match="duplicate"):
+        optimizer = AutoKFAC([net[0].weight, net[2].weight])
+    alone = nn.ParameterList([weight])
+    run(
+        alone,
+        AutoKFAC([weight]),
+        batches,
+        lambda _, x: loss_of((x @ weight.T).tanh() @ weight.T).backward(),
+    )
+    close(run(net, optimizer, batches), weights(alone))
+
+
+class Largest(TorchDispatchMode):
+    """Records the most elements of any tensor that an operator returns."""
+
+    elements = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        sizes = (t.numel() for t in tree_leaves(result) if torch.is_tensor(t))
+        self.elements = max([self.elements, *sizes])
+        return result
+
+
+def test_no_large_square_matrix_is_made():
+    net = nn.Linear(3000, 8, bias=False)
+    optimizer = AutoKFAC(net)
+    with Largest() as largest:
+        run(net, optimizer, data(4, 3000))
+    assert largest.elements < 100 * 3000
+
+
+def test_the_state_of_gpt2_is_little_larger_than_adamws(float32):
+    with Counter("meta"):
+        with torch.device("meta"):
+            net = GPT2()
+        for parameter in net.parameters():
+            parameter.grad = torch.empty_like(parameter)
+        (optimizer := AutoKFAC(net.parameters())).step()
+        assert len(matrices(optimizer)) == 4 * 12 + 1
+    held = sum(t.nbytes for t in tree_leaves(list(optimizer.state.values())) if torch.is_tensor(t))
+    assert held < 1.15 * 2 * sum(parameter.nbytes for parameter in net.parameters())

@@ -18,7 +18,6 @@ from support import (
     run,
     size_of,
     weights,
-    without_its_net,
 )
 from torch import nn
 
@@ -26,27 +25,32 @@ from ekfac import BaseKFAC
 from ekfac.optim import AutoKFAC
 
 
-def test_it_warms_up_and_decays():
-    net = nn.Linear(64, 3, bias=False)
-    nn.init.constant_(net.weight, 0.2)
-    optimizer = AutoKFAC(net)
-    assert optimizer.param_groups[0]["lr"] == 1e-3
-    for step, x in enumerate(data(16, 64, steps=40), start=1):
-        before, announced = weights(net), optimizer.summary().parameters["weight"].rate
-        run(net, optimizer, [0.1 * x], lambda net, x: net(x).backward(torch.randn(16, 3)))
-        expected = 0.07 / 8 * min(step / 10, 1) / math.sqrt(1 + (step - 1) / 300)
-        close(size_of(weights(net) - before), expected)
-        close(announced, expected)
+def test_summary_gives_each_parameters_rule_and_its_next_rate():
+    net = nn.Sequential(nn.Linear(5, 4), nn.LayerNorm(4), nn.Linear(4, 3).requires_grad_(False))
+    optimizer = AutoKFAC(net, 5e-4, weight_decay=0)
+    for step, x in enumerate(data(16, 5, steps=7)):
+        summary, before = optimizer.summary(), copy.deepcopy(net[0])
+        run(net, optimizer, [x])
+        if step in (0, 3, 5, 6):  # The others are refreshes, which measure the weights again.
+            close(summary.parameters["0.weight"].rate, size_of(net[0].weight - before.weight))
+        if step == 0:
+            close(summary.parameters["0.bias"].rate, size_of(net[0].bias - before.bias))
+    assert {name: each.rule for name, each in summary.parameters.items()} == {
+        "0.weight": "curvature from gradients",
+        **dict.fromkeys(["0.bias", "1.weight", "1.bias"], "Adam"),
+        **dict.fromkeys(["2.weight", "2.bias"], "not trained"),
+    }
+    assert list(summary.skipped) == ["0.bias", "1.weight", "1.bias"]
 
 
-@pytest.mark.parametrize(
-    ("fill", "usual"), [(0, 1 / 16), (0.04, 0.04 * 3**0.5), (0.2, 1 / 8), (2, 2 * 3**0.5 / 4)]
-)
-def test_unusual_weights_change_the_size_of_the_step(fill, usual):
-    net = nn.Linear(64, 3, bias=False)
-    nn.init.constant_(net.weight, fill)
-    run(net, AutoKFAC(net), [0.01 * torch.randn(16, 64)])
-    close(size_of(weights(net) - fill), 0.1 * 0.07 * usual)
+def test_steps_shrink_with_the_fan_in_and_keep_up_with_large_weights():
+    def rate(fan_in, scale=1):
+        weight = nn.Parameter(torch.full((3, fan_in), scale * fan_in**-0.5))
+        return AutoKFAC([weight], 1.0).summary().parameters["0"].rate
+
+    close(rate(400), rate(100) / 2)
+    close(rate(100, 40), 2 * rate(100, 20))
+    assert 0 < rate(100, 0) < rate(100) < rate(100, 20)
 
 
 def deep_net():
@@ -56,64 +60,19 @@ def deep_net():
     return nn.Sequential(*layers, nn.Linear(48, 5, bias=False))
 
 
-@pytest.mark.parametrize("scale", [1, 1000])
-@pytest.mark.parametrize("clip", [math.inf, 0.01])
-def test_the_limit_is_the_mean_movement_of_the_predictions(scale, clip):
-    """The truth is from forward-mode autograd, along the step that was taken."""
-    net, x, y = deep_net(), torch.randn(8, 48), torch.randint(5, (8,))
-    start, optimizer = copy.deepcopy(net), AutoKFAC(net)
-    (scale * F.cross_entropy(net(x), y)).backward()
-    nn.utils.clip_grad_norm_(net.parameters(), clip)
-    optimizer.step()
-    before = dict(start.named_parameters())
-    change = {name: p - before[name] for name, p in net.named_parameters()}
-    logits, movement = torch.func.jvp(
-        lambda p: torch.func.functional_call(start, p, x), (before,), (change,)
-    )
-    slope = logits.softmax(1) - F.one_hot(y, 5)
-    assert optimizer.stats()["limit"] < 1
-    close(-(slope * movement).sum().item() / slope.abs().sum().item(), 0.1 * 0.5)  # in warm-up
-
-
-def limit_with(errors, earlier=()):
-    """The limit that a net which does not move settles at, if these are its outputs' gradients."""
-    net, x = nn.Linear(64, 1, bias=False), torch.full((len(errors), 64), 100.0)
-    nn.init.constant_(net.weight, 1 / 8)
-    nn.init.constant_(net.weight[:, :28], -1 / 8)  # the outputs are small beside a step's effect
-    optimizer = AutoKFAC(net, 0.0, update_freq=1)
-    for each in [*earlier, *[errors] * 40]:
-        optimizer.zero_grad()
-        net(x).backward(each[:, None])
-        optimizer.step()
-    return optimizer.stats()["limit"]
-
-
-@pytest.mark.parametrize(("large", "zeros"), [(2, 0), (2, 30), (6, 0), (99, 0)])
-def test_the_limit_allows_more_for_errors_with_a_heavy_tail(large, zeros):
-    """Outputs that have no error, as a Q-net's other actions, are no part of the tail."""
-    errors = torch.tensor([large] + [1.0] * 9)
-    tail = errors.var(correction=0) / errors.mean() ** 2 / (math.pi / 2 - 1)
-    gain = limit_with(F.pad(errors, (0, zeros))) / limit_with(torch.ones(10))
-    close(gain, tail.clamp(1, 4).item(), 1e-3)
-
-
-@pytest.mark.parametrize(("first", "share"), [(1.5, 1.0), (5, 0.4), (1000, 0.25)])
-def test_the_limit_falls_with_the_errors_but_not_for_ever(first, share):
-    errors = torch.ones(10)
-    close(limit_with(errors, [first * errors]) / limit_with(errors, [errors]), share, 1e-2)
-
-
 @pytest.mark.parametrize("bare", [False, True])
 def test_a_deep_net_with_no_norm_trains(bare, float32):
     net, teacher = deep_net(), torch.randn(48, 5)
-    optimizer = without_its_net(net) if bare else AutoKFAC(net)
+    optimizer = AutoKFAC(net.parameters() if bare else net)
 
     def loss(net, x):
         return F.cross_entropy(net(x), (x @ teacher).argmax(1))
 
-    run(net, optimizer, data(64, 48, steps=150), lambda net, x: loss(net, x).backward())
+    twin, held_out = copy.deepcopy(net), torch.randn(1000, 48)
+    for pair in ((net, optimizer), (twin, torch.optim.AdamW(twin.parameters(), 2e-3))):
+        run(*pair, data(64, 48, steps=150), lambda net, x: loss(net, x).backward())
     assert optimizer.stats()["limit"] < 0.9
-    assert loss(net, torch.randn(1000, 48)) < 0.6 * math.log(5)
+    assert loss(net, held_out) < min(loss(twin, held_out), 0.7 * math.log(5))
 
 
 def test_small_targets_are_not_overrun(float32):
@@ -128,7 +87,8 @@ def test_small_targets_are_not_overrun(float32):
             hidden = (30 * layer(hidden)).sin()
         return F.mse_loss(layers[-1](hidden), (6 * x).sin().prod(1, keepdim=True))
 
-    optimizer, batches = AutoKFAC(layers), 2 * torch.rand(401, 256, 2) - 1
+    # This rate has no floor, so the trust region alone sets the steps.
+    optimizer, batches = AutoKFAC(layers, 1.0, weight_decay=0), 2 * torch.rand(401, 256, 2) - 1
     run(layers, optimizer, batches[1:], lambda layers, x: loss(layers, x).backward())
     optimizer.eval()
     assert loss(layers, batches[0]) < 0.005
@@ -166,22 +126,9 @@ def test_steps_are_proportional_to_a_schedulers_rate():
     close(run(net, optimizer, batches) - start, 0.25 * (run(twin, AutoKFAC(twin), batches) - start))
 
 
-def test_summary_gives_each_parameters_rule_and_rate():
-    net = nn.Sequential(nn.Linear(5, 4), nn.LayerNorm(4), nn.Linear(4, 3).requires_grad_(False))
-    nn.init.constant_(net[0].weight, 0.125 / 3**0.5)
-    summary = AutoKFAC(net, 5e-4).summary()
-    assert {name: (p.rule, round(p.rate, 12)) for name, p in summary.parameters.items()} == {
-        "0.weight": ("curvature from activations", 0.0004375),
-        **dict.fromkeys(["0.bias", "1.weight", "1.bias"], ("Adam", 0.0021)),
-        **dict.fromkeys(["2.weight", "2.bias"], ("not trained", 0)),
-    }
-    assert "0.weight   0.00044  curvature from activations" in str(summary)
-    assert summary.skipped["0.bias"] == "a bias takes Adam's step"
-
-
 def test_autokfacs_stats():
     net, batches = mlp(), data(16, 5)
-    optimizer = AutoKFAC(net)
+    optimizer = AutoKFAC(net, weight_decay=0)
     assert optimizer.stats()["curvature_share"] == 0
     run(net, optimizer, [*batches[:3], batches[0] * math.nan])
     before = net[2].weight.detach().clone()
@@ -193,7 +140,7 @@ def test_autokfacs_stats():
     assert [stats[key] for key in ("steps", "skipped_steps", "refreshes")] == [4, 1, 3]
     close(stats["curvature_share"], 48 / 59)
     close(stats["size/2"], size_of(change))
-    close(stats["ratio/2"], size_of(change) / size_of(net[2].weight))
+    close(stats["ratio/2"], size_of(change) / size_of(net[2].weight), 1e-3)
     close(stats["cosine/2"], F.cosine_similarity(change.flatten(), gradient.flatten(), 0).item())
 
 
@@ -221,13 +168,3 @@ def test_a_method_with_no_matrix_has_no_cosine():
     loss_of(net(torch.randn(8, 5))).backward()
     preconditioner.step()
     assert [key for key in preconditioner.stats() if "/" in key] == ["size/Linear", "ratio/Linear"]
-
-
-@pytest.mark.parametrize(("rms", "rate"), [(0.02, 0.042), (0.5, 0.07), (1, 0.14), (5, 0.14)])
-def test_a_lookup_table_keeps_up_with_its_size(rms, rate):
-    net = nn.Embedding(3, 4)
-    nn.init.constant_(net.weight, rms)
-    optimizer = AutoKFAC(net)
-    close(optimizer.summary().parameters["weight"].rate, rate / 10)
-    run(net, optimizer, [torch.arange(3)], lambda net, x: net(x).sum().backward())
-    close(net.weight, torch.full((3, 4), rms - rate / 10), 1e-7)

@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import (
     assert_same_state,
     backward,
@@ -16,7 +17,7 @@ from support import (
     loss_of,
     mlp,
     run,
-    schedule,
+    size_of,
     through_a_file,
     weights,
 )
@@ -27,66 +28,97 @@ from ekfac.capture.hooks import TRACEABLE
 from ekfac.optim import AutoKFAC
 
 
-@pytest.fixture(autouse=True)
-def strict_limit(monkeypatch):
-    """So that even a tiny net's steps are held back."""
-    monkeypatch.setattr("ekfac.optim.autokfac.trust._MOST_MOVEMENT", 0.004)
+def sizes(optimizer, steps=1):
+    """Steps on noise. Returns the root mean square of each group's last step."""
+    groups = [group["params"][0] for group in optimizer.param_groups]
+    for _ in range(steps):
+        before = [parameter.detach().clone() for parameter in groups]
+        for parameter in groups:
+            parameter.grad = torch.randn_like(parameter)
+        optimizer.step()
+    return [size_of(parameter - old) for parameter, old in zip(groups, before, strict=True)]
 
 
-def factors(net, optimizer, biases):
-    """Takes a step. For each bias, its share of AutoKFAC's own, with the measured limit."""
-    before = [bias.detach().clone() for bias in biases]
-    run(net, optimizer, data(16, 5, steps=1))
-    stats, found = optimizer.stats(), []
-    for bias, old in zip(biases, before, strict=True):
-        entry, (first, second) = optimizer.state[bias], optimizer.param_groups[0]["betas"]
-        mean = entry["momentum"] / (1 - first ** entry["step"].item())
-        root = (entry["square"] / (1 - second ** entry["step"].item())).sqrt() + 1e-8
-        own = 0.042 * schedule(stats["steps"]) * stats["calm"] * mean / root
-        found.append(((old - bias) @ own / own.square().sum()).item())
-    return found, stats["limit"]
+def in_groups(*groups, kind=AutoKFAC):
+    """An optimiser for one matrix in each group, from (rate, rows). It starts the noise again."""
+    torch.manual_seed(0)
+    made = [{"params": [nn.Parameter(torch.zeros(rows, 32))], "lr": lr} for lr, rows in groups]
+    return kind(made, weight_decay=0)
 
 
-def rule(limit, lr, peak):
-    return min(limit * lr / peak, lr / 1e-3)
+def set_rates(optimizer, *rates):
+    for group, lr in zip(optimizer.param_groups, rates, strict=True):
+        group["lr"] = lr
+    return optimizer
 
 
-BETAS = (0.9, 0.999)
-GIVEN = {
-    "call": lambda net, lr: AutoKFAC(net.parameters(), lr, BETAS),
-    "keyword": lambda net, lr: AutoKFAC(params=net.parameters(), lr=lr, betas=BETAS),
-    "group": lambda net, lr: AutoKFAC([{"params": net.parameters(), "lr": lr}], betas=BETAS),
-    "tensor": lambda net, lr: AutoKFAC(net, torch.tensor(lr), BETAS),
-}
+def about(got, expected, tolerance=0.02):
+    assert got == pytest.approx(expected, rel=tolerance)
 
 
-@pytest.mark.parametrize("how", GIVEN)
-@pytest.mark.parametrize("lr", [2e-5, 9e-4, 1e-3, 0.03, 20.0])
-def test_a_rate_scales_the_step_by_the_rule(lr, how):
-    optimizer = GIVEN[how](net := mlp(), lr)
-    for _ in range(5):
-        found, limit = factors(net, optimizer, [net[0].bias])
-        close(found, [rule(limit, lr, lr)])
-    assert 0.05 < limit < 0.85
+@pytest.mark.parametrize("how", ["call", "keyword", "group", "tensor", "assigned"])
+@pytest.mark.parametrize("lr", [2e-5, 0.03, 20.0])
+def test_a_rate_means_the_same_however_it_is_given(lr, how):
+    make = {
+        "call": lambda net: AutoKFAC(net.parameters(), lr),
+        "keyword": lambda net: AutoKFAC(params=net.parameters(), lr=lr),
+        "group": lambda net: AutoKFAC([{"params": net.parameters(), "lr": lr}]),
+        "tensor": lambda net: AutoKFAC(net, torch.tensor(lr)),
+        "assigned": lambda net: set_rates(AutoKFAC(net, 50 * lr), lr),
+    }
+    net = mlp()
+    close(*(first_change(each, net, steps=12) for each in (make[how], partial(AutoKFAC, lr=lr))))
+
+
+def test_a_low_rate_asks_for_smaller_steps_and_another_optimisers_for_no_larger_ones():
+    low, usual, foreign = (sizes(in_groups((lr, 32)), 20)[0] for lr in (1e-4, 1e-3, 5.0))
+    about(low, usual / 10)
+    about(foreign, usual)
 
 
 @pytest.mark.parametrize("kind", [float, torch.tensor])
-def test_the_peak_rises_for_the_groups_that_were_made_together(kind):
-    net = mlp()
-    made = [{"params": net[0].parameters()}, {"params": net[2].parameters(), "lr": kind(4e-3)}]
-    optimizer = AutoKFAC(made, kind(0.0), BETAS)
-    optimizer.add_param_group({"params": net[4].parameters(), "lr": 0.1})
-    rates = [(1e-3, 1e-3, 0.1), (8e-3, 1e-5, 0.05), (1e-3, 2e-3, 0.2), (0.0, 0.016, 0.1)]
-    peaks = [(4e-3, 4e-3, 0.1), (8e-3, 8e-3, 0.1), (8e-3, 8e-3, 0.2), (0.016, 0.016, 0.2)]
-    for each, peak in zip(rates, peaks, strict=True):
-        for group, lr in zip(optimizer.param_groups, each, strict=True):
-            group["lr"] = kind(lr)
-        found, limit = factors(net, optimizer, [layer.bias for layer in net[::2]])
-        close(found, list(map(partial(rule, limit), each, peak)))
-        saved = through_a_file(optimizer.state_dict())
-        assert [float(group["peak"]) for group in saved["param_groups"]] == list(peak)
-        optimizer = AutoKFAC([{"params": layer.parameters()} for layer in net[::2]])
-        optimizer.load_state_dict(saved)
+@pytest.mark.parametrize("rows", [1, 64])
+def test_groups_keep_their_ratios(rows, kind):
+    """A slow group does even if it is small."""
+    fast, slow = sizes(in_groups((kind(2e-3), 64), (kind(5e-4), rows)), 20)
+    about(slow, fast / 4)
+
+
+@pytest.mark.parametrize("kind", [float, torch.tensor])
+@pytest.mark.parametrize("silent", [False, True])
+def test_a_small_fast_group_does_not_slow_the_others(silent, kind):
+    """Nor does it once it has converged, though its matrix is the last."""
+    optimizer = in_groups((kind(1e-3), 64), (kind(0.1), 2))
+    if silent:
+        last = optimizer.param_groups[1]["params"][0]
+        optimizer.register_step_pre_hook(lambda *_: last.grad.mul_(1e-6) is None or None)
+    about(sizes(optimizer, 20)[0], sizes(in_groups((1e-3, 64)), 20)[0])
+
+
+def test_a_group_that_is_added_later_has_its_own_peak():
+    optimizer = in_groups((1e-3, 32))
+    optimizer.add_param_group({"params": [nn.Parameter(torch.zeros(32, 32))], "lr": 1.0})
+    about(*sizes(optimizer, 20))
+
+
+@pytest.mark.parametrize("kind", [float, torch.tensor])
+@pytest.mark.parametrize(("before", "fraction"), [(4e-3, 0.25), (1.0, 1), (0.0, 1)])
+def test_the_peak_stays_unless_the_rate_falls_a_hundredfold(before, fraction, kind):
+    optimizer = in_groups((kind(before), 32))
+    sizes(optimizer, 18)
+    sizes(set_rates(optimizer, kind(0.0)))  # which is a pause, and no fall
+    resumed = in_groups((7.0, 32))
+    resumed.load_state_dict(through_a_file(set_rates(optimizer, kind(1e-3)).state_dict()))
+    about(sizes(resumed)[0], fraction * sizes(in_groups((1e-3, 32)), 20)[0], 0.05)
+
+
+def test_a_range_test_with_a_scheduler_leaves_no_peak():
+    optimizer = in_groups((0.3, 32))
+    scheduler = lr_scheduler.LinearLR(optimizer, 1e-4, 1, 10)
+    for _ in range(11):
+        sizes(optimizer)
+        scheduler.step()
+    about(sizes(set_rates(optimizer, 1e-3), 9)[0], sizes(in_groups((1e-3, 32)), 20)[0], 0.05)
 
 
 def test_a_rate_of_zero_from_the_start_moves_nothing():
@@ -95,46 +127,53 @@ def test_a_rate_of_zero_from_the_start_moves_nothing():
 
 
 SCHEDULERS = {
-    "warm-up": (partial(lr_scheduler.LinearLR, start_factor=0.01, total_iters=5), 4e-3),
-    "cosine": (partial(lr_scheduler.CosineAnnealingLR, T_max=8, eta_min=1e-4), 4e-3),
-    "restarts": (partial(lr_scheduler.CosineAnnealingWarmRestarts, T_0=3), 4e-3),
-    "one cycle": (partial(lr_scheduler.OneCycleLR, max_lr=0.1, total_steps=9), 0.1),
-    "cyclic": (partial(lr_scheduler.CyclicLR, base_lr=1e-4, max_lr=0.02, step_size_up=3), 4e-3),
-    "swa": (partial(swa_utils.SWALR, swa_lr=0.05, anneal_epochs=3), 4e-3),
+    "warm-up": (partial(lr_scheduler.LinearLR, start_factor=0.01, total_iters=50), 4e-3),
+    "cosine": (partial(lr_scheduler.CosineAnnealingLR, T_max=25, eta_min=1e-4), 4e-3),
+    "restarts": (partial(lr_scheduler.CosineAnnealingWarmRestarts, T_0=7), 4e-3),
+    "one cycle": (partial(lr_scheduler.OneCycleLR, max_lr=5e-3, total_steps=99), 5e-3),
+    "swa": (partial(swa_utils.SWALR, swa_lr=1e-3, anneal_epochs=3), 4e-3),
 }
 
 
 @pytest.mark.parametrize("name", SCHEDULERS)
-def test_a_scheduler_writes_what_it_would_for_adamw(name):
-    (make, peak), net = SCHEDULERS[name], mlp()
-    ours, theirs = AutoKFAC(net, 4e-3, BETAS), AdamW([torch.zeros(1)], 4e-3)
-    schedulers = make(ours), make(theirs)
-    for _ in range(8):
-        group = theirs.param_groups[0]
-        assert ours.param_groups[0]["betas"] == group["betas"]
-        peak = max(peak, group["lr"])
-        found, limit = factors(net, ours, [net[0].bias])
-        close(found, [rule(limit, group["lr"], peak)])
+def test_a_schedule_keeps_its_shape(name):
+    (make, peak), ours = SCHEDULERS[name], in_groups((4e-3, 32))
+    schedulers = make(ours), make(theirs := AdamW([torch.zeros(1)], 4e-3))
+    for _ in range(20):
+        (size,), lr = sizes(ours), theirs.param_groups[0]["lr"]
         theirs.step()
         for scheduler in schedulers:
             scheduler.step()
+    about(size, lr / peak * sizes(in_groups((1e-3, 32)), 20)[0], 0.05)
 
 
 @pytest.mark.parametrize("unit", [1.0, 2.0])
 def test_a_rate_that_only_multiplies_a_schedule_is_no_peak(unit):
     """As in the schedule of Vaswani et al. 2017."""
-    optimizer, peak = AutoKFAC(net := mlp(), unit, BETAS), 0
-    scheduler = lr_scheduler.LambdaLR(optimizer, lambda t: min((t + 1) / 8, (t + 1) ** -0.5) / 400)
-    for _ in range(8):
-        peak = max(peak, lr := optimizer.param_groups[0]["lr"])
-        found, limit = factors(net, optimizer, [net[0].bias])
-        close(found, [rule(limit, lr, peak)])
-        scheduler.step()
+    optimizer = in_groups((unit, 32))
+    lr_scheduler.LambdaLR(optimizer, lambda _: 1e-3)
+    about(sizes(optimizer, 20)[0], sizes(in_groups((1e-3, 32)), 20)[0], 0.05)
 
 
 def test_a_scheduler_may_write_the_first_of_the_default_betas():
     lr_scheduler.OneCycleLR(optimizer := AutoKFAC(mlp()), 0.01, 10)
     assert optimizer.param_groups[0]["betas"] == (0.95, 0.99)
+
+
+@pytest.mark.parametrize("signal", [0, 1, 100])
+@pytest.mark.parametrize("lr", [1e-5, 1e-3, 0.1])
+@pytest.mark.parametrize("shape", [(), (30,), (40, 30), (150, 140)])
+def test_no_step_is_smaller_than_adamws(shape, lr, signal):
+    """They are given the same gradients, which go from pure noise to nearly constant."""
+    ours, theirs, mean = *(nn.Parameter(torch.zeros(shape)) for _ in range(2)), torch.randn(shape)
+    options = {"lr": lr, "betas": (0.9, 0.999), "weight_decay": 0}
+    optimizers = AutoKFAC([ours], step_multiplier=2, **options), AdamW([theirs], **options)
+    for _ in range(30):
+        ours.grad = theirs.grad = signal * mean + torch.randn(shape)
+        for parameter, optimizer in zip((ours, theirs), optimizers, strict=True):
+            parameter.detach().zero_()
+            optimizer.step()
+        assert size_of(ours) >= 2 * size_of(theirs) * (1 - 1e-9)
 
 
 def first_change(make, original, loop=backward, steps=1):
@@ -143,8 +182,8 @@ def first_change(make, original, loop=backward, steps=1):
 
 
 def test_the_multiplier_gives_larger_steps():
-    net = mlp()
-    close(first_change(partial(AutoKFAC, step_multiplier=3), net), 3 * first_change(AutoKFAC, net))
+    net, plain = mlp(), partial(AutoKFAC, weight_decay=0)
+    close(first_change(partial(plain, step_multiplier=3), net), 3 * first_change(plain, net))
 
 
 @pytest.mark.parametrize(("first", "momentum"), [(0.0, 0.0), (0.5, 0.5), (0.95, 0.8)])
@@ -152,13 +191,13 @@ def test_a_first_beta_only_lowers_the_matrices_momentum(first, momentum):
     net = nn.Linear(5, 3, bias=False)
     close(
         first_change(partial(AutoKFAC, betas=(first, 0.9)), net, steps=6),
-        first_change(partial(AutoKFAC, momentum=momentum), net, steps=6),
+        first_change(partial(AutoKFAC, momentum=momentum, betas=(0.9, 0.9)), net, steps=6),
         0,
     )
 
 
 def test_maximize_descends_the_negative_loss():
-    net, options = mlp(), {"weight_decay": 5.0}
+    net, options = mlp(), {"weight_decay": 5.0, "steps_per_epoch": 4}
     close(
         first_change(partial(AutoKFAC, maximize=True, **options), net, steps=12),
         first_change(
@@ -188,13 +227,14 @@ def test_adamws_arguments_are_taken_in_adamws_order():
     net = mlp()
     optimizer = AutoKFAC(**given | {"params": net.parameters()})
     assert (weights(net) != run(net, optimizer, data(8, 5))).all()
+    assert optimizer.defaults["weight_decay"] == AutoKFAC(net).defaults["weight_decay"]
     assert AutoKFAC(net, None).defaults == AutoKFAC(net, 1e-3).defaults
 
 
 def test_an_eps_of_zero_leaves_a_parameter_whose_gradient_is_zero():
     table = nn.Embedding(4, 2)
     unused = table.weight[3].clone()
-    run(table, AutoKFAC(table, eps=0), torch.randint(3, (4, 8)))
+    run(table, AutoKFAC(table, eps=0, weight_decay=0), torch.randint(3, (4, 8)))
     close(table.weight[3], unused, 0)
 
 
@@ -208,7 +248,7 @@ def test_a_checkpoint_of_adamw_resumes(amsgrad, maximize):
     lr_scheduler.ConstantLR(adam, 0.05, 100)
     run(net, adam, batches[:-1])
     twin, before = copy.deepcopy(net), copy.deepcopy(net)
-    optimizer = AutoKFAC(twin.parameters(), 0.1)
+    optimizer = AutoKFAC(twin, 0.1)
     run(twin, optimizer, batches[:3])
     twin.load_state_dict(net.state_dict())
     optimizer.load_state_dict(through_a_file(adam.state_dict()))
@@ -218,8 +258,8 @@ def test_a_checkpoint_of_adamw_resumes(amsgrad, maximize):
     optimizer.train()
     run(net, adam, batches[-1:])
     run(twin, optimizer, batches[-1:])
-    rate = 0.042 * schedule(1) * rule(optimizer.stats()["limit"], 2e-4, 4e-3)
-    close((twin[0].bias - before[0].bias) / rate, (net[0].bias - before[0].bias) / 2e-4)
+    close(*(F.normalize(each[0].bias - before[0].bias, dim=0) for each in (twin, net)))
+    assert optimizer.param_groups[0]["peak"] == 4e-3
     expected = adam.state[net[0].weight]["exp_avg"] * (-1 if maximize else 1)
     close(optimizer.state[twin[0].weight]["momentum"], expected)
     close(gradients(twin), gradients(net))

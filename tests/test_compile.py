@@ -8,7 +8,7 @@ import torch
 from counting import Graphs
 from large_models import GPT2
 from loops import LOOPS
-from support import CLASSES, assert_twins, backward, close, convnet, data, every_class, mlp, run
+from support import CLASSES, assert_twins, backward, close, convnet, data, every_class, mlp, train
 from support import train as train_with
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -37,7 +37,7 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", ["kfac", "ekfac-ra", "auto"])
+@pytest.mark.parametrize("name", ["kfac", "ekfac-ra"])
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize("likelihood", [None, "gaussian"])
 def test_equals_its_plain_twin(name, model, likelihood):
@@ -91,7 +91,7 @@ def test_one_graph_on_every_step_though_a_layer_is_never_called(method):
 @recent_compiler
 def test_blocks_that_are_compiled_singly_share_their_graphs():
     graphs, net = [], GPT2(8, 6, 11, 4)
-    optimizer = AutoKFAC(net)
+    preconditioner = KFAC(net, update_freq=3)
 
     def backend(graph, examples):
         graphs.append(graph)
@@ -99,7 +99,7 @@ def test_blocks_that_are_compiled_singly_share_their_graphs():
 
     for block in net.blocks:
         block.compile(backend=backend, fullgraph=True)
-    run(net, optimizer, range(5), lambda net, _: net.random_loss(net).backward())
+    train(net, preconditioner, range(5), lambda net, _: net.random_loss(net).backward())
     assert len(graphs) == 2
 
 

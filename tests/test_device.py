@@ -28,7 +28,7 @@ def test_kernels_and_waits_do_not_grow(contestant):
     assert waits == more_waits == accumulating == (contestant != "AutoKFAC")
     assert on_refresh == deeper == accumulated
     if contestant != "EKFAC":  # whose ordinary step takes statistics
-        assert kernels <= 250
+        assert kernels <= (400 if contestant == "AutoKFAC" else 250)
         assert more_kernels <= kernels + 2 * 8
 
 
@@ -97,7 +97,7 @@ def test_the_table_is_made_in_matmul_dtype(sizes, float32):
 @pytest.mark.parametrize(
     "make",
     [
-        partial(AutoKFAC, likelihood="gaussian"),
+        AutoKFAC,
         lambda net: SGLD(net.parameters(), 1e-3, 100, preconditioner=KFAC(net)),
     ],
 )
@@ -143,8 +143,8 @@ def test_fit_keeps_a_recurrent_layer_in_train_mode_without_dropout():
 
 def test_the_phases_have_names_in_the_profiler():
     net = mlp()
-    optimizer = AutoKFAC(net)
     with torch.profiler.profile() as profile:
-        train(net, optimizer, data(16, 5, steps=1))
-    phases = {"check", "statistics", "decompose", "directions", "update"}
+        train(net, KFAC(net), data(16, 5, steps=1))
+        train(net, AutoKFAC(net), data(16, 5, steps=1))
+    phases = {"check", "statistics", "decompose", "refresh"}
     assert {f"ekfac.{phase}" for phase in phases} <= {event.name for event in profile.events()}

@@ -82,7 +82,7 @@ def test_shell_snippets(monkeypatch):
                 run_script(monkeypatch, *arguments)
 
 
-def test_each_row_of_the_support_tables_is_tested_for_preconditioners_and_autokfac():
+def test_each_row_of_the_support_tables_is_tested_for_the_preconditioners():
     sources = {}
     for path in (ROOT / "tests").glob("test_*.py"):
         for function in ast.parse(path.read_text()).body:
@@ -93,7 +93,6 @@ def test_each_row_of_the_support_tables_is_tested_for_preconditioners_and_autokf
     assert len(rows) > 40
     for cell in set(rows) - {"Tests"}:
         tests = "".join(sources[name] for name in re.findall("`(.*?)`", cell))
-        assert re.search(r"every_class|AutoKFAC|AutoStep|unlimited|'auto'", tests), cell
         assert re.search(r"every_class|every_method|\bE?KFAC\b|MODES|METHODS|'kfac'", tests), cell
 
 

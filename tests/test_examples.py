@@ -98,7 +98,7 @@ def test_layers_that_see_only_flattened_tokens(method):
     assert preconditioner.state_storage[net.body].num_locations == 3
 
 
-@every_class
+@every_method
 @pytest.mark.parametrize("examples", [8, lambda: 8, lambda x: len(x) // 3])
 def test_examples_can_be_given(method, examples):
     def packed(net, x):

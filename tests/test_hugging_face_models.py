@@ -71,7 +71,7 @@ def test_trains(make, kind, float32):
     net, tokens = make(), torch.randint(11, (6, 5))
     net.eval()
     if kind == "auto":
-        steppers = [AutoKFAC(net, likelihood="categorical")]
+        steppers = [AutoKFAC(net)]
     else:
         preconditioner = EKFAC(net, 1e-3, update_freq=3, max_fisher_norm=1.0, include=nn.Embedding)
         steppers = [preconditioner, torch.optim.SGD(net.parameters(), 0.02)]

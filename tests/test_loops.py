@@ -76,7 +76,7 @@ def test_summed_loss():
         close(gradients(net), 16 * gradients(twin))
 
 
-@every_class
+@every_method
 def test_sequence_first_input(method):
     def run(net, x):
         loss_of(net(x.transpose(0, 1)).transpose(0, 1)).backward()

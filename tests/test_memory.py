@@ -8,16 +8,39 @@ import torch
 from device_cost import peak_bytes
 from large_models import GPT2
 from loops import LOOPS, accumulate
-from support import CLASSES, METHODS, backward, close, convnet, data, every_class, mlp, train
+from support import METHODS, backward, close, convnet, data, every_method, mlp, train
 from torch import nn
 from zoo import MAPS, inputs_for
 
 from ekfac import EKFAC, KFAC
+from ekfac.capture.collector import FactorCollector
+from ekfac.layers.index import LayerIndex
+from ekfac.options import Settings
 
 
 def thrifty(monkeypatch):
     """Has the smallest tensors treated as large ones are."""
     monkeypatch.setattr("ekfac.capture.accumulator.LEAST_ELEMENTS", 0)
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize("ignore_padding", [False, True])
+@pytest.mark.parametrize("loop", LOOPS)
+def test_early_gram_matrices_give_the_same_factors(loop, ignore_padding, monkeypatch):
+    net = nn.Sequential(*mlp(), nn.Tanh(), nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3))
+    (x,), settings = data(16, 3, 5, steps=1), Settings(ignore_padding=ignore_padding)
+    thrifty(monkeypatch)
+
+    def factors(early):
+        collector = FactorCollector(
+            index := LayerIndex(own := copy.deepcopy(net), settings), settings
+        )
+        collector.arm(index.blocks, early=early)
+        LOOPS[loop](own, x)
+        taken = collector.take(index.blocks, {p: p.grad for p in own.parameters()})
+        return [batch.factors() for batch in taken.batches.values()]
+
+    close(factors(early=True), factors(early=False))
 
 
 def assert_thrift_changes_nothing(monkeypatch, method, net, batches, loop):
@@ -29,7 +52,7 @@ def assert_thrift_changes_nothing(monkeypatch, method, net, batches, loop):
     close(train(net, method(net), batches, loop), expected)
 
 
-@every_class
+@every_method
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 @pytest.mark.parametrize("loop", LOOPS)
 def test_every_loop(loop, method, monkeypatch):
@@ -41,7 +64,7 @@ def test_every_loop(loop, method, monkeypatch):
     assert_thrift_changes_nothing(monkeypatch, method, net, data(16, 3, 5), twice)
 
 
-@every_class
+@every_method
 @pytest.mark.parametrize("likelihood", [None, "categorical"])
 def test_a_tied_transformer(method, likelihood, monkeypatch):
     net = GPT2(4, 2, 7, 5)
@@ -53,7 +76,7 @@ def test_a_tied_transformer(method, likelihood, monkeypatch):
     assert_thrift_changes_nothing(monkeypatch, method, net, batches, accumulate)
 
 
-@every_class
+@every_method
 def test_convolutions(method, monkeypatch):
     assert_thrift_changes_nothing(monkeypatch, method, convnet(), data(16, 2, 4, 4), accumulate)
 
@@ -88,11 +111,11 @@ def test_stats_examples_measures_the_first_ones(name, loop):
         close(limited.calc_grad(probe), whole.calc_grad(probe))
 
 
-@pytest.mark.parametrize("name", CLASSES)
+@pytest.mark.parametrize("name", METHODS)
 @pytest.mark.parametrize("bad", [0, 1.5])
 def test_stats_examples_is_checked(name, bad):
     with pytest.raises((TypeError, ValueError), match="stats_examples"):
-        CLASSES[name](mlp(), stats_examples=bad)
+        METHODS[name](mlp(), stats_examples=bad)
 
 
 @pytest.mark.parametrize("contestant", ["KFAC", "EKFAC ra", "AutoKFAC"])

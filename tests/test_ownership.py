@@ -22,7 +22,7 @@ from torch import nn
 
 from ekfac import EKFAC, KFAC, BaseKFAC, EKFACState, KFACState
 from ekfac.optim import SGLD
-from ekfac.optim.autokfac.factors import refresh_schedule
+from ekfac.optim.autokfac.refresh import is_due
 
 
 @pytest.mark.parametrize(("kind", "base"), [(KFAC, KFACState), (EKFAC, EKFACState)])
@@ -163,5 +163,5 @@ def test_queries_between_backward_and_step_change_nothing(method):
 
 @pytest.mark.parametrize("update_freq", [1, 3, 10, 12, 64, 100, 129])
 def test_autokfac_never_waits_longer_than_update_freq(update_freq):
-    refreshes = [step for step in range(20_000) if refresh_schedule(step, update_freq)]
+    refreshes = [step for step in range(20_000) if is_due(step, update_freq)]
     assert max(after - before for before, after in pairwise(refreshes)) == update_freq

@@ -47,8 +47,8 @@ class Model(lightning.LightningModule):
         return self(**batch)["loss"]
 
     def configure_optimizers(self):
-        if self.kind == "auto":
-            return AutoKFAC(self)
+        if self.kind in ("auto", "parameters"):
+            return AutoKFAC(self if self.kind == "auto" else self.parameters())
         return torch.optim.SGD(self.parameters(), 0.1, momentum=0.5, fused=self.kind == "fused")
 
 
@@ -253,7 +253,7 @@ def test_hugging_face_builds_an_autokfac_that_obeys_its_arguments(how, rate, tmp
         for ndim, decay in ((2, 0.5), (1, 0))
     ]
     given = (rate or 5e-5, (0.7, 0.999), 1e-6) if how == "use_autokfac" else (rate,)
-    optimizer = AutoKFAC(groups, *given)
+    optimizer = AutoKFAC(model, *given, params=groups)
     schedule = transformers.get_linear_schedule_with_warmup(optimizer, 2, 12)
     for batch in DataLoader(examples(), BATCH):
         optimizer.train()
@@ -282,8 +282,9 @@ def lightning_trainer(folder, *callbacks, **given):
     return lightning.Trainer(accelerator="cpu", callbacks=[saving, *callbacks], **quiet | given)
 
 
-def test_lightning_saves_and_ends_with_the_averaged_weights(tmp_path):
-    model, loader = Model("auto"), DataLoader(examples(), BATCH)
+@pytest.mark.parametrize("kind", ["auto", "parameters"])
+def test_lightning_saves_and_ends_with_the_averaged_weights(kind, tmp_path):
+    model, loader = Model(kind), DataLoader(examples(), BATCH)
     twin, averaged = copy.deepcopy(model), []
     optimizer = AutoKFAC(twin)
     for batch in [*loader, *loader]:
@@ -293,7 +294,7 @@ def test_lightning_saves_and_ends_with_the_averaged_weights(tmp_path):
         optimizer.step()
         optimizer.eval()
         averaged.append(weights(twin))
-    for net, resume in (model, None), (Model("auto"), tmp_path / "step=12.ckpt"):
+    for net, resume in (model, None), (Model(kind), tmp_path / "step=12.ckpt"):
         logger = CSVLogger(tmp_path)
         trainer = lightning_trainer(
             tmp_path, AutoKFACCallback(), max_steps=24, logger=logger, log_every_n_steps=6

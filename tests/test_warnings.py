@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Wired, backward, close, data, gradients, loss_of, mlp, run, train
+from support import Wired, backward, close, data, gradients, loss_of, mlp, train
 from torch import nn
 from zoo import Recurrent
 
@@ -56,13 +56,6 @@ def test_a_gradient_that_the_hooks_miss(forward, message, how):
         use()
     assert "layer 'body'" in str(caught.value)
     assert not said(lambda: use(skip="body"))
-
-
-def test_autokfac_goes_by_the_gradient_of_a_weight_that_is_used_directly():
-    net = Wired(also_directly, body=nn.Linear(5, 5), head=mlp())
-    optimizer = AutoKFAC(net)
-    run(net, optimizer, data(16, 5))
-    assert optimizer.summary().parameters["body.weight"].rule == "curvature from gradients"
 
 
 @pytest.mark.parametrize("derivative", [torch.autograd.grad, torch.func.grad])
@@ -217,7 +210,7 @@ def test_the_callbacks_refuse_deepspeed():
         transformers.PreconditionerCallback().on_train_begin(None, None, None, optimizer=theirs)
 
 
-@pytest.mark.parametrize("kind", [KFAC, EKFAC, AutoKFAC])
+@pytest.mark.parametrize("kind", [KFAC, EKFAC])
 def test_a_factor_that_does_not_fit_is_named(kind, monkeypatch):
     def full(*_, **__):
         raise RuntimeError("DefaultCPUAllocator: can't allocate memory")

@@ -35,7 +35,7 @@ __all__ = [
     "self_influence",
 ]
 
-__version__ = "1.2.0"
+__version__ = "1.3.0"
 
 # A pickle names a class by its module, and so these files would otherwise never be free to move.
 for _name in set(__all__) - {"optim"}:

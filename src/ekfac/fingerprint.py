@@ -8,7 +8,6 @@ from functools import cache
 from typing import TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ekfac.distributed.shards import full_tensor, is_sharded
@@ -18,19 +17,18 @@ Key = TypeVar("Key")
 
 # A prime, so that rows which change places, or signs that all change, do not cancel in a column.
 _COLUMNS = 8191
-_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _MODULUS = 2**31 - 1
 
 
-def padding_for(elements: int) -> int:
-    """How many zeros `column_sums` needs after so many elements."""
-    return -elements % _COLUMNS if elements > _COLUMNS else int(not elements)
-
-
-def column_sums(padded: Tensor) -> Tensor:
-    """Of a flat tensor, in one pass. They wrap around."""
-    integer = _INTEGERS[padded.dtype.itemsize]
-    return padded.view(-1, min(len(padded), _COLUMNS)).view(integer).sum(0, dtype=integer)
+def column_sums(flat: Tensor) -> Tensor:
+    """Lays a vector's bits out in rows, and adds up each column. The sums wrap around."""
+    bits = flat.view(_INTEGERS[flat.itemsize])
+    if not (whole := len(bits) // _COLUMNS * _COLUMNS):
+        return bits.clone()
+    sums = bits[:whole].view(-1, _COLUMNS).sum(0, dtype=bits.dtype)
+    sums[: len(bits) - whole].add_(bits[whole:])
+    return sums
 
 
 def fingerprints(tensors: Mapping[Key, Tensor]) -> dict[Key, int | None]:
@@ -65,7 +63,7 @@ def _has_plain_values(tensor: Tensor) -> bool:
 def _fingerprint(tensor: Tensor) -> Tensor:
     values = full_tensor(tensor.detach())
     flat = (torch.view_as_real(values) if values.is_complex() else values).flatten()
-    flat = F.pad(flat.float() if flat.itemsize < 4 else flat, (0, padding_for(len(flat))))
+    flat = flat.contiguous()
     sums = column_sums(flat.float()).long()
     # Two more float32s hold the rest of a float64. They are 0 if it was cast from one.
     for weight in (3, 5) if flat.dtype == torch.float64 else ():

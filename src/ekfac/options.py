@@ -43,6 +43,18 @@ class Options(ModelOptions, total=False):
     shard_state: bool | None
 
 
+class OptimizerOptions(TypedDict, total=False):
+    """Those of the options above that AutoKFAC takes."""
+
+    max_factor_dim: int
+    matmul_dtype: torch.dtype | None
+    skip: Patterns
+    only: Patterns | None
+    include: Patterns
+    shard_state: bool | None
+    process_group: "torch.distributed.ProcessGroup | Literal[False] | None"
+
+
 @dataclass(frozen=True)
 class Settings:
     """A checked set of options. Use `dataclasses.replace` to change one."""

@@ -1,8 +1,9 @@
-"""Settings that torch keeps for the whole process, while several threads need them changed."""
+"""Changes to settings of the whole process: torch's own, and the handler of Ctrl-C."""
 
+import signal
 import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 
@@ -24,3 +25,26 @@ class ProcessWide:
             self._users -= 1
             if not self._users:
                 self._entered.close()
+
+
+@contextmanager
+def defer_sigint() -> Iterator[None]:
+    """Ctrl-C waits for the end, so that nothing is left half changed. A second one does not."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    waiting: list[tuple[Any, ...]] = []
+
+    def wait(*arguments: Any) -> None:
+        if waiting:
+            handler(*waiting.pop())
+        waiting.append(arguments)
+
+    signal.signal(signal.SIGINT, wait)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if waiting:
+            handler(*waiting.pop())

@@ -1,4 +1,4 @@
-"""The one way from a net's passes to its layers' statistics, for all three products."""
+"""The one way from a net's passes to its layers' statistics, for the preconditioners and `fit`."""
 
 import weakref
 from collections.abc import Callable, Collection, Mapping
@@ -15,7 +15,6 @@ from ekfac.capture.pooling import describe, gradient_sign, pool
 from ekfac.capture.recorder import Recorder
 from ekfac.capture.sampler import Sampler
 from ekfac.capture.side_pass import REENTRANT
-from ekfac.capture.skips import Skips, gradient_overflow_ratio
 from ekfac.distributed.group import ANOTHER_RANK, RankGroup
 from ekfac.distributed.shards import device_of
 from ekfac.distributed.unsupported import refuse_deepspeed, refuse_fsdp1
@@ -24,6 +23,7 @@ from ekfac.layers.index import LayerIndex
 from ekfac.linalg.precision import has_room, read_together
 from ekfac.messages import warn
 from ekfac.options import Settings
+from ekfac.skips import Skips, gradient_overflow_ratio
 from ekfac.statistics.batch import Batch, Recording
 from ekfac.statistics.calls import Pass
 
@@ -94,7 +94,6 @@ class FactorCollector:
         blocks: Collection[Block],
         counting: bool = False,
         early: bool = False,
-        tagging: bool = False,
     ) -> None:
         """Has the coming passes of these blocks recorded, and of no others.
 
@@ -102,9 +101,8 @@ class FactorCollector:
             counting: Whether the number of examples and the loss's scale matter. All the layers
                 report their calls then, since any may be the one that shows the batch's size.
             early: Whether only the factors are wanted, as in `GramAccumulator`.
-            tagging: Whether the net's calls are to have their examples' tags.
         """
-        self._counting, self.recorder.model_hooks.tagging = counting, tagging
+        self._counting = counting
         self.accumulator.early = early and self.settings.stats_examples is None
         self.recorder.arm({block for block in blocks if block.watched}, counting)
 
@@ -114,7 +112,7 @@ class FactorCollector:
         All must give the same `description` then.
         """
         if self._ranks is None:
-            refuse_fsdp1(self.index.net)
+            refuse_fsdp1(self.index.net.parameters())
             refuse_deepspeed(self.index.net)
             _, parameter = next(iter(self.index.named_parameters()))
             ranks = RankGroup(self.settings.process_group, device_of(parameter))

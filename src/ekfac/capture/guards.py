@@ -1,37 +1,11 @@
-"""What stands around a step, for Ctrl-C and for a lack of memory."""
+"""A hint for a step that runs out of memory."""
 
 import math
-import signal
-import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from ekfac.layers.block import Block
 from ekfac.linalg.decomposer import is_out_of_memory
-
-
-@contextmanager
-def defer_sigint() -> Iterator[None]:
-    """Ctrl-C waits for the end, so that nothing is left half changed. A second one does not."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    waiting: list[tuple[Any, ...]] = []
-
-    def wait(*arguments: Any) -> None:
-        if waiting:
-            handler(*waiting.pop())
-        waiting.append(arguments)
-
-    signal.signal(signal.SIGINT, wait)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if waiting:
-            handler(*waiting.pop())
 
 
 @contextmanager

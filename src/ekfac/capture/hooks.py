@@ -3,27 +3,16 @@
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, ValuesView
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import torch
 from torch import nn
 
+from ekfac.compiling import outside_graphs
 from ekfac.layers.base import LinearMap
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Older compilers cannot follow the hooks. There each one that is on breaks the graph instead.
 TRACEABLE = torch.__version__ >= "2.13.0.dev0"
-
-
-def outside_graphs(function: Function) -> Function:
-    """Has torch.compile call the function as it is."""
-    return cast(Function, torch.compiler.disable(function))
-
-
-def is_capturing() -> bool:
-    """Whether kernels go into a CUDA graph, to be replayed with no Python around them."""
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

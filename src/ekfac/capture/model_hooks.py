@@ -8,13 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ekfac.autograd import backward_roots, in_backward, in_transform, outside_transforms, unmapped
+from ekfac.autograd import backward_roots, in_backward, outside_transforms, unmapped
 from ekfac.capture.checks import Findings
 from ekfac.capture.examples import count, takes_arguments, tensors_in
 from ekfac.capture.graph_walk import GraphWalk
 from ekfac.capture.hooks import Attachment, Hook
 from ekfac.capture.preserving import UNCOMPILED, restoring
-from ekfac.capture.tags import tags_of
 from ekfac.layers.block import Block
 from ekfac.options import Settings
 from ekfac.statistics.calls import CallShapes, NetCall, Sizes
@@ -45,14 +44,14 @@ class ModelHooks:
     ) -> None:
         self.findings: Findings | None = None
         self.graph_walk: GraphWalk | None = None
-        self.tagging, self._admits = False, admits
+        self._admits = admits
         self._arguments: tuple[Any, Any] | None = None  # of the step's last call
         self._is_hidden = False  # whether a compiled graph has kept a walk from being made
         self._settings, self._on_start, self._on_end = settings, on_start, on_end
         given = settings.examples
         self._count = given if callable(given) and takes_arguments(given) else None
         self._current = NetCall()
-        self._compiled: tuple[Any, ...] | None = None  # the shapes and inputs that a graph has left
+        self._compiled: tuple[Any, ...] | None = None  # the shapes that a graph has left
         self._before = Hook(self._start, traced=None if on_end else _nothing)
         self._after = Hook(self._end, traced=None if on_end else self._leave_shapes)
         self._attachment, self._names = None, list[str]()
@@ -77,8 +76,7 @@ class ModelHooks:
     def current(self) -> NetCall:
         """The call that is under way. It takes in what a compiled one has left, first."""
         if self._compiled is not None:
-            *shapes, inputs = self._compiled
-            self._current.shapes, self._current.tags = CallShapes(*shapes), tags_of(inputs)
+            self._current.shapes = CallShapes(*self._compiled)
             self._current, self._compiled = NetCall(), None
         return self._current
 
@@ -120,8 +118,7 @@ class ModelHooks:
 
     def _leave_shapes(self, module: nn.Module, args: Any, kwargs: Any, output: Any = None) -> None:
         self._arguments = args, kwargs
-        shapes = self._shapes(args, kwargs, output, lambda tensor: tuple(tensor.shape))
-        self._compiled = *shapes, list(tensors_in((args, kwargs))) if self.tagging else None
+        self._compiled = self._shapes(args, kwargs, output, lambda tensor: tuple(tensor.shape))
 
     def _shapes(
         self, args: Any, kwargs: Any, output: Any, sizes_of: Callable[[Tensor], Sizes]
@@ -140,8 +137,6 @@ class ModelHooks:
         graph_walk, self.graph_walk = self.graph_walk, None
         if output is not None:  # which it is if the forward pass raised
             self.current().shapes = CallShapes(*self._shapes(args, kwargs, output, _whole_sizes))
-            if self.tagging and not in_transform():
-                self._current.tags = tags_of((args, kwargs))
         self._current = NetCall()
         with outside_transforms():
             if graph_walk is not None and graph_walk.calls:

@@ -14,13 +14,14 @@ from torch.utils.hooks import RemovableHandle
 from ekfac.autograd import in_backward, made_by, outside_transforms, renew_hooks
 from ekfac.capture.accumulator import GramAccumulator
 from ekfac.capture.compiled import CompiledHook
-from ekfac.capture.hooks import Attachment, Hook, is_capturing, outside_graphs
+from ekfac.capture.hooks import Attachment, Hook
 from ekfac.capture.layouts import plain_call
 from ekfac.capture.model_hooks import ModelHooks
 from ekfac.capture.pass_log import PassLog
 from ekfac.capture.reservation import examiner
 from ekfac.capture.sampler import Sampler
 from ekfac.capture.side_pass import Destination, SidePass
+from ekfac.compiling import is_capturing, outside_graphs
 from ekfac.distributed.shards import is_sharded
 from ekfac.layers.base import LinearMap
 from ekfac.layers.block import Block
@@ -121,7 +122,7 @@ class Recorder:
     def accepts(self, block: Block, layer: LinearMap, module: nn.Module) -> bool:
         """Whether this call can end in `.grad`. Also keeps the log abreast of backward."""
         if module is not layer.host:  # a shallow copy shares the original's hooks
-            if block.needs_calls and getattr(module, "_is_replica", False):
+            if getattr(module, "_is_replica", False):
                 raise RuntimeError(DATA_PARALLEL)
             return False
         if not self._admits(module):

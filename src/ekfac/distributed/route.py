@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ekfac.distributed.group import RankGroup
-from ekfac.distributed.shards import device_of, full_tensor, local, split_like
+from ekfac.distributed.shards import as_shard, device_of, full_tensor, local, split_like
 from ekfac.linalg.precision import working_dtype
 
 Box = tuple[slice, ...]
@@ -31,13 +31,14 @@ class Route:
         return [_room_for(parameter) for parameter, owner in pairs if owner == self._ranks.rank]
 
     def collect(self, tensors: Sequence[Tensor], fulls: Sequence[Tensor]) -> None:
-        """Fills `fulls` from tensors that are sharded as the parameters are."""
+        """Fills `fulls` from this rank's part of a tensor for each parameter."""
         ranks, mine = self._ranks, iter(fulls)
         outgoing, incoming = self._parcels(), self._parcels()
-        for tensor, owner, boxes in zip(tensors, self._owners, self._boxes, strict=True):
+        legs = zip(self._parameters, tensors, self._owners, self._boxes, strict=True)
+        for parameter, tensor, owner, boxes in legs:
             full = next(mine) if owner == ranks.rank else None
             if boxes is None:
-                gathered = full_tensor(tensor)
+                gathered = full_tensor(as_shard(local(tensor), parameter))
                 if full is not None:
                     full.copy_(gathered)
                 continue

@@ -9,26 +9,26 @@ from ekfac.saved import anything, listed, read, tensor
 
 _KERNELS = ("foreach", "fused", "decoupled_weight_decay")
 _SQUARES = {"exp_avg_sq": "square", "max_exp_avg_sq": "max_square"}
+_NOT_ADAMWS = ("momentum", "step_multiplier", "steps_per_epoch", "cohort")
 
 
 def is_adamws(saved: Mapping[str, Any]) -> bool:
+    """Tells a state of Adam or AdamW from one of ours, even if that has lost its shared part."""
     groups = read(saved, {"state": {}, "param_groups": listed({})})["param_groups"]
-    # A state of ours that has lost its shared part still has the peak.
     return bool(groups) and "betas" in groups[0] and not groups[0].keys() & {"peak", "ekfac"}
 
 
 def converted(
     saved: Mapping[str, Any], present: Sequence[Mapping[str, Any]]
 ) -> tuple[list[dict[str, Any]], dict[Any, Any]]:
-    """The options that AdamW does not have are those of the `present` groups."""
+    """Returns the groups and the entries. Options that AdamW lacks are the `present` groups'."""
     saved = read(saved, {"param_groups": listed({"params": listed(anything)})})
     groups, entries = [], {}
     for place, theirs in enumerate(saved["param_groups"]):
         ours = present[min(place, len(present) - 1)]
-        group = {key: ours[key] for key in ("momentum", "step_multiplier", "cohort", "peak")}
+        group = {key: ours[key] for key in _NOT_ADAMWS}
         group |= {"amsgrad": False, "maximize": False, "capturable": False}
-        if "initial_lr" in theirs:  # the scheduler knows the peak better than the new call does
-            group["peak"] = 0.0
+        group |= {"peak": 0.0, "last_lr": 0.0, "announced": 0.0, "has_floor": True}
         groups.append(group | {key: item for key, item in theirs.items() if key not in _KERNELS})
         for index in theirs["params"]:
             if entry := saved["state"].get(index):
@@ -39,10 +39,8 @@ def converted(
 def _entry(saved: Any, maximize: bool, where: str) -> dict[str, Any]:
     moment = tensor(may_be_complex=True)
     saved = read(saved, {"step": anything, "exp_avg": moment, "exp_avg_sq": moment}, where)
-    squares = {ours: saved[theirs] for theirs, ours in _SQUARES.items() if theirs in saved}
     return {
         "step": torch.as_tensor(saved["step"], dtype=torch.float32),
         "momentum": -saved["exp_avg"] if maximize else saved["exp_avg"],
-        # AdamW keeps the squares of a complex number's two parts apart.
-        **{key: (t.real + t.imag).to(t) if t.is_complex() else t for key, t in squares.items()},
+        **{ours: saved[theirs] for theirs, ours in _SQUARES.items() if theirs in saved},
     }

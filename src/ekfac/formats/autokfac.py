@@ -1,148 +1,365 @@
-"""AutoKFAC's formats 1 and 2, in states and in pickles.
+"""AutoKFAC's formats 1 to 3 and AdamW's state, converted to format 4.
 
-Format 1's bases were of other factors, with the bias in them, so they are measured again at the
-next step. The momentum, the count of steps and the options carry over.
+Formats 1 to 3 kept the momenta and the averages by parameter, as today, and the rest by layer. The
+bases of formats 2 and 3 start today's, on each side that is still a side of the same matrix. Format
+1's were of other factors, with the bias in them, so they are measured again.
 
-In both, a group either went at AutoKFAC's own pace, with a rate that was a share of 0.007, or had
-a number that alone set the size of its steps. In format 1 every rate was such a number.
+In formats 1 and 2, a group either went at AutoKFAC's own pace, with a rate that was a fraction of
+0.007, or had a number that alone set the size of its steps. In format 1 every rate was a number.
 """
 
 import json
 import math
 import re
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from ekfac.options import number
+from ekfac.distributed.shards import full_tensor
+from ekfac.formats import adamw
+from ekfac.layers.shape import Shape
+from ekfac.options import integer, number
 from ekfac.saved import (
     Droppable,
     anything,
+    basis,
     count,
     each,
+    flag,
     is_of_version,
     listed,
+    optional,
     read,
-    read_versioned,
+    squares,
+    tensor,
+    text,
 )
 
-NO_STATISTICS = {"shape": None, "positions": None, "ready": False, "sound": False, "overdue": True}
-GIVEN_ADAM_SIZE = 4.0
+Group = dict[str, Any]
 
-_OWN_RATE = 0.007
-_NEW_OPTIONS = {
+_OWN_RATE, _TODAYS_RATE = 0.007, 1e-3
+_ADAM_SIZE = 4.0  # Adam's rate, as a multiple of a group's number.
+_MATRIX, _ADAM = 1, 2  # Format 4's values of "rule".
+_FACTOR_TRACE = 5.0  # An old factor counts as much as this many new gradients.
+_SINCE_FORMAT_2 = {
     **{"betas": (0.8, 0.99), "eps": 1e-8, "step_multiplier": 1.0},
     **dict.fromkeys(("amsgrad", "maximize", "capturable"), False),
 }
+_NO_AVERAGE: dict[str, Any] = {
+    **{"evaluating": False, "age": 0, "last_stray": None},
+    **{"seen": "{}", "buffers": {}},
+}
 _NORM = re.compile(r"(?<!Weight)(?<!Spectral)Norm(?![a-z])|(Layer|Batch|Group|Instance|RMS)Normal")
-
-# The share of `lr` × `weight_decay` that a step took at its own pace, from the state's shared part.
-Pace = Callable[[Mapping[str, Any]], float]
+_PROJECTIONS = {"query": "q", "key": "k", "value": "v"}
 
 
-def is_old(shared: Mapping[str, Any]) -> bool:
-    return is_of_version(shared, 1, 2)
+class Eigen(NamedTuple):
+    """One side of some matrices: (count, k) values and (count, n, k) vectors, both descending."""
+
+    values: Tensor
+    vectors: Tensor
 
 
-def migrated(saved: Mapping[str, Any], layers: list[str], pace: Pace) -> dict[str, Any]:
-    """A `state_dict()` in today's format. Groups with no peak have yet to get their multiplier."""
-    groups = read(saved, {"param_groups": listed({"lr": anything, "weight_decay": number})})
-    groups, shared = groups["param_groups"], dict(saved["param_groups"][0]["ekfac"])
-    if shared["version"] == 1:
-        shared = read_versioned(shared, "AutoState", {"layers": Droppable(each(anything))})
-        if unknown := sorted(shared["layers"].keys() - layers):
-            raise ValueError(
-                f"the layers do not match: {unknown[0]!r} is only in the state. Use the model, "
-                "skip= and include= that the state was saved with"
-            )
-        shared |= nothing_measured() | {"layers": dict.fromkeys(layers, NO_STATISTICS)}
-    shared = read(shared, {"steps": count, "spreads": Droppable({}), "buffers": Droppable({})})
-    _upgrade_groups(groups, shared, pace)
-    groups[0]["ekfac"] = (
-        shared | _since_format_2(shared["version"], shared["steps"]) | unguarded(shared)
-    )
-    groups[0]["ekfac"]["buffers"] = _without_remainders(shared["buffers"])
-    return {"state": _without_remainders(saved["state"]), "param_groups": groups}
+class Migrated(NamedTuple):
+    """A state in format 4, whose entries lack what the old format did not have.
 
-
-def upgraded_pickle(packed: dict[str, Any], fields: dict[str, Any], pace: Pace) -> dict[str, Any]:
-    """Also brings the optimiser's own `fields` up to date, in place."""
-    store, groups = dict(packed["estimator"]), fields["param_groups"]
-    version, steps = store["state"]["version"], store["state"]["steps"]
-    if store["net"] is not None and "holds_bare_parameters" in vars(store["net"]):
-        store["net"]._parameters.clear()  # it stood in for a net, and must not be found as one
-        store["net"] = None
-    if version == 1:
-        store["state"] = store["state"] | {"layers": {}}
-        store["options"] = store["options"] | {"sua": False}
-        # That release did not keep the parameters' names, or train those that were added.
-        packed = packed | nothing_measured() | {"names": None, "whole": False}
-    _upgrade_groups(groups, packed | {"steps": steps}, pace)
-    fields["defaults"].pop("own_pace", None)
-    fields["defaults"].update(_NEW_OPTIONS)
-    fields["state"].update(_without_remainders(fields["state"]))
-    packed = packed | _since_format_2(version, steps) | unguarded(packed)
-    return packed | {"estimator": store, "buffers": _without_remainders(packed["buffers"])}
-
-
-def nothing_measured() -> dict[str, Any]:
-    blank = unguarded({"pace": {"excess": 0.0, "calm": 1.0, "agreement": 0.0}})
-    return blank | {"evaluating": False, "spreads": {}, "rows": {}, "buffers": {}}
-
-
-def _since_format_2(version: int, steps: int) -> dict[str, Any]:
-    """Format 1 had no mean. That of format 2 is trusted to belong with the net."""
-    return {"version": 3, "order": ()} | unseen_mean(age=steps if version == 2 else 0)
-
-
-def unguarded(shared: Mapping[str, Any]) -> dict[str, Any]:
-    """Every batch made an update, and no example was remembered.
-
-    `agreement` was a sum of cosines plus 0.7 each. With none `heard`, today's counts as that did.
+    Attributes:
+        eigen: For each parameter, the old eigenvectors of its "left" and "right" sides.
     """
-    pace = read(shared, {"pace": {}})["pace"]
-    new = {"drift": 0.0, "swing": 0.0, "squares": 0.0, "heard": 0.0, "stride": 1, "waiting": 0}
-    repeats = {"first_seen": {}, "period": 0, "remembered": 0.0, "met": 0.0, "twins": 0.0}
-    guard = json.dumps({"repeats": repeats, "sizes": 0.0, "squares": 0.0, "largest_error": 0.0})
-    return {"pace": pace | new, "guard": guard, "pulls": {}, "tables": {}}
+
+    state: dict[str, Any]
+    eigen: dict[Tensor, dict[str, Eigen]]
 
 
-def unseen_mean(age: int) -> dict[str, Any]:
-    return {"age": age, "seen": "{}", "last_stray": None}
+def migrated(
+    saved: Any,
+    present: Sequence[Group],
+    names: Sequence[str],
+    net: nn.Module | None,
+    full_size: Callable[[Tensor, float], float],
+) -> Migrated | None:
+    """Converts a state of an earlier format, or of AdamW. For any other, it returns None.
+
+    Args:
+        present: The groups of the optimiser that loads it.
+        names, net: The names of their parameters and their net, if those are known.
+        full_size: Gives the size of a matrix's full step today, from the norm of its weights.
+    """
+    saved = _unflattened(read(saved, {}), present)
+    today = {"version": 4, "kind": "AutoState", "update_freq": None, "order": ()}
+    if adamw.is_adamws(saved):
+        groups, entries = adamw.converted(saved, present)
+        indices = [index for group in groups for index in group["params"]]
+        idle = [place for place, index in enumerate(indices) if index not in entries]
+        groups[0]["ekfac"] = today | _NO_AVERAGE | {"steps": 0, "idle": idle}
+        return Migrated({"state": entries, "param_groups": groups}, {})
+
+    groups = read(saved, {"param_groups": listed({"params": listed(anything)})})["param_groups"]
+    if not (groups and is_of_version(shared := groups[0].get("ekfac"), 1, 2, 3)):
+        return None
+    if shared.get("kind") != "AutoState":
+        return None
+    entries = read(saved["state"], each({}))
+    if "has_floor" in groups[0] or any("clock" in entry for entry in entries.values()):
+        raise ValueError(
+            "this is only a part of an earlier release's state, as torch.distributed.checkpoint "
+            "loads it into today's keys. To open it whole, convert the folder with "
+            "torch.distributed.checkpoint.format_utils.dcp_to_torch_save, and pass the "
+            "optimiser's part of that file to optimizer.load_state_dict()"
+        )
+    shared, indices = _read_shared(shared), [index for group in groups for index in group["params"]]
+    parameters = [parameter for group in present for parameter in group["params"]]
+    own = {
+        p: entries.get(i) or entries.get(str(i), {})
+        for i, p in zip(indices, parameters, strict=False)
+    }
+
+    if shared["version"] < 3:
+        _upgrade_groups(groups, shared)
+    for group, now in zip(groups, present, strict=False):
+        if shared["version"] < 3 and group["peak"] is None:
+            had_net = shared["version"] == 1 or any(shared["rows"].values())
+            multiplier = _multiplier(now["params"], own, net if had_net else None, full_size)
+            group["step_multiplier"] = multiplier
+        group.update(last_lr=0.0, announced=0.0, has_floor=shared["version"] == 3)
+        group["steps_per_epoch"] = now["steps_per_epoch"]
+
+    given = [name for group in groups for name in group.get("param_names", ())]
+    known = shared["order"] or given or names or list(map(str, range(len(parameters))))
+    eigen = _eigen_by_parameter(shared, dict(zip(known, parameters, strict=False)))
+    groups[0]["ekfac"] = (
+        today
+        | _average(shared, names)
+        | {
+            "steps": shared["steps"],
+            "update_freq": shared["options"]["update_freq"],
+            "idle": shared["idle"],
+        }
+    )
+    upgraded = {index: _upgraded_entry(entry, shared) for index, entry in entries.items() if entry}
+    return Migrated({"state": upgraded, "param_groups": groups}, eigen)
 
 
-def with_room_for_format_2(saved: dict[str, Any]) -> dict[str, Any]:
-    """`set_optimizer_state_dict` merges a whole state into ours, and fails on a key we lack."""
-    return saved | {"param_groups": [g | {"own_pace": True} for g in saved["param_groups"]]}
+def _read_shared(shared: Mapping[str, Any]) -> dict[str, Any]:
+    """Checks the shared part, and fills in what formats 1 and 2 did not have."""
+    steps = read(shared, {"steps": count})["steps"]
+    absent = {
+        1: _NO_AVERAGE | {"pace": {"excess": 0.0, "calm": 1.0}},
+        # The average of format 2 has no checksums, and is trusted to belong with the net.
+        2: {"age": steps, "last_stray": None, "seen": "{}"},
+        3: {},
+    }
+    schema = {
+        "pace": {"excess": number, "calm": number},
+        "options": {"update_freq": integer},
+        **dict.fromkeys(("layers", "buffers"), Droppable(each({}))),
+        **dict.fromkeys(("spreads", "rows"), Droppable({})),
+        "order": Droppable(listed(text), list),
+        "idle": Droppable(listed(count), list),
+        **{"evaluating": flag, "age": lambda where, age: integer(where, age, least=-1)},
+        **{"last_stray": optional(count), "seen": text},
+    }
+    return read(absent[shared["version"]] | dict(shared), schema)
 
 
-def _upgrade_groups(groups: list[dict[str, Any]], shared: Mapping[str, Any], pace: Pace) -> None:
-    # A sharded checkpoint gives only the keys that we have today. Weights were measured only at
-    # AutoKFAC's own pace.
-    was_measured = any(size is not None for size in shared["spreads"].values())
-    own = [group for group in groups if group.pop("own_pace", was_measured)]
-    rates = [number(key, g[key]) for g in own for key in ("lr", "initial_lr", "max_lr") if key in g]
-    peak = max([_OWN_RATE, *rates])
-    for group in groups:
-        group.update(_NEW_OPTIONS, peak=None, cohort=1)
-    for group in own:
-        group.update(peak=peak, cohort=0, step_multiplier=peak / _OWN_RATE)
-        group["weight_decay"] *= pace(shared)
+def _upgraded_entry(entry: Mapping[str, Any], shared: Mapping[str, Any]) -> dict[str, Any]:
+    """Only a parameter that took Adam's step had second moments."""
+    numbers = {"clock": shared["steps"]} | {key: shared["pace"][key] for key in ("excess", "calm")}
+    new: dict[str, Any] = {
+        key: torch.tensor(float(value), dtype=torch.float64) for key, value in numbers.items()
+    }
+    new = _without_remainder(entry) | new | {"rule": _ADAM if "square" in entry else _MATRIX}
+    for key in new.keys() & {"square", "max_square"}:
+        if torch.is_tensor(new[key]) and new[key].is_complex():
+            new[key] = new[key].real * (0.5 + 0.5j)  # It was one sum for both parts.
+    return new
 
 
-def _without_remainders(entries: Mapping[Any, Any]) -> dict[Any, Any]:
-    """They were what half precision had rounded off the mean. The mean is taken as rounded."""
+def _without_remainder(entry: Mapping[str, Any]) -> dict[str, Any]:
+    """That was what half precision had rounded off an average, which is now taken as rounded."""
+    return {key: item for key, item in entry.items() if key != "remainder"}
+
+
+def _average(shared: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    """Returns the shared part of the weight average, under the names that the net has now.
+
+    Given parameters, those releases searched for their net, and may have found a module around it
+    or inside it. The names then differ from today's by a prefix.
+    """
+    order = shared["order"]
+    try:
+        seen = {name: mark[0] for name, mark in json.loads(shared["seen"]).items()}
+    except (ValueError, TypeError, LookupError, AttributeError) as error:
+        raise ValueError("the state's 'seen' is damaged: use an earlier checkpoint") from error
+    buffers = {name: _without_remainder(entry) for name, entry in shared["buffers"].items()}
+    if names and len(order) == len(names) and set(order) != set(names):
+        then, now = order[0].split("."), names[0].split(".")
+        while then and now and then[-1] == now[-1]:
+            del then[-1], now[-1]
+        old, new = ("".join(f"{part}." for part in parts) for parts in (then, now))
+        exactly = dict(zip(order, names, strict=True))
+        seen, buffers = (
+            {exactly.get(n, new + n.removeprefix(old)): item for n, item in table.items()}
+            for table in (seen, buffers)
+        )
+        order = list(names)
+    # A parameter outside the net had no name. Today it goes by its position.
+    order = [name or str(place) for place, name in enumerate(order)]
     return {
-        key: {name: item for name, item in read(entry, {}).items() if name != "remainder"}
-        for key, entry in entries.items()
+        **{key: shared[key] for key in ("evaluating", "last_stray")},
+        **{"age": max(shared["age"], 0), "order": order, "buffers": buffers},
+        "seen": json.dumps(seen and dict.fromkeys(order) | seen),
     }
 
 
-def number_as_size(net: nn.Module | None, inputs: int, is_watched: bool) -> float:
-    """The root mean square of a matrix's step, as a multiple of the number that was its rate."""
-    if net is None or not is_watched:
-        return 1.0
-    names = (base.__name__ for module in net.modules() for base in type(module).__mro__)
-    is_bounded = any(name == "Sigmoid" or _NORM.search(name) for name in names)
-    return (1 if is_bounded else 1 / 3) * min(1, math.sqrt(256 / inputs))
+def _eigen_by_parameter(
+    shared: Mapping[str, Any], parameters: Mapping[str, Tensor]
+) -> dict[Tensor, dict[str, Eigen]]:
+    """Finds each layer's weight by its name, or else as the next one of its size."""
+    found: dict[Tensor, dict[str, Eigen]] = {}
+    unnamed = []
+    for name, layer in shared["layers"].items() if shared["version"] > 1 else ():
+        where = f"the state of layer {name!r}"
+        if not read(layer, {"ready": flag}, where)["ready"]:
+            continue
+        layer = read(layer, {"shape": Shape.load, "tensors": each(tensor())}, where)
+        shape, sides = layer["shape"], _sides(layer, where)
+        module, _, role = name.rpartition(".")
+        packed = (
+            ["in_proj_weight", f"{_PROJECTIONS[role]}_proj_weight"] if role in _PROJECTIONS else []
+        )
+        candidates = [f"{name}.weight", name, *(f"{module}.{key}".lstrip(".") for key in packed)]
+        if (key := next((key for key in candidates if key in parameters), None)) is not None:
+            found.setdefault(parameters[key], sides)
+        elif shape.weight_start is None:
+            unnamed.append((shape.groups * shape.outputs * shape.channels * shape.taps, sides))
+    for size, sides in unnamed:
+        free = (p for p in parameters.values() if p not in found and p.ndim > 1)
+        if (parameter := next((p for p in free if p.numel() == size), None)) is not None:
+            found[parameter] = sides
+    return found
+
+
+def _sides(layer: Mapping[str, Any], where: str) -> dict[str, Eigen]:
+    """Returns a layer's eigenvectors by the side of its weight, as that is stored."""
+    found, is_transposed = {}, layer["shape"].transposed
+    sides = zip(
+        ("output", "input"), ("right", "left") if is_transposed else ("left", "right"), strict=True
+    )
+    for old, new in sides:
+        if f"{old}_basis" in layer["tensors"]:
+            schema = {f"{old}_values": squares, f"{old}_basis": basis}
+            values, vectors = map(read(layer["tensors"], schema, where).get, schema)
+            # The values were ascending, and had a mean of 1.
+            scale = _FACTOR_TRACE / vectors.shape[1]
+            found[new] = Eigen(values.flip(-1).clamp(min=0) * scale, vectors.flip(-1))
+    return found
+
+
+def _upgrade_groups(groups: list[Group], shared: Mapping[str, Any]) -> None:
+    """Gives the groups of formats 1 and 2 the options of format 3. A number gets no peak."""
+    # Weights were measured only at AutoKFAC's own pace.
+    was_measured = any(size is not None for size in shared["spreads"].values())
+    own = [group for group in groups if group.pop("own_pace", was_measured)]
+    rates = [number(key, g[key]) for g in own for key in ("lr", "initial_lr", "max_lr") if key in g]
+    peak, pace = max([_OWN_RATE, *rates]), shared["pace"]
+    # The weight decay was scaled by the fraction of a full step that the run had reached.
+    reached = pace["calm"] / min(max(pace["excess"], 1), 32)
+    reached /= math.sqrt(1 + max(shared["steps"], 9) / 300)
+    for group in groups:
+        group.update(_SINCE_FORMAT_2, peak=None, cohort=1)
+    for group in own:
+        group.update(peak=peak, cohort=0, step_multiplier=peak / _OWN_RATE)
+        group["weight_decay"] = number("weight_decay", group.get("weight_decay")) * reached
+
+
+def _multiplier(
+    parameters: Sequence[Tensor],
+    entries: Mapping[Tensor, Mapping[str, Any]],
+    net: nn.Module | None,
+    full_size: Callable[[Tensor, float], float],
+) -> float:
+    """Returns the multiplier that keeps the steps of a group whose rate was a number.
+
+    A matrix's step had a root mean square of that number. Given the net, it was less for a wide
+    layer, and for a net with nothing that bounds its activations.
+    """
+    kinds = [base.__name__ for m in (net.modules() if net else ()) for base in type(m).__mro__]
+    gain = 1 if any(name == "Sigmoid" or _NORM.search(name) for name in kinds) else 1 / 3
+    then = now = 0.0
+    for parameter in parameters:
+        entry = entries.get(parameter, {})
+        if parameter.ndim > 1 and entry and "square" not in entry:
+            weight = full_tensor(entry.get("average", parameter.detach()))
+            size = gain * min(1, math.sqrt(256 / weight[0].numel())) if net else 1
+            then += weight.numel() * size**2
+            now += weight.numel() * full_size(parameter, float(weight.float().norm())) ** 2
+    ratio = math.sqrt(then / now) if now else _ADAM_SIZE / full_size(torch.empty(1), 0)
+    return ratio * _TODAYS_RATE
+
+
+def _unflattened(saved: dict[str, Any], present: Sequence[Group]) -> dict[str, Any]:
+    """Undoes `flatten_optimizer_state_dict=True` for format 3, whose keys are not today's.
+
+    Its keys are "state.NAME.KEY" and "param_groups.NAME.KEY", for each parameter's name.
+    """
+    parts = (item for key, item in saved.items() if str(key).endswith(".ekfac"))
+    if not is_of_version(shared := next(parts, None), 3):
+        return saved
+    tables: dict[str, dict[str, dict[str, Any]]] = {"state": {}, "param_groups": {}}
+    for path, item in saved.items():
+        section, _, rest = path.partition(".")
+        name, _, key = rest.rpartition(".")
+        tables[section].setdefault(name, {})[key] = item
+    by_name = tables["param_groups"]
+    # The keys have the names of the module that was saved, which may be around the net.
+    order = [
+        min((full for full in by_name if f".{full}".endswith(f".{name}")), key=len, default=name)
+        for name in read(shared, {"order": listed(text)})["order"]
+    ]
+    ends = list(accumulate(len(group["params"]) for group in present))
+    members = [order[start:end] for start, end in zip([0, *ends], [*ends[:-1], None], strict=False)]
+    groups = [by_name.get(names[0], {}) | {"params": names} for names in members if names]
+    return {"state": tables["state"], "param_groups": groups}
+
+
+def upgraded_pickle(packed: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
+    """Returns a pickle's own part as it is today, with an old `state_dict()` under "saved".
+
+    It also brings the optimiser's `fields` up to date, in place.
+    """
+    if "saved" in packed:
+        return packed
+    store, groups = packed["estimator"], fields["param_groups"]
+    net = store["net"]
+    if net is not None and "holds_bare_parameters" in vars(net):  # It only stood in for a net.
+        net = None
+    parameters = [parameter for group in groups for parameter in group["params"]]
+    entries = [fields["state"].get(parameter, {}) for parameter in parameters]
+    # An entry whose tensors are empty held only the names of what was to come.
+    state = {
+        place: entry | {"step": torch.as_tensor(entry["step"], dtype=torch.float32)}
+        for place, entry in enumerate(entries)
+        if entry and torch.as_tensor(entry["step"]).numel()
+    }
+    places = iter(range(len(parameters)))
+    saved = [group | {"params": [next(places) for _ in group["params"]]} for group in groups]
+    idle = [place for place in range(len(parameters)) if place not in state]
+    saved[0]["ekfac"] = packed | store["state"] | {"idle": idle, "kind": "AutoState"}
+
+    fields["defaults"].pop("own_pace", None)
+    fields["defaults"].update(_SINCE_FORMAT_2 | fields["defaults"], steps_per_epoch=None)
+    for group in groups:
+        group.update(_SINCE_FORMAT_2 | group, steps_per_epoch=None)
+    # Format 1 did not keep the parameters' names, or train those that were added.
+    model = None if net is None else (net, packed.get("whole", False), packed.get("names"))
+    options = store["options"] | ({} if model else {"skip": (), "only": None, "include": ()})
+    return {
+        "saved": {"state": state, "param_groups": saved},
+        "options": options,
+        "average": True,
+        "model": model,
+    }

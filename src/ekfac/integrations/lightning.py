@@ -8,6 +8,7 @@ import torch
 from ekfac.distributed.unsupported import refuse_deepspeed
 from ekfac.integrations.driver import Driver, logged, unwrapped
 from ekfac.optim import AutoKFAC
+from ekfac.optim.groups import members
 
 try:
     from lightning.pytorch import Callback, LightningModule, Trainer
@@ -22,7 +23,9 @@ __all__ = ["AutoKFACCallback", "PreconditionerCallback"]
 class AutoKFACCallback(Callback):
     """Has each `AutoKFAC` of the module evaluate and save its averaged weights, and log `stats()`.
 
-    Beside Lightning's own `WeightAveraging` or `StochasticWeightAveraging`, it only logs.
+    One that was given parameters gets their module, and so keeps an average unless it was made
+    with `average=False`. Beside Lightning's own `WeightAveraging` or `StochasticWeightAveraging`,
+    the callback only logs.
 
     Args:
         log_layers: Log each layer's figures too, and not just the overall ones.
@@ -30,6 +33,11 @@ class AutoKFACCallback(Callback):
 
     def __init__(self, *, log_layers: bool = False) -> None:
         self._log_layers = log_layers
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # The optimisers exist by now, and Lightning has not yet restored their state.
+        for optimizer in _optimizers(trainer):
+            optimizer.attach(_part_trained_by(optimizer, pl_module))
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         refuse_deepspeed(trainer.strategy)
@@ -58,6 +66,15 @@ class AutoKFACCallback(Callback):
         _average(trainer)
 
 
+def _part_trained_by(optimizer: AutoKFAC, module: torch.nn.Module) -> torch.nn.Module:
+    """Returns the module, or one of several parts that have an optimiser each, as in a GAN."""
+    held = {parameter for _, parameter in members(optimizer)}
+    if held.issuperset(parameter for parameter in module.parameters() if parameter.requires_grad):
+        return module
+    holders = (child for child in module.children() if held.issubset(child.parameters()))
+    return next((_part_trained_by(optimizer, child) for child in holders), module)
+
+
 def _save_the_means(trainer: Trainer, *args: Any, **kwargs: Any) -> None:
     _average(trainer)
     type(trainer).save_checkpoint(trainer, *args, **kwargs)
@@ -69,7 +86,8 @@ def _optimizers(trainer: Trainer) -> list[AutoKFAC]:
 
 def _average(trainer: Trainer) -> None:
     for optimizer in () if _has_its_own_mean(trainer) else _optimizers(trainer):
-        optimizer.eval()
+        if optimizer.keeps_average:
+            optimizer.eval()
 
 
 def _has_its_own_mean(trainer: Trainer) -> bool:

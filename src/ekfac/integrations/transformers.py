@@ -40,6 +40,14 @@ def use_autokfac(trainer: Trainer, *, log_layers: bool = False, **options: Any) 
     options = chosen | options
     if trainer.is_deepspeed_enabled:
         refuse_deepspeed(trainer.accelerator.state.deepspeed_plugin)
+    saves = trainer.args.save_strategy != "no" and not trainer.args.save_only_model
+    is_ddp = trainer.args.world_size > 1 and not trainer.is_fsdp_enabled
+    if options.get("shard_state") and is_ddp and saves:  # The first save would wait for ever.
+        raise ValueError(
+            "under DDP, Hugging Face's Trainer saves the optimiser on rank 0 alone, which "
+            "shard_state=True leaves with a part of it. Leave shard_state out, use FSDP2, or pass "
+            "save_only_model=True"
+        )
 
     def create_optimizer(model: Any = None) -> torch.optim.Optimizer:
         if trainer.optimizer is None:

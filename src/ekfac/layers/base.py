@@ -34,7 +34,6 @@ class Description:
     bias_start: int | None = None
     packed_outputs: int | None = None
     groups: int = 1
-    stacked: bool = False  # the groups are the weight's first axis, not parts of it
     kernel: tuple[int, ...] = ()
     sua: bool = False
     transposed: bool = False  # the weight is stored inputs first
@@ -42,7 +41,6 @@ class Description:
     one_hot: bool = False  # input rows are indices
     rows_are_input: bool = False  # so layers with one input have one input factor
     on_last_axis: bool = False  # so every axis before that holds rows
-    watched: bool = True  # whether hooks can see its calls
     opt_in: bool = False  # preconditioned only when `include` names it
 
     @property

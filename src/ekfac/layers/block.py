@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch.nn.parameter import is_lazy
@@ -25,7 +25,6 @@ class Block:
     owns_bias: bool = True
     hook_fault: str | None = None  # why its calls were given up, once they were seen
     _shapes: dict[tuple[Any, ...], Shape] = field(default_factory=dict)
-    needs_calls: ClassVar[bool] = True  # or else its gradient will do where none is seen
 
     @property
     def description(self) -> Description:
@@ -66,7 +65,7 @@ class Block:
     @property
     def watched(self) -> bool:
         """Whether hooks can take its statistics."""
-        return self.description.watched and not self.hook_fault
+        return not self.hook_fault
 
     def give_up(self, reason: str) -> None:
         """Gives up the block's calls for good. The first reason stands."""
@@ -86,14 +85,13 @@ class Block:
         groups, taps = layer.groups, math.prod(layer.kernel)
         if layer.elementwise:
             groups, outputs, channels = math.prod(sizes), 1, 1
-        elif layer.stacked:
-            _, outputs, channels = sizes
         else:
             outputs, channels = sizes[0] // groups, math.prod(sizes[1:]) // taps
         if layer.transposed:
             outputs, channels = channels, outputs
         outputs = layer.packed_outputs or outputs
         inputs = channels * (1 if layer.sua else taps) + bias
+        widest = self.settings.max_factor_dim  # A wider factor keeps only its diagonal.
         return Shape(
             groups=groups,
             outputs=outputs,
@@ -103,12 +101,8 @@ class Block:
             transposed=layer.transposed,
             sua=layer.sua,
             elementwise=layer.elementwise,
-            diagonal_input=layer.elementwise or layer.one_hot or self.is_too_wide(inputs, outputs),
-            diagonal_output=layer.elementwise or self.is_too_wide(outputs, inputs),
+            diagonal_input=layer.elementwise or layer.one_hot or inputs > widest,
+            diagonal_output=layer.elementwise or outputs > widest,
             weight_start=layer.weight_start,
             bias_start=layer.bias_start,
         )
-
-    def is_too_wide(self, side: int, other: int) -> bool:
-        """Whether a side's factor keeps only its diagonal."""
-        return side > self.settings.max_factor_dim

@@ -42,12 +42,9 @@ class Found(NamedTuple):
 
     blocks: list[Block]
     reasons: dict[nn.Module, str]  # why each module that gave no block was passed over
-    settled: set[int]  # the ids of supported layers' parameters, and of those that are skipped
 
 
-def discover(
-    net: nn.Module, settings: Settings, registry: Registry, strict: bool, block_type: type[Block]
-) -> Found:
+def discover(net: nn.Module, settings: Settings, registry: Registry, strict: bool) -> Found:
     """If `strict`, an option that matches nothing is an error."""
     layers_by_name = list(_named_layers(net, settings, registry))
     supported = {module for _, layer in layers_by_name for module in (layer.module, layer.host)}
@@ -80,12 +77,10 @@ def discover(
             owns_bias = bias not in taken_biases and all(x.bias is lead.bias for x in layers)
             owns_bias = owns_bias and id(lead.bias) not in choice.unnamed
             taken_biases.add(bias)
-            blocks.append(block_type(name, layers, settings, lookups, owns_bias))
+            blocks.append(Block(name, layers, settings, lookups, owns_bias))
             continue
         reasons.update({layer.module: reason for layer in layers})
-    usable = (layer for _, layer in layers_by_name if not layer.skip_reason())
-    seen = {id(parameter) for layer in usable for parameter in (layer.weight, layer.bias)}
-    return Found(blocks, reasons, seen | left_alone)
+    return Found(blocks, reasons)
 
 
 def without_wrappers(name: str) -> str:

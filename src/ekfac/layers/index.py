@@ -13,7 +13,7 @@ from ekfac.distributed.shards import managed_by_fsdp2, reshard
 from ekfac.distributed.unsupported import refuse_fsdp1
 from ekfac.layers import registry
 from ekfac.layers.block import Block
-from ekfac.layers.discovery import Found, discover, module_of, unwrap
+from ekfac.layers.discovery import discover, module_of, unwrap
 from ekfac.options import Settings
 
 
@@ -30,15 +30,13 @@ class LayerIndex:
         lost: The names of layers that a change left without a block, until they are reported.
     """
 
-    block_type = Block
-
     def __init__(
         self, net: nn.Module, settings: Settings, layer_types: registry.Registry | None = None
     ) -> None:
         self.blocks, self.retired, self.revision = list[Block](), list[Block](), 0
         self.net, self.settings, self.lost = unwrap(net), settings, list[str]()
         self._layer_types = dict(registry.REGISTRY if layer_types is None else layer_types)
-        refuse_fsdp1(self.net)
+        refuse_fsdp1(self.net.parameters())
         reshard(self.net.modules())
         self.rediscover(strict=True)
         self._structure = self._look_closely()
@@ -72,9 +70,6 @@ class LayerIndex:
                 "net has no supported layer. It needs a Linear, convolution or attention layer "
                 "that skip= and only= leave, or a layer that include= names"
             )
-
-    def discover(self, strict: bool) -> Found:
-        return discover(self.net, self.settings, self._layer_types, strict, self.block_type)
 
     def follow(self, in_forward: bool = False) -> bool:
         """Returns whether the blocks have changed. It is quick if nothing has."""
@@ -114,7 +109,7 @@ class LayerIndex:
         served = [
             (b.name, b.layers[0].key) for b in self.blocks if not b.skip_reason or b.weight is None
         ]
-        blocks, self._reasons, _ = self.discover(strict)
+        blocks, self._reasons = discover(self.net, self.settings, self._layer_types, strict)
         self._take(blocks)
         keys = {layer.key for block in blocks for layer in block.layers + block.lookups}
         names = {block.name for block in blocks}

@@ -31,15 +31,3 @@ def bins(
 def joined(tensors: Sequence[Tensor]) -> Tensor:
     """Along the first axis. A lone tensor is not copied."""
     return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors))
-
-
-def in_batches(function: Callable[[Tensor], Tensor], tensors: Sequence[Tensor]) -> list[Tensor]:
-    """`function` of each, with one call for all that agree in everything but their first axis."""
-    found = list(tensors)
-    for indices in bins(range(len(tensors)), lambda i: (tensors[i].shape[1:], tensors[i].dtype)):
-        alike = [tensors[index] for index in indices]
-        batch, lengths = function(joined(alike)), [tensor.shape[0] for tensor in alike]
-        results = (batch,) if len(alike) == 1 else batch.split_with_sizes(lengths)
-        for index, result in zip(indices, results, strict=True):
-            found[index] = result
-    return found

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from ekfac.linalg.noise import probes
 from ekfac.linalg.products import matmul
 
 # One Newton-Schulz step maps a singular value s to a s + b s³ + c s⁵. The coefficients are
@@ -12,7 +11,7 @@ _POLYNOMIAL = (3.4445, -4.775, 2.0315)
 # Two steps raise the small values about twelve times against the largest. `flatten_leading` lowers
 # the largest as far, starting from those whose squares are this share of the largest square.
 _FLOOR, _KNEE = 1 / 12, 1 / 72
-_LEAST_PROBES, _RIDGE = 16, 1e-5
+_RIDGE = 1e-5
 
 
 def orthogonaliser(gram: Tensor) -> Tensor:
@@ -28,11 +27,6 @@ def _polynomial(gram: Tensor) -> Tensor:
     result = torch.baddbmm(gram, gram, gram, beta=linear, alpha=square)
     result.diagonal(dim1=-2, dim2=-1).add_(constant)
     return result
-
-
-def probes_for(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """What `flatten_leading` needs for matrices of this size. Its products will be in `dtype`."""
-    return probes(max(min(rows, columns) // 16, _LEAST_PROBES), rows, dtype, device)
 
 
 def flatten_leading(x: Tensor, probes: Tensor) -> Tensor:

@@ -14,26 +14,6 @@ def refuse_zero_redundancy(cure: str) -> None:
         )
 
 
-def refuse_saving_on_one_rank() -> None:
-    """For a state that is spread over DDP's ranks. The first save would wait for ever."""
-    trainer = _caller("transformers.trainer", "Trainer.")
-    if trainer and trainer.args.save_strategy != "no" and not trainer.args.save_only_model:
-        raise ValueError(
-            "under DDP, Hugging Face's Trainer saves the optimiser on rank 0 alone, which "
-            "shard_state=True leaves with a part of it. Leave shard_state out, use FSDP2, or pass "
-            "save_only_model=True"
-        )
-
-
-def is_accelerate_moving_the_state() -> bool:
-    """`prepare` saves the state, moves it to the device and loads it, before FSDP2 shards it."""
-    return _caller("accelerate.optimizer", "AcceleratedOptimizer.__init__") is not None
-
-
-def is_torch_merging_a_state() -> bool:
-    return _caller("torch.distributed.checkpoint.state_dict", "_load_optim_state_dict") is not None
-
-
 def _caller(module: str, function: str) -> Any:
     """If a function whose name starts so is running, its `self`, or else True."""
     frame = inspect.currentframe()

@@ -16,12 +16,6 @@ def members(optimizer: Optimizer) -> list[tuple[Group, Tensor]]:
     return [(group, p) for group in optimizer.param_groups for p in group["params"]]
 
 
-def started(entry: Entry | None) -> Entry:
-    """A parameter's entry, or an empty one if it holds nothing but the names of what is to come."""
-    step = (entry or {}).get("step")
-    return {} if entry is None or (isinstance(step, Tensor) and not step.numel()) else entry
-
-
 def exact(stored: Tensor, master: Tensor | None) -> Tensor:
     """The values of a float32 master, except where the user has written others into the net."""
     if master is None or stored.itemsize != 2:

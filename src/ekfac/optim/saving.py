@@ -1,7 +1,6 @@
 """Saving and loading for optimisers whose state is more than tensors in the parameters' dtype."""
 
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
@@ -9,20 +8,18 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ekfac.distributed.shards import as_shard, full_tensor, is_sharded, local, split_like
+from ekfac.distributed.shards import as_shard, is_sharded, local, split_like
 from ekfac.linalg.precision import working_dtype
-from ekfac.optim.groups import Group, members
-from ekfac.saved import Droppable, anything, both, count, listed, read, squares, tensor
+from ekfac.optim.groups import Entry, Group, members
+from ekfac.saved import Droppable, anything, count, listed, read, tensor
 
 # Each parameter's state, complete as a step would make it. A checkpoint may be loaded into the
 # result of `state_dict()`, and then restores only what is there.
-Entries = Mapping[Tensor, dict[str, Tensor]]
+Entries = Mapping[Tensor, Entry]
 
 # torch.distributed.checkpoint's helpers keep only "state" and "param_groups", so what belongs
 # to the optimiser as a whole travels in the first group, under this key.
 SHARED = "ekfac"
-
-_NEVER_NEGATIVE = {"step", "square", "max_square"}
 
 Saved = dict[str, Any]
 
@@ -48,7 +45,7 @@ def look_started(optimizer: Optimizer, names: Iterable[str]) -> None:
 
 
 def save(optimizer: Optimizer, contents: Callable[[], tuple[Entries, dict[str, Any]]]) -> Saved:
-    """A copy of the entries and the shared part. Users' hooks run around it."""
+    """A copy of the entries and the shared part, on the CPU. Users' hooks run around it."""
 
     def fill(_: Optimizer, saved: Saved) -> None:
         entries, shared = contents()
@@ -58,11 +55,23 @@ def save(optimizer: Optimizer, contents: Callable[[], tuple[Entries, dict[str, A
         # Frozen and lazy parameters have no entry. Naming them tells that from a truncated state.
         idle = [position for position, (_, entry) in enumerate(found) if not entry]
         groups[0][SHARED] = shared | {"idle": idle}
-        state = {i: {k: t.clone() for k, t in entry.items()} for i, entry in found if entry}
+        state = {index: entry for index, entry in found if entry}
+        # torch's helpers want all of a sharded state on one device.
+        device = None if any(is_sharded(p) for _, p in members(optimizer)) else "cpu"
+        state, groups[0][SHARED] = _copied([state, groups[0][SHARED]], device)
         saved.update(state=state, param_groups=groups)
 
     with optimizer.register_state_dict_post_hook(fill, prepend=True):
         return Optimizer.state_dict(optimizer)
+
+
+def _copied(item: Any, device: str | None) -> Any:
+    """Copies the tensors in nested dicts and lists, to `device` if one is given."""
+    if isinstance(item, Tensor):
+        return item.clone() if device is None or item.is_meta else item.to(device, copy=True)
+    if isinstance(item, dict):
+        return {key: _copied(part, device) for key, part in item.items()}
+    return [_copied(part, device) for part in item] if isinstance(item, list) else item
 
 
 def _plain(item: Any) -> Any:
@@ -104,36 +113,38 @@ def shared_part(saved: Any) -> dict[str, Any]:
 def read_groups(
     optimizer: Optimizer,
     saved: Any,
-    check: Callable[[Group], Group],
-    required: Mapping[Tensor, Iterable[str]],
+    check_group: Callable[[Group], Group],
+    read_entry: Callable[[Tensor, Entry, bool, str], Entry],
     names: Mapping[Any, str],
 ) -> tuple[list[dict[str, Any]], Entries]:
-    """Checked copies of the groups and the entries. `names` are for the messages."""
+    """Returns checked copies of the groups and the entries. `names` are for the messages.
+
+    `read_entry` takes a parameter, its saved entry, whether it needs one, and where that is.
+    """
     keys = dict.fromkeys(optimizer.defaults.keys() - {"differentiable"}, anything)
-    schema = {"param_groups": listed(keys | {"params": listed(_index)})}
-    groups = read(saved, schema)["param_groups"]
-    groups = [read(group, lambda _, group: check(group)) for group in groups]
-    shared, groups[0][SHARED] = shared_part(saved), None
+    groups = read(saved, {"param_groups": listed({"params": listed(_index)})})["param_groups"]
     sizes = [[len(group["params"]) for group in side] for side in (groups, optimizer.param_groups)]
     if sizes[0] != sizes[1]:
         raise ValueError(
             f"the state's parameter groups have sizes {sizes[0]} in 'params', and these have "
             f"{sizes[1]}"
         )
+    groups = [read(read(group, keys), lambda _, group: check_group(group)) for group in groups]
+    shared, groups[0][SHARED] = shared_part(saved), None
     indices = [index for group in groups for index in group["params"]]
     state = {}
     for position, (index, (_, parameter)) in enumerate(
         zip(indices, members(optimizer), strict=True)
     ):
-        entry = saved["state"].get(index, {})
         name = repr(names[parameter]) if parameter in names else f"parameter {position}"
+        # `dcp_to_torch_save` turns the keys into strings.
+        entry = saved["state"].get(index, saved["state"].get(str(index), {}))
         entry = read(entry, {}, f"the state of {name}")
         # A flattened checkpoint has {} for what was not saved.
         entry = {key: item for key, item in entry.items() if not isinstance(item, dict) or item}
         # torch's helpers leave out a frozen parameter's entry.
         is_idle = position in shared["idle"] or not parameter.requires_grad
-        needed = required.get(parameter, ()) if entry or not is_idle else ()
-        state[parameter] = read_entry(parameter, entry, needed, f"the state of {name}")
+        state[parameter] = read_entry(parameter, entry, not is_idle, f"the state of {name}")
     return groups, state
 
 
@@ -142,35 +153,20 @@ def _index(where: str, saved: Any) -> int | str:
     return saved if isinstance(saved, str) else count(where, saved)
 
 
-def read_entry(
-    parameter: Tensor, saved: Any, needed: Iterable[str], where: str
-) -> dict[str, Tensor]:
-    """A checked copy, in the parameter's place and layout, and in float32 or better."""
-    names = read(saved, dict.fromkeys(needed, anything), where)
-    schema: dict[str, Any] = {
-        name: _read_counter if name == "step" else partial(_read_like, parameter) for name in names
-    }
-    schema |= {name: both(schema[name], squares) for name in names.keys() & _NEVER_NEGATIVE}
-    return read(saved, schema, where)
-
-
-def _read_counter(where: str, saved: Any) -> Tensor:
-    return new_counter(read(full_tensor(saved), tensor(()), where))
-
-
-def _read_like(parameter: Any, where: str, saved: Any) -> Tensor:
-    sizes = None if torch.nn.parameter.is_lazy(parameter) else parameter.shape
-    saved = read(saved, tensor(sizes, parameter.is_complex()), where)
-    like = parameter.device, working_dtype(parameter.dtype)
+def read_like(model: Any, where: str, saved: Any) -> Tensor:
+    """Returns a checked copy, with the device and layout of `model`, in float32 or better."""
+    sizes = None if torch.nn.parameter.is_lazy(model) else model.shape
+    saved = read(saved, tensor(sizes, model.is_complex()), where)
+    like = model.device, working_dtype(model.dtype)
     if not is_sharded(saved):
-        return split_like(saved.to(*like, copy=True), parameter)
+        return split_like(saved.to(*like, copy=True), model)
     # A shard that torch.save has written remembers the rank that it was on.
-    if not is_sharded(parameter) or _place(saved) != _place(parameter):
+    if not is_sharded(model) or _place(saved) != _place(model):
         raise ValueError(
             f"{where} is a shard from another rank or layout. Save and load with "
             "torch.distributed.checkpoint, or with get_optimizer_state_dict(full_state_dict=True)"
         )
-    return as_shard(local(saved).to(*like, copy=True), parameter)
+    return as_shard(local(saved).to(*like, copy=True), model)
 
 
 def _place(shard: Any) -> tuple[Any, ...]:

@@ -1,6 +1,7 @@
 """Stochastic gradient Langevin dynamics, with drift and noise preconditioned alike."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,10 +10,8 @@ from torch.optim.optimizer import Optimizer, ParamsT
 
 from ekfac.autograd import outside_inference_mode
 from ekfac.capture.checks import warn_of_failures
-from ekfac.capture.guards import defer_sigint
-from ekfac.capture.hooks import outside_graphs
 from ekfac.capture.sampler import new_seed
-from ekfac.capture.skips import Skips, gradient_overflow_ratio
+from ekfac.compiling import outside_graphs
 from ekfac.distributed.group import RankGroup
 from ekfac.distributed.shards import as_shard, device_of, local, split_like
 from ekfac.layers.block import Block
@@ -20,14 +19,16 @@ from ekfac.linalg.decomposer import Decomposer
 from ekfac.linalg.noise import normal
 from ekfac.linalg.precision import has_room, read_together, working_dtype
 from ekfac.optim import callers, saving
-from ekfac.optim.groups import evaluate, exact, members
+from ekfac.optim.groups import Entry, evaluate, exact, members
 from ekfac.options import Settings, integer, number, require_generator
 from ekfac.precondition.estimator import Estimator
 from ekfac.precondition.preconditioner import BaseKFAC, estimator_of
 from ekfac.precondition.solve import solve
 from ekfac.precondition.stacks import Stack, rewrite, singly
 from ekfac.precondition.states.fisher import FisherState
-from ekfac.saved import anything, count, optional, read_versioned
+from ekfac.process_wide import defer_sigint
+from ekfac.saved import anything, both, count, optional, read, read_versioned, squares, tensor
+from ekfac.skips import Skips, gradient_overflow_ratio
 from ekfac.store import saving as stores
 
 # The arguments and counters that a pickle holds. Each is an attribute, after an underscore.
@@ -279,8 +280,7 @@ class SGLD(Optimizer):
 
     def _check_state(self, saved: saving.Saved) -> saving.Checked:
         shared = self._checked_shared(saving.shared_part(saved))
-        required = {parameter: ["step"] for _, parameter in members(self)}
-        groups, state = saving.read_groups(self, saved, _checked, required, names={})
+        groups, state = saving.read_groups(self, saved, _checked, _read_entry, names={})
         return saving.Checked(groups, state, lambda: self._load_shared(shared))
 
     def _load_shared(self, shared: saving.Saved) -> None:
@@ -318,6 +318,14 @@ class SGLD(Optimizer):
         vars(self).update(
             {f"_{name}": packed[name] for name in _PICKLED}, _ranks=None, _skips=Skips()
         )
+
+
+def _read_entry(parameter: Tensor, entry: Entry, is_needed: bool, where: str) -> Entry:
+    """Returns a checked copy of a parameter's count of steps, and of any master copy."""
+    schema: dict[str, Any] = dict.fromkeys(entry, partial(saving.read_like, parameter))
+    if entry or is_needed:
+        schema["step"] = both(both(tensor(()), squares), lambda _, step: saving.new_counter(step))
+    return read(entry, schema, where)
 
 
 def _checked(group: dict[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.profiler import record_function
 
 from ekfac.capture.collector import FactorCollector, Taken
-from ekfac.capture.guards import defer_sigint, oom_hint
+from ekfac.capture.guards import oom_hint
 from ekfac.distributed.shards import local
 from ekfac.layers.block import Block
 from ekfac.layers.index import LayerIndex
@@ -26,6 +26,7 @@ from ekfac.precondition.states.base import BaseState, with_data
 from ekfac.precondition.states.ekfac import EKFACState
 from ekfac.precondition.states.kfac import KFACState
 from ekfac.precondition.states.state_data import Latest, StateData
+from ekfac.process_wide import defer_sigint
 from ekfac.statistics.batch import Batch
 from ekfac.statistics.calls import Pass, Sums
 from ekfac.store.layer_data import Layout

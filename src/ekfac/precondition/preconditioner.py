@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ekfac.autograd import outside_inference_mode
 from ekfac.capture.checks import warn_of_failures
-from ekfac.capture.hooks import outside_graphs
+from ekfac.compiling import outside_graphs
 from ekfac.curvature.matrix import Curvature
 from ekfac.curvature.snapshot import refuse_sua_with_bias, snapshot
 from ekfac.distributed.group import RankGroup

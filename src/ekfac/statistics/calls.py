@@ -34,7 +34,6 @@ class NetCall:
     """Shared by the layers' calls in one call of the net. Its shapes come when that ends."""
 
     shapes: CallShapes | None = None
-    tags: Tensor | None = None  # of its examples, if they were asked for
 
 
 @dataclass(eq=False)

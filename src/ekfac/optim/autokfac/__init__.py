@@ -1,1 +1,16 @@
-"""All that is AutoKFAC's. Start at `optimizer.py`, and then read `update.py`."""
+"""AutoKFAC: an optimiser that preconditions each weight matrix, from its gradients alone.
+
+A step flows through these files:
+
+- `optimizer.py` implements torch's optimiser API, and `state.py` defines what it holds.
+- `run.py` does the host's part: it notices changes, counts the steps and decides when to refresh.
+- `buckets.py` packs the state of like parameters into stacks, so that one kernel serves many.
+- `step_size.py` turns the groups' options and the measured statistics into each parameter's rate.
+- `update.py` moves the weights. It runs at every step, and never synchronises with the host.
+- `refresh.py` runs ever less often. It updates the eigenbases of `basis.py` and the trust region.
+- `sharding.py` divides the work among ranks when the state is sharded.
+
+If the optimiser is given the net, `model.py` reads it and `averaging.py` keeps a weight average.
+`checkpoint.py` saves and loads, and `report.py` builds `summary()` and `stats()`.
+`docs/reference_autokfac.py` states the algorithm without the batching.
+"""

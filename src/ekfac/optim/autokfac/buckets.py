@@ -1,281 +1,332 @@
-"""Parameters that step together, with their state in flat buffers. `optimizer.state` has views."""
+"""Stacks of like parameters, which are laid out once and serve until something changes.
 
-from collections.abc import Callable, Mapping, Sequence
-from types import MappingProxyType
+The state of a stack's parameters lies side by side in one allocation for each key, and
+`optimizer.state` holds the parts. Nothing else holds that memory: each step rebuilds the stacked
+views from the entries. So moving the state to the CPU frees the device.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from itertools import chain
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
-from ekfac.capture.hooks import outside_graphs
-from ekfac.distributed.group import RankGroup
-from ekfac.distributed.route import Route
 from ekfac.distributed.shards import as_shard, device_of, is_sharded, local
-from ekfac.fingerprint import column_sums, padding_for
-from ekfac.layers.block import Block
+from ekfac.linalg.batching import bins
+from ekfac.linalg.newton_schulz import least_norm
+from ekfac.linalg.noise import probes
 from ekfac.linalg.precision import working_dtype
-from ekfac.optim.autokfac.layout import Layout
-from ekfac.optim.autokfac.stacks import Form, Stacks
-from ekfac.optim.groups import Entry
+from ekfac.linalg.products import fastest_dtype
+from ekfac.optim.autokfac import step_size
+from ekfac.optim.autokfac.basis import LEADING, Basis
+from ekfac.optim.autokfac.sharding import Exchange, Sharding, added
+from ekfac.optim.autokfac.state import MATRIX, SIDES, Scalars, matrix_shape
+from ekfac.optim.groups import Entry, Group
+
+# The most elements that a rank works on in one stack. A step makes about three temporaries of this
+# size. A CPU gains nothing from larger ones, and an accelerator needs them to be kept busy.
+_CPU_ELEMENTS, _ACCELERATOR_ELEMENTS = 5 * 2**20, 2**26
+# Newton-Schulz costs O(shorter side) for each weight. Beyond this side, that outweighs the passes
+# of a small batch, and only the largest singular values are lowered.
+_WIDEST_NEWTON_SCHULZ = 128
+_GRAD = attrgetter("grad")
 
 
 class Member(NamedTuple):
-    """A parameter, or a buffer whose mean is kept."""
+    """A parameter that is being trained, with its state and the index of its group."""
 
-    tensor: Tensor
+    parameter: Tensor
     entry: Entry
-    group: Mapping[str, Any] = MappingProxyType({})
-    blocks: tuple[tuple[Block, Form], ...] = ()  # several where attention packs its projections
-    owner: int | None = None  # the rank that solves for all, or None if each solves for itself
+    group: int
 
 
-class Scalars(NamedTuple):
-    """A bucket's numbers. On the device each is a vector: by member, or with one entry for all.
-
-    The first five are zero for a member with no gradient, and on a step that is masked.
-    """
-
-    rate: Any
-    shrink: Any  # `lr` times the weight decay
-    momentum_gain: Any  # the weight of the new gradient
-    square_gain: Any
-    taken: Any  # 1 or 0
-    nesterov: Any  # the momentum's weight in Nesterov's
-    eps: Any
-    momentum: Any
-    square_memory: Any
-
-
-class Averaged:
-    """Tensors of one dtype and device, and their running mean."""
-
-    def __init__(self, members: list[Member]) -> None:
-        self.members, self.tensors = members, [member.tensor for member in members]
-        self.is_sharded = is_sharded(self.tensors[0])
-        self._parts = [local(tensor).detach() for tensor in self.tensors]
-        self.layout, first = Layout(self._parts), self._parts[0]
-        self.device, self.dtype = first.device, working_dtype(first.dtype)
-        stored = self.layout.as_stored(self._parts)
-        is_dense = all(part.is_contiguous() for part in stored)
-        # Flat views that last spare each step two calls for each tensor.
-        self._flat_parts = [part.view(-1) for part in stored] if is_dense else None
-        self.mean = self.hold("average", _values)
-        self._padding = first.new_zeros(padding_for(len(self.mean)))
-
-    def packed(self, name: str, start: Callable[[Member], Tensor]) -> Tensor:
-        found = (m.entry[name] if name in m.entry else start(m) for m in self.members)
-        return self.layout.pack([local(tensor).to(self.device, self.dtype) for tensor in found])
-
-    def hold(self, name: str, start: Callable[[Member], Tensor]) -> Tensor:
-        """Moves a tensor of each entry into a new buffer. `start` gives it if there is none."""
-        flat = self.packed(name, start)
-        for member, view in zip(self.members, self.layout.unpack(flat), strict=True):
-            member.entry[name] = as_shard(view, member.tensor)
-        return flat
-
-    def read(self) -> Tensor:
-        """A copy of the tensors, with the zeros after it that `column_sums` needs."""
-        return torch.cat([*(self._flat_parts or [self.layout.pack(self._parts)]), self._padding])
-
-    def unpadded(self, flat: Tensor) -> Tensor:
-        return flat[: len(self.mean)]
-
-    def write(self, flat: Tensor) -> None:
-        if self._flat_parts:
-            torch._foreach_copy_(self._flat_parts, flat.split_with_sizes(self.layout.sizes))
-        else:
-            torch._foreach_copy_(self._parts, self.layout.unpack(flat))
-
-    def sums_now(self) -> Tensor | None:
-        """`column_sums` of the tensors wherever they have moved. None if a shape has changed."""
-        parts = [local(tensor).detach() for tensor in self.tensors]
-        if any(now.shape != then.shape for now, then in zip(parts, self._parts, strict=True)):
-            return None
-        flat = self.layout.pack([part.to(self._padding) for part in parts])
-        return column_sums(torch.cat([flat, self._padding]))
-
-
-class Bucket(Averaged):
-    """Parameters that move.
+class Curvature(NamedTuple):
+    """The second moments, (count, rows, columns), and the eigenbases of some whole matrices.
 
     Attributes:
-        momentum_layout: That of the gradient and the momentum.
-        table: `Scalars`, as (scalar, member). The host writes it when a number has changed.
-        is_uniform: Whether its columns are all the same.
-        master: The weights in float32, if the net has them in half precision.
+        matmul_dtype: That of the products that even out the singular values.
+        probes: The random vectors that find the largest ones, or None for Newton-Schulz.
     """
 
-    momentum: Tensor
+    square: Tensor
+    bases: list[Basis]
+    matmul_dtype: torch.dtype
+    probes: Tensor | None
 
-    def __init__(self, members: list[Member]) -> None:
-        super().__init__(members)
-        is_half, places = self.tensors[0].dtype != self.dtype, dict[int, int]()
-        self.master = self.hold("master", _values) if is_half else None
-        self.groups = list({id(member.group): member.group for member in members}.values())
-        self._places = [places.setdefault(id(member.group), len(places)) for member in members]
-        self.decays = any(group["weight_decay"] for group in self.groups)
-        self.table = self.mean.new_zeros(len(Scalars._fields), len(members))
-        self.is_uniform = True
-        self._written: object = None
-        counts = [
-            torch.as_tensor(member.entry.get("step", 0), device=self.device) for member in members
-        ]
-        self.steps = torch.stack([count.float() for count in counts])
-        for member, count in zip(members, self.steps.unbind(), strict=True):
-            member.entry["step"] = count
-        self.momentum_layout = self.layout
+    def observe(self, matrices: Tensor, taken: Tensor) -> Tensor:
+        """Scales matrices to unit norm, adds them to the factors, and returns them rotated.
 
-    def write_table(self, by_group: list[Scalars], absent: Sequence[int]) -> None:
-        """`absent` are the places of the members that have no gradient."""
-        on_device = [each for each in by_group if isinstance(each.rate, Tensor)]
-        if not on_device and (by_group, absent) == self._written:
-            return
-        self._written = None if on_device else (by_group, absent)
-        self.is_uniform = len(by_group) == 1 and not absent
-        known = [(1, 1, *each[2:]) if on_device else each for each in by_group]
-        table = torch.tensor(known, dtype=self.dtype, device="cpu").T
-        if not self.is_uniform:
-            table = table[:, self._places]
-            table[: Scalars._fields.index("taken") + 1, absent] = 0
-        self.table.copy_(table, non_blocking=True)
-        if on_device:
-            like: dict[str, Any] = {"dtype": self.dtype, "device": self.device}
-            rates = [torch.as_tensor(x, **like).reshape(()) for e in by_group for x in e[:2]]
-            self.table[:2] *= torch.stack(rates).view(-1, 2).T[:, self._places]
-
-    def scalars(self, taken: Tensor, schedule: Tensor) -> Scalars:
-        """For this step. `schedule` is 0 unless it is `taken`."""
-        table = self.table[:, :1] if self.is_uniform else self.table
-        rate, gains = table[0] * schedule.to(self.device), table[1:5] * taken.to(self.device)
-        return Scalars(rate, *gains.unbind(), *table[5:].unbind())
-
-    def held(self, values: Tensor) -> Tensor:
-        """Of values by member, those of the members in `momentum_layout`."""
-        return values
-
-    def gather(self, gradients: list[Tensor]) -> Tensor:
-        """A copy, laid out as the momentum is."""
-        parts = list(map(local, gradients)) if self.is_sharded else gradients
-        return self.layout.pack(parts).to(self.dtype)
+        The scaling makes the curvature independent of the scale of the loss. It overwrites
+        `matrices`, and those whose `taken` is 0 become zeros.
+        """
+        norms = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
+        rotated = matrices.mul_(taken / norms.clamp_(min=least_norm(norms.dtype)))
+        for basis in self.bases:
+            rotated = basis.rotate(rotated)
+        for basis in self.bases:
+            basis.observe(rotated)
+        return rotated
 
 
-def _values(member: Member) -> Tensor:
-    return member.tensor.detach()
-
-
-def _zeros(member: Member) -> Tensor:
-    return torch.zeros_like(member.tensor)
-
-
-class AdamBucket(Bucket):
-    """The parameters that are no matrix.
+class Tensors(NamedTuple):
+    """The tensors that one step works on.
 
     Attributes:
-        max_square: AMSGrad's largest square so far, if the groups ask for it.
+        gradients: One for each member of the plan. Zeros stand in for those that are None.
+        scalars: The members' `Scalars`, (field, member).
+        packed: For each stack, its state by key, as (parameters, local elements).
     """
 
-    def __init__(self, members: list[Member]) -> None:
-        super().__init__(members)
-        self.momentum = self.hold("momentum", _zeros)
-        # A parameter that comes to Adam late goes on from the size of its momentum.
-        self.square = self.hold(
-            "square", lambda m: m.entry["momentum"] * m.entry["momentum"].conj()
-        )
-        self.max_square = None
-        self._shares = self.mean.new_ones(2, len(members))
-        if members[0].group["amsgrad"]:
-            self.max_square = self.hold("max_square", lambda m: m.entry["square"])
-
-    def write_gains(self, gains: list[float]) -> None:
-        """Multiples of the members' steps. They go into a correction, and so cost no kernel."""
-        self._shares[0] = self._shares.new_tensor([1 / gain for gain in gains])
-
-    def corrections(self) -> Tensor:
-        """The weight that each member's momentum has gathered so far, and that of its square."""
-        return torch.addcmul(self._shares, self._shares, self.table[-2:] ** self.steps, value=-1)
+    gradients: list[Tensor]
+    scalars: Tensor
+    packed: list[dict[str, Tensor]]
 
 
-class MatrixBucket(Bucket):
-    """Matrices, in the order of their owners. Each rank has every momentum, so it can save alone.
+def load_of(tensor: Tensor) -> float:
+    """Returns the fraction of a stack's room that a whole tensor takes."""
+    return tensor.numel() / (_CPU_ELEMENTS if tensor.is_cpu else _ACCELERATOR_ELEMENTS)
+
+
+def pack(entries: Sequence[Entry], key: str, like: Tensor) -> None:
+    """Moves one tensor of each entry into a common allocation, in the working dtype of `like`."""
+    parts = [local(entry[key]).to(like.device, working_dtype(like.dtype)) for entry in entries]
+    flat = torch.cat([part.reshape(-1) for part in parts])
+    for entry, part, new in zip(
+        entries, parts, flat.split([p.numel() for p in parts]), strict=True
+    ):
+        entry[key] = as_shard(new.view(part.shape).detach(), entry[key])
+
+
+def unpack(first: Tensor, rows: int, columns: int) -> Tensor:
+    """Returns what `pack` has laid out from `first` on, as (rows, columns) real numbers."""
+    return _as_real(local(first).as_strided((rows, columns), (columns, 1)))
+
+
+def _as_real(rows: Tensor) -> Tensor:
+    """Reads each complex number as two real ones, as AdamW does."""
+    return torch.view_as_real(rows).flatten(1) if rows.is_complex() else rows
+
+
+class Stack:
+    """Parameters with one shape, dtype, device and rule, which one set of kernels serves.
 
     Attributes:
-        solved_members: Those that this rank solves for.
-        solved: Their elements in the momentum.
-        stacks: Theirs, unless there are none.
-        pulls: The guard's. Each member's weights, times this, are added to its gradient.
+        places: The parameters' positions among the plan's members.
+        matrix: The `matrix_shape` of each parameter, or None if they take Adam's step.
+        is_pulled: Whether any of them has the penalty against overfitting.
     """
 
     def __init__(
-        self, members: list[Member], ranks: RankGroup, matmul_dtype: torch.dtype | None
+        self, places: list[int], members: Sequence[Member], groups: Sequence[Group], plan: "Plan"
     ) -> None:
-        super().__init__(members)
-        self.ranks = ranks
-        self.pulls, self.is_pulled = self.mean.new_zeros(len(members)), False
-        mine = [place for place, m in enumerate(members) if m.owner in (None, ranks.rank)]
-        self.solved_members = slice(mine[0], mine[-1] + 1) if mine else slice(0, 0)
-        blocks = [pair for member in members[self.solved_members] for pair in member.blocks]
-        self.stacks = Stacks(blocks, matmul_dtype) if blocks else None
-        for member in members:
-            member.entry.pop("square", None)
-            member.entry.pop("max_square", None)
-        self.hold_momentum()
+        self.places, own = places, [members[place] for place in places]
+        self.parameters, self._entries = [m.parameter for m in own], [m.entry for m in own]
+        first, entry = self.parameters[0], self._entries[0]
+        self.matrix = matrix_shape(first) if entry["rule"] == MATRIX else None
+        self.is_pulled = bool(self.matrix) and any(groups[m.group]["steps_per_epoch"] for m in own)
+        self._is_sharded, self._shape = is_sharded(first), local(first).shape
 
-    def hold_momentum(self) -> None:
-        sizes, mine = self.layout.sizes, self.solved_members
-        self.momentum = self.hold("momentum", _zeros)
-        self.solved = slice(sum(sizes[: mine.start]), sum(sizes[: mine.stop]))
-        self._sizes_by_rank = [0] * self.ranks.size
-        for member, size in zip(self.members, sizes, strict=True):
-            self._sizes_by_rank[member.owner or 0] += size
-        self._is_divided = self.members[0].owner is not None
+        curvature_keys = [key for key in entry if key.startswith((*SIDES, "square"))]
+        used = curvature_keys if self.matrix else ["square", "max_square"]
+        keys = [key for key in ("momentum", "master", *used) if key in entry]
+        for member in own:
+            plan.sharding.place(member.entry, member.parameter)
+        for key in keys:
+            pack(self._entries, key, first)
+        self._elements = {key: local(entry[key]).numel() for key in keys}
 
-    def deliver(self, direction: Tensor) -> Tensor:
-        """Every member's direction, laid out as the weights are, from what each rank has solved."""
-        return self._broadcast(direction) if self._is_divided else direction
+        self._exchange, device = None, device_of(first)
+        if self.matrix:
+            like = torch.empty((), dtype=working_dtype(first.dtype), device=device)
+            # float16 has too little range for a Gram matrix that is not yet normalised.
+            chosen = like.dtype if plan.matmul_dtype == torch.float16 else plan.matmul_dtype
+            dtype = chosen or fastest_dtype(like.expand(self.matrix))
+            is_small = min(widths := self.matrix[1:]) <= _WIDEST_NEWTON_SCHULZ
+            self._products = dtype, None if is_small else probes(LEADING, widths[0], dtype, device)
+            if is_sharded(entry["square"]):
+                curvature = {key: entry[key] for key in curvature_keys}
+                self._exchange = Exchange(plan.sharding, first, curvature, len(places))
 
-    @outside_graphs
-    def _broadcast(self, direction: Tensor) -> Tensor:
-        parts = direction.split_with_sizes(self._sizes_by_rank)
-        self.ranks.broadcast([(rank, part) for rank, part in enumerate(parts) if len(part)])
-        return direction
+    def packed(self) -> dict[str, Tensor]:
+        """Returns the state by key, as views with shape (parameters, local elements)."""
+        first, count = self._entries[0], len(self.places)
+        return {key: unpack(first[key], count, size) for key, size in self._elements.items()}
+
+    def gather(self, tensors: Sequence[Tensor], copy: bool) -> Tensor:
+        """Returns the local parts of one tensor for each parameter, as (parameters, elements).
+
+        With `copy`, the result is a new tensor in the working dtype. Otherwise it keeps its dtype,
+        and is a view if that is possible.
+        """
+        parts = list(map(local, tensors)) if self._is_sharded else list(tensors)
+        stacked = torch.stack(parts) if copy or len(parts) > 1 else parts[0]
+        rows = _as_real(stacked.reshape(len(parts), math.prod(self._shape)).contiguous())
+        return rows.to(torch.promote_types(rows.dtype, torch.float32)) if copy else rows
+
+    def scatter(self, rows: Tensor) -> None:
+        """Writes (parameters, elements) into the parameters, unless it is a view of them."""
+        parts = list(map(local, self.parameters)) if self._is_sharded else self.parameters
+        if len(parts) > 1 or not parts[0].is_contiguous():
+            rows = rows.view(parts[0].dtype) if parts[0].is_complex() else rows
+            torch._foreach_copy_(parts, rows.view(len(parts), *self._shape).unbind())
+
+    def on_whole_matrices(
+        self,
+        function: Callable[[Tensor, Curvature, Tensor], Tensor],
+        rows: Tensor,
+        packed: Mapping[str, Tensor],
+        numbers: Tensor,
+        changes_bases: bool = False,
+    ) -> Tensor:
+        """Calls `function(matrices, curvature, numbers)`, and returns its result as rows.
+
+        `numbers` has a row for each parameter, and reaches the function as (count, columns, 1).
+        If the state is sharded, each matrix goes to one rank for the call, and the results come
+        back. Every rank must then take part.
+        """
+
+        def call(rows: Tensor, state: Mapping[str, Tensor], numbers: Tensor) -> Tensor:
+            assert self.matrix is not None
+            each, *widths = self.matrix
+            count = each * len(rows)
+            bases = []
+            for side, width in zip(SIDES, widths, strict=True):
+                if f"{side}_vectors" in state:
+                    vectors = state[f"{side}_vectors"].view(count, width, -1)
+                    factor = state[f"{side}_factor"].view(count, width, -1)
+                    bases.append(Basis(vectors, factor, side == "left"))
+            curvature = Curvature(state["square"].view(count, *widths), bases, *self._products)
+            numbers = numbers[:, None].expand(-1, each, -1).reshape(count, -1, 1)
+            return function(rows.view(count, *widths), curvature, numbers).reshape(len(rows), -1)
+
+        if self._exchange is None:
+            return call(rows, packed, numbers)
+        return self._exchange.run(call, rows, packed, numbers, changes_bases)
 
 
-class ShardedBucket(MatrixBucket):
-    """Matrices under FSDP2. A momentum lives whole on its owner, so only gradients travel there."""
+class Plan:
+    """The stacks, and the numbers on the device that they step by.
 
-    def hold_momentum(self) -> None:
-        self._route = Route(
-            self.ranks, self.tensors, [member.owner or 0 for member in self.members]
+    Attributes:
+        members: The parameters that are being trained, in the optimiser's order.
+        may_be_sharded: Whether any tensor of the state may be a DTensor.
+        order, counts: The members' positions stack by stack, and the length of each stack.
+        options: The members' `Options`, (field, member). The host writes it in place.
+        last_step: Each member's rate, slope and gradient norm in the last step, for `stats()`.
+        skipped: The number of steps that were not finite, since the host last took it.
+        largest_norms: Each member's largest gradient norm in that time, to name the cause.
+    """
+
+    def __init__(
+        self,
+        members: list[Member],
+        groups: Sequence[Group],
+        sharding: Sharding,
+        matmul_dtype: torch.dtype | None,
+    ) -> None:
+        self.members, self.sharding, self.matmul_dtype = members, sharding, matmul_dtype
+        self.parameters = [member.parameter for member in members]
+        dtypes = {working_dtype(parameter.dtype).to_real() for parameter in self.parameters}
+        dtype = torch.float64 if torch.float64 in dtypes else torch.float32
+        like = torch.empty((), dtype=dtype, device=device_of(self.parameters[0]))
+        # Below this total norm, no square of a gradient can overflow.
+        self._largest_norm = min(torch.finfo(each).max for each in dtypes) ** 0.5
+
+        def kind(place: int) -> Hashable:
+            parameter, entry, group = members[place]
+            layout = parameter.shape, parameter.dtype, parameter.device
+            placements = getattr(parameter, "placements", None)
+            return layout, placements, entry["rule"] == MATRIX, groups[group]["amsgrad"]
+
+        # Ranks must agree on the stacks, so the load comes from a shape that they all know.
+        shared = sharding.ranks.size
+        stacks = bins(range(len(members)), kind, lambda i: load_of(self.parameters[i]) / shared)
+        self.stacks = [Stack(places, members, groups, self) for places in stacks]
+        self.counts = list(map(len, stacks))
+        self.order = torch.tensor(list(chain.from_iterable(stacks)), device=like.device)
+        self._inverse_order = self.order.argsort()
+
+        rows = [torch.stack([m.entry[key].to(like) for m in members]) for key in Scalars._fields]
+        table = torch.stack(rows)
+        for key, row in zip(Scalars._fields, table, strict=True):
+            for member, value in zip(members, row, strict=True):
+                member.entry[key] = value.detach()
+
+        self._has_shards = any(map(is_sharded, self.parameters))
+        self.may_be_sharded = self._has_shards or sharding.ranks.size > 1
+        self._shares = sharding.shares(self.parameters, like)
+        self._columns = [2 * m.group + (m.entry["rule"] == MATRIX) for m in members]
+        self.group_weights, self._sent = weights_by_group(groups), list[Any]()
+        self.options = like.new_zeros(len(step_size.Options._fields), len(members))
+        self.last_step = like.new_zeros(3, len(members))
+        self.skipped, self.largest_norms = like.new_zeros(()), like.new_zeros(len(members))
+        self.absent: list[int] = []
+
+    def tensors(self) -> Tensors:
+        """Collects what a step works on, and records which gradients are `absent`."""
+        gradients = list(map(_GRAD, self.parameters))
+        self.absent = [place for place, gradient in enumerate(gradients) if gradient is None]
+        for place in self.absent:
+            gradients[place] = torch.zeros_like(self.parameters[place])
+        return Tensors(
+            [gradient.to_dense() if gradient.is_sparse else gradient for gradient in gradients],
+            unpack(self.members[0].entry["step"], len(Scalars._fields), len(self.members)),
+            [stack.packed() for stack in self.stacks],
         )
-        shapes = [tensor.shape for tensor in self.tensors[self.solved_members]]
-        self.momentum_layout = Layout([torch.empty(shape, device="meta") for shape in shapes])
-        self.solved = slice(None)
-        found = [m.entry["momentum"] if "momentum" in m.entry else _zeros(m) for m in self.members]
-        self.momentum = self.gather(found)
-        for member in self.members:  # torch's checkpoints restore only the keys that they find
-            member.entry["momentum"] = self.momentum.new_empty(0)
-        views = self.momentum_layout.unpack(self.momentum)
-        for member, view in zip(self.members[self.solved_members], views, strict=True):
-            member.entry["momentum"] = view
 
-    def held(self, values: Tensor) -> Tensor:
-        mine = values if len(values) == 1 else values[self.solved_members]
-        return mine.to(self.momentum.device)
+    def send_options(self, groups: Sequence[Group], step: int) -> None:
+        """Writes the options of the coming step to the device, without waiting for it."""
+        step_size.track_peaks(groups)
+        found = step_size.group_options(groups, self.group_weights, step)
+        if any(isinstance(group["lr"], Tensor) for group in groups):
+            self._sent, zero = [], self.options.new_zeros(())
+            numbers = [(zero + number).reshape(()) for number in chain.from_iterable(found)]
+            table = torch.stack(numbers).to(zero).view(len(found), -1)
+        elif self._sent != [found, self.absent]:
+            self._sent = [found, self.absent]
+            table = torch.tensor(found, dtype=self.options.dtype, device="cpu")
+        else:
+            return
+        table = table.T[:, self._columns]
+        if self.absent:  # As in AdamW, a parameter without a gradient does not decay.
+            table[step_size.Options._fields.index("decay"), self.absent] = 0
+        # MPS does not keep the source of a non-blocking copy alive.
+        self.options.copy_(table, non_blocking=not self.options.is_mps)
 
-    @outside_graphs
-    def gather(self, gradients: list[Tensor]) -> Tensor:
-        size, device = sum(self.momentum_layout.sizes), device_of(self.tensors[0])
-        flat = torch.empty(size, dtype=self.dtype, device=device)
-        self._route.collect(gradients, self.momentum_layout.unpack(flat))
-        return flat
+    def local_norms(self, tensors: Sequence[Tensor]) -> Tensor:
+        """Returns the norm of this rank's part of one tensor for each member."""
+        parts, found = list(map(local, tensors)) if self._has_shards else tensors, []
+        for stack in self.stacks:
+            own = [parts[place] for place in stack.places]
+            wide = torch.float32 if own[0].itemsize < 4 else None
+            found.append(torch.stack(torch._foreach_norm(own, 2, dtype=wide)))
+        return self.joined(found)
 
-    @outside_graphs
-    def deliver(self, direction: Tensor) -> Tensor:
-        flat = torch.empty_like(self.mean)
-        self._route.deliver(self.momentum_layout.unpack(direction), self.layout.unpack(flat))
-        return flat
+    def gradient_norms(self, gradients: list[Tensor]) -> tuple[Tensor, Tensor]:
+        """Returns each gradient's norm, and whether all of them are finite."""
+        norms = self.norms(self.local_norms(gradients))
+        return norms, torch.linalg.vector_norm(norms) < self._largest_norm
 
-    def sharded_momenta(self) -> list[Tensor]:
-        """Copies, sharded as the parameters are. Every rank must ask."""
-        parts = self.layout.unpack(self.deliver(self.momentum))
-        return list(map(as_shard, parts, self.tensors))
+    def joined(self, by_stack: Sequence[Tensor]) -> Tensor:
+        """Joins one vector for each stack into a vector over the members."""
+        return torch.cat([part.to(self.options) for part in by_stack])[self._inverse_order]
+
+    def totals(self, local_sums: Tensor) -> Tensor:
+        """Turns sums over this rank's part of each member into sums over the whole member."""
+        shares = self._shares
+        return local_sums if shares is None else added(self.sharding.ranks, local_sums * shares)
+
+    def norms(self, local_norms: Tensor) -> Tensor:
+        """Does the same as `totals`, for norms."""
+        return local_norms if self._shares is None else self.totals(local_norms.square()).sqrt()
+
+
+def weights_by_group(groups: Sequence[Group]) -> list[int]:
+    """Counts the trainable weights of each group. A lazy parameter has none yet."""
+    return [
+        sum(p.numel() for p in g["params"] if p.requires_grad and not is_lazy(p)) for g in groups
+    ]

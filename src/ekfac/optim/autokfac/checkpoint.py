@@ -1,178 +1,202 @@
-"""AutoKFAC's state as plain data. docs/checkpoints.md describes the format."""
+"""AutoKFAC's state as plain data, and the checks on one that is loaded.
 
-from collections.abc import Mapping
+`docs/checkpoints.md` describes the format. Earlier formats, and AdamW's, are converted by
+`ekfac.formats` before they are checked here.
+"""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from ekfac.distributed.shards import full_tensor, is_sharded
+from ekfac.formats import autokfac as formats
+from ekfac.layers.discovery import is_built
 from ekfac.linalg.precision import working_dtype
-from ekfac.optim import callers, saving
-from ekfac.optim.autokfac import average, hyperparameters, migration, modes, rate
-from ekfac.optim.autokfac.average import Averages
-from ekfac.optim.autokfac.guard import Guard
+from ekfac.optim import saving
+from ekfac.optim.autokfac import step_size
+from ekfac.optim.autokfac.averaging import WeightAverage, with_average
+from ekfac.optim.autokfac.basis import Basis
 from ekfac.optim.autokfac.run import Run
-from ekfac.optim.autokfac.step_size import Cosines, Scales
-from ekfac.optim.autokfac.strides import Stride
-from ekfac.optim.groups import Entry, Group, members, started
+from ekfac.optim.autokfac.sharding import Sharding
+from ekfac.optim.autokfac.state import ADAM, SIDES, Scalars, completed, matrix_shape, validated
+from ekfac.optim.groups import Entry, Group, members
 from ekfac.options import integer, number
-from ekfac.saved import Droppable, anything, count, each, finite, optional, read
-from ekfac.store import saving as stores
+from ekfac.saved import (
+    Droppable,
+    anything,
+    both,
+    count,
+    each,
+    flag,
+    listed,
+    optional,
+    read,
+    read_versioned,
+    squares,
+    tensor,
+    text,
+)
 
-_MEASURED = {
-    "pace": {
-        **dict.fromkeys(("excess", "drift", "swing", "squares", "heard"), number),
-        **{"calm": partial(number, above=0, at_most=1), "agreement": finite},
-        **{"stride": partial(integer, least=1), "waiting": count},
-    },
-    "guard": Guard.read,
-    "tables": Droppable(each(optional(number))),
-    "pulls": Droppable(each(optional(number))),
-    "spreads": Droppable(each(optional(number))),
-    "rows": Droppable(each(optional(number))),
-}
+_KIND, _VERSION = "AutoState", 4
 
 
 def contents(optimizer: Optimizer, run: Run) -> tuple[saving.Entries, dict[str, Any]]:
-    """Each parameter's entry as its next step would find it, and the rest."""
-    entries = entries_of(optimizer, run)
-    is_new = not (run.factors.steps or any(entries.values()))
-    if is_new and callers.is_accelerate_moving_the_state():
-        # Zeros for all that is to come would be larger than the net that FSDP2 has yet to shard.
-        return {}, migration.before_any_step(run.factors)
-    entries = _completed(optimizer, entries, run)
-    factors, rest = shared_of(optimizer, run)
-    return {p: average.to_save(entry) for p, entry in entries.items()}, factors | rest
+    """Returns the entries and the shared part, which share their tensors with the optimiser.
 
-
-def entries_of(optimizer: Optimizer, run: Run) -> dict[Tensor, Entry]:
-    entries = {p: dict(started(optimizer.state.get(p))) for _, p in members(optimizer)}
-    entries = {p: entry if average.has_shape_of(entry, p) else {} for p, entry in entries.items()}
-    for member, momentum in run.plan.sharded_momenta() if run.plan else ():
-        if entries.get(member.tensor) and optimizer.state[member.tensor] is member.entry:
-            entries[member.tensor]["momentum"] = momentum
-    return entries
-
-
-def _completed(optimizer: Optimizer, entries: dict[Tensor, Entry], run: Run) -> dict[Tensor, Entry]:
-    matrices = {block.weight for block in run.factors.index.in_use()}
-    for group, parameter in members(optimizer):
-        entry = entries[parameter]
-        if is_lazy(parameter) or not parameter.requires_grad:
+    After the first step, a parameter that has had no gradient gets a fresh entry too, because a
+    distributed checkpoint must have every key that the optimiser which loads it has.
+    """
+    entries, has_average = {}, run.keeps_average or bool(run.saved_names)
+    for group, parameter in members(optimizer) if any(optimizer.state.values()) else ():
+        entry = optimizer.state.get(parameter, {})
+        if is_lazy(parameter) or not (entry or parameter.requires_grad):
             continue
-        like = parameter.device, working_dtype(parameter.dtype)
-        momentum = (
-            entry["momentum"].to(*like) if entry else torch.zeros_like(parameter, dtype=like[1])
+        entry = completed(entry, parameter, group, run.settings)
+        entries[parameter] = entry = with_average(entry, parameter) if has_average else entry
+        if is_sharded(parameter):
+            Sharding([parameter], run.settings).place(entry, parameter)
+        else:  # With `shard_state=True`, this gathers the curvature.
+            entry.update({key: full_tensor(item) for key, item in entry.items()})
+    names = run.names(optimizer) if run.model or has_average else {}
+    return entries, {
+        **{"version": _VERSION, "kind": _KIND, "steps": run.counts(optimizer)[0]},
+        "update_freq": run.settings.update_freq,
+        "order": tuple(names.get(parameter, "") for _, parameter in members(optimizer)),
+        **run.average.saved(),
+    }
+
+
+def checked(optimizer: Optimizer, run: Run, saved: Any) -> saving.Checked:
+    """Raises a ValueError if the state does not fit. Nothing changes until `finish` is called."""
+    group_of, model = {p: group for group, p in members(optimizer)}, run.model
+    # A pickle's net has not been read yet, and may not even be whole.
+    labels = run.names(optimizer) if model and model.names else {}
+    names = [labels[parameter] for _, parameter in members(optimizer) if labels]
+    net = model.net if model and is_built(model.net) else None
+    full_size = partial(step_size.full_size, is_matrix=True)
+    old = formats.migrated(saved, optimizer.param_groups, names, net, full_size)
+    saved = saved if old is None else old.state
+    schema = {
+        **{"steps": count, "order": Droppable(listed(text), list), "evaluating": flag},
+        **{"update_freq": optional(integer), "age": count, "last_stray": optional(count)},
+        "seen": _read_checksums,
+        "buffers": Droppable(each(both({"average": anything}, each(_read_copy)))),
+    }
+    shared = read_versioned(saving.shared_part(saved), _KIND, schema, _VERSION)
+    if shared["steps"] and not saved["state"]:
+        raise ValueError(
+            "the state has counted steps, but its 'state' is empty. torch.distributed.checkpoint "
+            "loads only the keys that it is given: take them from get_optimizer_state_dict()"
         )
-        entry = entries[parameter] = average.fitted(entry, parameter) | {
-            "momentum": momentum,
-            "step": entry.get("step", 0),
-        }
-        if parameter in matrices:
-            entry.pop("square", None)
-            entry.pop("max_square", None)
-        else:
-            square = entry["square"] if "square" in entry else momentum * momentum.conj()
-            entry["square"] = square.to(*like)
-            if group["amsgrad"]:
-                entry.setdefault("max_square", square)
-                entry["max_square"] = entry["max_square"].to(*like)
-    return entries
 
+    if shared["age"] and old is None and run.keeps_average and model and model.reasons:
+        read(shared, {"buffers": dict.fromkeys(run.net_tensors(optimizer).statistics, anything)})
 
-def shared_of(optimizer: Optimizer, run: Run) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The factors, and all else that is not of one parameter."""
-    factors, (masked, cosines) = stores.save(run.factors), run.read()
-    factors |= {"steps": factors["steps"] - masked, "seed": factors["seed"] - masked}
-    scales, stride, data = run.scales, run.factors.stride, run.factors.data
-    return factors, {
-        "pace": {
-            **{"excess": scales.excess, "calm": scales.oscillation_scale},
-            **{"drift": scales.drift, "swing": scales.swing},
-            **{"agreement": cosines.total, "squares": cosines.squares, "heard": cosines.steps},
-            **{"stride": stride.length, "waiting": stride.waiting},
-        },
-        "guard": run.guard.save(),
-        "tables": {name: run.table_rms.get(name) for name in run.factors.index.tables()},
-        "pulls": {block.name: each.pull for block, each in data.items()},
-        "spreads": {block.name: each.weight_rms for block, each in data.items()},
-        "rows": {block.name: each.rows for block, each in data.items()},
-        "order": migration.order_of(optimizer, run.factors.index),
-        **modes.save(run),
-    }
+    # In eval(), "average" holds the weights that are being trained, so those must never be lost.
+    needs_average = bool(shared["age"]) and (run.keeps_average or shared["evaluating"])
 
+    def read_entry(parameter: Tensor, entry: Entry, is_needed: bool, where: str) -> Entry:
+        if not (entry or (is_needed and saved["state"])):
+            return {}
+        if is_lazy(parameter):  # Its shape is not known until the net is loaded too.
+            return read(entry, dict.fromkeys(entry.keys() - {"rule"}, _read_copy), where)
+        group = group_of[parameter] | {"amsgrad": "max_square" in entry}
+        fresh = completed({}, parameter, group, run.settings)
+        needed = list(fresh) if old is None else ["step", "momentum"]
+        entry = read(entry, dict.fromkeys(needed + ["average"] * needs_average, anything), where)
+        if old is not None:
+            _adopt_bases(fresh, parameter, old.eigen.get(parameter, {}))
+        Sharding([parameter], run.settings).place(fresh, parameter)
+        found = fresh | _read_tensors(entry, fresh, where)
+        if "square" not in entry and found["rule"] == ADAM:  # Format 1 had none for biases.
+            found["square"] = found["momentum"].square()
+        return found if found["step"] else {}
 
-def read_measured(saved: Mapping[str, Any]) -> dict[str, Any]:
-    return read(saved, _MEASURED)
-
-
-def load_measured(optimizer: Optimizer, run: Run, saved: Mapping[str, Any]) -> None:
-    """Takes what `read_measured` gave."""
-    pace = saved["pace"]
-    run.scales = Scales(pace["excess"], pace["calm"], pace["drift"], pace["swing"])
-    run.guard = saved["guard"]
-    run.plan, run.cosines = None, Cosines(pace["agreement"], pace["squares"], pace["heard"])
-    run.factors.stride = Stride(pace["stride"], pace["waiting"])
-    run.factors.arm()
-    run.table_rms = saved["tables"]
-    for block, data in run.factors.data.items():
-        data.weight_rms, data.rows = (saved[key].get(block.name) for key in ("spreads", "rows"))
-        data.pull = saved["pulls"].get(block.name) or 0.0
-    for entry in optimizer.state.values():
-        if started(entry) and not entry["step"]:  # it was saved only to make the keys complete
-            entry.clear()
-    run.name_entries(optimizer)
-
-
-def checked(optimizer: Optimizer, run: Run, saved: saving.Saved) -> saving.Checked:
-    index = run.factors.index
-    saved, version = migration.in_todays_format(optimizer, run.factors, saved)
-    shared = saving.shared_part(saved)
-    is_whole = version not in (None, 1, 2) and _require_whole(shared)
-    had_net = not migration.was_without_net(optimizer, index, shared)
-    shared = migration.renamed(optimizer, index, shared)
-    shared = stores.checked(run.factors, shared)
-    measured = read_measured(shared)
-    needed = ["step", "momentum"] if version in (None, 1) else ["step", "momentum", "average"]
-    averages = Averages.read(shared, run.statistics(lazy=True))
-    required = {p: needed for _, p in members(optimizer) if p.requires_grad and not is_lazy(p)}
-    if is_whole and migration.saved_order(shared) == migration.order_of(optimizer, index):
-        held: dict[str, Any] = {"tables": index.tables(), "buffers": run.statistics(lazy=True)}
-        read(shared, {key: dict.fromkeys(names, anything) for key, names in held.items() if names})
-    weights = {block.weight for block in index.blocks}
-    required |= {
-        p: [*needed, "square"] for p in required if is_whole and p.ndim < 2 and p not in weights
-    }
-    names = {parameter: name for name, parameter in index.named_parameters()}
-    groups, entries = saving.read_groups(optimizer, saved, _checked_group, required, names)
-    migration.require_order(optimizer, index, migration.saved_order(shared))
-    rate.raise_peaks(groups)
+    groups, entries = saving.read_groups(optimizer, saved, _checked_group, read_entry, labels)
+    _require_same_order(shared["order"], names)
     for group, present in zip(groups, optimizer.param_groups, strict=True):
-        group["capturable"] = present["capturable"]  # which is of the program, not of the run
-        if version in (1, 2) and group["peak"] is None:
-            own = {parameter: entries[parameter] for parameter in present["params"]}
-            migration.keep_size_of_steps(group, own, index, had_net)
+        group["capturable"] = present["capturable"]  # It belongs to the program, not to the run.
 
     def finish() -> None:
-        stores.load(run.factors, shared)
-        load_measured(optimizer, run, measured)
-        run.averages = averages
+        update_freq = shared["update_freq"] or run.settings.update_freq
+        run.settings = replace(run.settings, update_freq=update_freq)
+        run.plan, run.steps, run.settled_steps = None, shared["steps"], shared["steps"]
+        named = zip((p for _, p in members(optimizer)), shared["order"], strict=False)
+        run.average, run.saved_names = WeightAverage(shared), dict(named) if shared["age"] else {}
 
-    return saving.Checked(groups, entries, finish)
+    return saving.Checked(groups, {p: entry for p, entry in entries.items() if entry}, finish)
 
 
-def _require_whole(shared: Mapping[str, Any]) -> bool:
-    """Whether it has taken a step. From then on, a state in today's format lacks nothing."""
-    shared = read(shared, {"steps": count, "layers": Droppable({})})
-    if shared["steps"] and shared["layers"]:
-        layers = dict.fromkeys(shared["layers"], anything)
-        read(shared, {"order": anything} | dict.fromkeys(("pulls", "spreads", "rows"), layers))
-    return bool(shared["steps"])
+def _read_tensors(entry: Entry, fresh: Entry, where: str) -> Entry:
+    """Returns checked copies of the entry's items, laid out as those of a `fresh` entry are."""
+    schema: dict[str, Any] = {"rule": both(count, partial(_checked_number, at_most=ADAM))}
+    for key, like in (fresh | {"average": fresh["momentum"]}).items():
+        if key in Scalars._fields:
+            schema[key] = both(both(tensor(()), squares), _read_copy)
+        elif key != "rule":
+            schema[key] = partial(saving.read_like, like)
+            if key.endswith("square") and not like.is_complex():
+                schema[key] = both(schema[key], squares)
+    keys = schema.keys() & entry.keys()
+    found = read({key: entry[key] for key in keys}, {key: schema[key] for key in keys}, where)
+    return found | ({"rule": ADAM} if fresh["rule"] == ADAM else {})
+
+
+def _read_copy(where: str, saved: Any) -> Tensor:
+    saved = read(full_tensor(saved), tensor(may_be_complex=True), where)
+    return saved.to(working_dtype(saved.dtype), copy=True)
+
+
+def _read_checksums(where: str, saved: Any) -> dict[str, int | None]:
+    try:
+        return read(
+            json.loads(text(where, saved)), each(optional(partial(integer, least=-1))), where
+        )
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{where} is damaged: use an earlier checkpoint") from error
 
 
 def _checked_group(group: Group) -> Group:
-    group.pop("own_pace", None)  # see formats.with_room_for_format_2
-    return hyperparameters.checked(read(group, {"peak": anything, "cohort": count}, "a group"))
+    history = dict.fromkeys(("last_lr", "announced"), _checked_number)
+    schema = history | {"peak": optional(_checked_number), "cohort": count, "has_floor": flag}
+    return validated(read(group, schema, "a group"))
+
+
+def _checked_number(where: str, saved: Any, at_most: float = math.inf) -> Any:
+    """Keeps the number's type, so that a rate that is a tensor rounds as it did."""
+    number(where, saved, at_most=at_most)
+    return saved
+
+
+def _require_same_order(saved: Sequence[str], present: Sequence[str]) -> None:
+    """Entries go by position, so the same positions must hold the same parameters."""
+    pairs = zip_longest(saved, present, fillvalue="nothing") if saved and present else ()
+    for place, (then, now) in enumerate(pairs):
+        if then and then != now:
+            raise ValueError(
+                f"parameter {place} was {then!r} in the 'order' of the state, and is {now!r} "
+                "here: give the optimiser the same parameters, in the same order"
+            )
+
+
+def _adopt_bases(entry: Entry, parameter: Tensor, eigen: Mapping[str, formats.Eigen]) -> None:
+    """Starts a fresh entry's bases from an earlier format's, on the sides that still match."""
+    matrices, *widths = matrix_shape(parameter) or (0, 0, 0)
+    for side, width in zip(SIDES, widths, strict=True):
+        if side not in eigen or f"{side}_vectors" not in entry:
+            continue
+        values, vectors = eigen[side]
+        own, factor = (
+            entry[f"{side}_{k}"].view(matrices, width, -1) for k in ("vectors", "factor")
+        )
+        kept = factor.shape[2]
+        if vectors.shape[:2] == (matrices, width) and vectors.shape[2] >= kept:
+            Basis(own, factor, side == "left").adopt(vectors[..., :kept], values[..., :kept])

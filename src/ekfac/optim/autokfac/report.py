@@ -1,97 +1,126 @@
-"""AutoKFAC's `summary()` and `stats()`."""
+"""AutoKFAC's `summary()` and `stats()`. Neither changes anything."""
 
 import math
-from dataclasses import replace
+from collections.abc import Mapping
 
+import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from ekfac.distributed.group import RankGroup
 from ekfac.distributed.shards import is_sharded
-from ekfac.layers.block import Block
-from ekfac.optim.autokfac import measuring, rate, step_size
+from ekfac.linalg.precision import read_together, working_dtype
+from ekfac.optim.autokfac import step_size
+from ekfac.optim.autokfac.buckets import weights_by_group
 from ekfac.optim.autokfac.run import Run
-from ekfac.optim.groups import members
-from ekfac.summary import ParameterSummary, Summary, layer_figures
+from ekfac.optim.autokfac.state import (
+    FIRST_SCALARS,
+    MATRIX,
+    SIDES,
+    UNDECIDED,
+    Scalars,
+    basis_shapes,
+    is_vocabulary,
+    matrix_shape,
+)
+from ekfac.optim.autokfac.step_size import trust_limit
+from ekfac.summary import LayerSummary, ParameterSummary, Summary, layer_figures
 
 
 def summary(optimizer: Optimizer, run: Run) -> Summary:
-    factors = run.factors
-    basic, in_use, data = factors.summary(), factors.index.in_use(), factors.view()
-    groups, step = optimizer.param_groups, factors.steps - run.read()[0] + 1
-    rates = {
-        id(group): float(rate.rate(group, peak, run.scales, step)) * run.scales.schedule(step)
-        for group, peak in zip(groups, rate.peaks(groups, step == 1), strict=True)
-    }
-    matrices = {block.weight: block for block in in_use}
+    """Describes each parameter of the net and of the groups."""
+    steps, reasons = run.counts(optimizer)[0], run.model.reasons if run.model else {}
+    groups = [dict(group) for group in optimizer.param_groups]
+    step_size.track_peaks(groups)
+    options = step_size.group_options(groups, weights_by_group(groups), steps + 1)
+    places = {p: place for place, group in enumerate(groups) for p in group["params"]}
+    layers, skipped, parameters = {}, {}, {}
+    for parameter, name in _all_names(optimizer, run).items():
+        if is_lazy(parameter):
+            continue
+        if not (parameter.requires_grad and parameter in places):
+            parameters[name] = ParameterSummary("not trained", 0.0)
+            if parameter.requires_grad:
+                skipped[name] = "it is in no parameter group"
+            continue
+        entry = optimizer.state.get(parameter, {})
+        if reason := _reason_for_adam(parameter, entry.get("rule", UNDECIDED), reasons):
+            skipped[name] = reason
+        else:
+            layers[name.removesuffix(".weight")] = _layer(parameter, run.settings.max_factor_dim)
+        rate = _next_rate(parameter, entry, options[2 * places[parameter] + (not reason)], steps)
+        parameters[name] = ParameterSummary("Adam" if reason else "curvature from gradients", rate)
+    return Summary(layers, skipped, parameters)
 
-    def rms_of(weight: Tensor, measured: float | None) -> float | None:
-        if measured is not None or is_sharded(weight):  # this is a query, which one rank may make
-            return measured
-        return step_size.weight_rms([weight], RankGroup())[0]
 
-    def rule_and_size(block: Block) -> tuple[str, float]:
-        rows, rms = data[block].rows, rms_of(block.weight, data[block].weight_rms)
-        source = (
-            "activations" if (block.description.watched if rows is None else rows) else "gradients"
+def _reason_for_adam(parameter: Tensor, rule: int, reasons: Mapping[Tensor, str | None]) -> str:
+    if matrix_shape(parameter) is None:
+        return "it is not a matrix, so it takes Adam's step"
+    if parameter in reasons:
+        return reasons[parameter] or ""
+    is_table = is_vocabulary(parameter) if rule == UNDECIDED else rule != MATRIX
+    return "its shape or its gradient is a lookup table's, so it takes Adam's step" * is_table
+
+
+def _layer(parameter: Tensor, max_factor_dim: int) -> LayerSummary:
+    count, *widths = matrix_shape(parameter) or (0, 0, 0)
+    shapes = basis_shapes(parameter, max_factor_dim)
+    output, input = (
+        (count, width, width) if f"{side}_factor" in shapes else (count, width)
+        for side, width in zip(SIDES, widths, strict=True)
+    )
+    elements = parameter.numel() + sum(map(math.prod, shapes.values()))
+    return LayerSummary(input, output, elements * working_dtype(parameter.dtype).itemsize)
+
+
+def _next_rate(
+    parameter: Tensor, entry: Mapping[str, Tensor], options: step_size.Options, steps: int
+) -> float:
+    """Works out the parameter's next rate as a step would, unless a refresh changes it first."""
+    known = [key for key in Scalars._fields if key in entry and not entry[key].is_meta]
+    numbers = FIRST_SCALARS | dict(
+        zip(known, read_together([entry[k] for k in known]), strict=True)
+    )
+    if not numbers["size"]:
+        # The norm of a sharded parameter would need a collective, and one rank may ask alone.
+        is_plain = not (is_sharded(parameter) or parameter.is_meta)
+        norm = float(torch.linalg.vector_norm(parameter.detach())) if is_plain else 0.0
+        numbers["size"] = step_size.full_size(parameter, norm, bool(options.is_matrix))
+    rows = [*(numbers | {"clock": steps + 1}).values(), *map(float, options)]
+    vectors = torch.tensor(rows, dtype=torch.float64, device="cpu")[:, None]
+    state, own = Scalars(*vectors[: len(numbers)]), step_size.Options(*vectors[len(numbers) :])
+    return float(step_size.rates(state, own))
+
+
+def figures(optimizer: Optimizer, run: Run) -> dict[str, float]:
+    """Returns the figures of `stats()`."""
+    (steps, skipped), plan, names = run.counts(optimizer), run.plan, _all_names(optimizer, run)
+    found, limit, calm, pull, weights = dict[str, float](), 1.0, 1.0, 0.0, 0
+    if plan is not None:
+        first, pulls = plan.members[0].entry, step_size.Options(*plan.options).pull
+        limit, calm, pull = read_together(
+            [trust_limit(first["excess"]), first["calm"], pulls.max()]
         )
-        return f"curvature from {source}", step_size.matrix_size(block, rms)
-
-    def adam_size(parameter: Tensor) -> float:
-        if (name := tables.get(parameter)) is None or is_lazy(parameter):
-            return step_size.ADAM_SIZE
-        return step_size.adam_size(rms_of(parameter, run.table_rms.get(name)))
-
-    trained, tables = {}, {p: name for name, p in factors.index.tables().items()}
-    for group, parameter in members(optimizer):
-        if parameter.requires_grad:
-            block = matrices.get(parameter)
-            rule, size = ("Adam", adam_size(parameter)) if block is None else rule_and_size(block)
-            trained[parameter] = ParameterSummary(rule, rates[id(group)] * size)
-    named = dict(factors.index.named_parameters())
-    idle = ParameterSummary("not trained", 0.0)
-    parameters = {name: trained.get(p, idle) for name, p in named.items() if not is_lazy(p)}
-    of_layers = {
-        layer.bias for b in factors.index.blocks if not b.skip_reason for layer in b.layers
+        norms = read_together([member.entry["weight_norm"] for member in plan.members])
+        rates, slopes, gradient_norms = plan.last_step
+        rows = torch.stack([rates.abs(), plan.totals(slopes), gradient_norms], 1).tolist()
+        for member, weight_norm, (rate, slope, norm) in zip(plan.members, norms, rows, strict=True):
+            if member.entry["rule"] == MATRIX and member.parameter in names:
+                weights += (elements := member.parameter.numel())
+                root, name = math.sqrt(elements), names[member.parameter].removesuffix(".weight")
+                if norm:
+                    found |= layer_figures(name, rate, weight_norm / root, slope / norm / root)
+    trainable = sum(p.numel() for p in names if p.requires_grad and not is_lazy(p))
+    counts = {
+        "steps": steps,
+        "skipped_steps": run.skips.total + skipped,
+        "refreshes": run.refreshes,
     }
-    skipped = {
-        name: "a bias takes Adam's step" if named[name] in of_layers else reason
-        for name, reason in basic.skipped.items()
-    }
-    return replace(basic, skipped=skipped, parameters=parameters)
+    pace = step_size.schedule(max(steps, 1)) * limit * calm
+    factors = {"pace": pace, "limit": limit, "calm": calm, "pull": pull}
+    overall = counts | {"curvature_share": weights / max(trainable, weights, 1)} | factors
+    return {key: float(value) for key, value in (overall | found).items()}
 
 
-def figures(run: Run) -> dict[str, float]:
-    factors, scales, (masked, _) = run.factors, run.scales, run.read()
-    found, steps = factors.figures(), factors.steps - masked
-    found |= {
-        "steps": float(steps),
-        "skipped_steps": found["skipped_steps"] + max(masked, 0),
-        "pace": scales.lr_scale(max(steps, 1)),
-        "limit": scales.trust_scale,
-        "calm": scales.oscillation_scale,
-        "stride": float(factors.stride.length),
-        "pull": float(measuring.force(run, steps)),
-    }
-    if run.plan is None or run.plan.is_outdated:
-        return found
-    schedule = scales.schedule(max(steps, 1))
-    rates = {
-        block: abs(each) * schedule
-        for bucket in run.plan.matrices
-        for member, each in zip(bucket.members, bucket.table[0].tolist(), strict=True)
-        for block, _ in member.blocks
-    }
-    readings = run.plan.monitor.read()
-    blocks = [block for block in factors.index.blocks if block in readings]
-    for block, rms in zip(
-        blocks, step_size.weight_rms([b.weight for b in blocks], factors.ranks), strict=True
-    ):
-        (norm, _, length, slope), shape = readings[block], factors.data[block].shape
-        assert shape is not None
-        size = rates[block] * length / math.sqrt(math.prod(shape.matrix))
-        found |= layer_figures(
-            block.name, size, rms, slope / (norm * length) if norm * length else 0
-        )
-    return found
+def _all_names(optimizer: Optimizer, run: Run) -> dict[Tensor, str]:
+    return (run.model.names if run.model else {}) | run.names(optimizer)

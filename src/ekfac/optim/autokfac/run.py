@@ -1,168 +1,248 @@
-"""All that AutoKFAC knows beside torch's groups and entries, and which kind of step comes next."""
+"""The host's part of a step: noticing changes, counting the steps, and deciding when to refresh.
 
+Everything here can be rebuilt from the groups and the entries, except the weight average's mode
+and checksums. An ordinary step only compares a few lists, and never waits for the device.
+"""
+
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import chain
-from operator import itemgetter
-from typing import NamedTuple, cast
+from operator import attrgetter, itemgetter
+from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ekfac.distributed.shards import is_sharded
-from ekfac.layers.index import are_same
+from ekfac.distributed.shards import local
+from ekfac.distributed.unsupported import refuse_deepspeed, refuse_fsdp1
+from ekfac.layers.discovery import without_wrappers
 from ekfac.linalg.precision import read_together
-from ekfac.optim import saving
-from ekfac.optim.autokfac.average import Averages
-from ekfac.optim.autokfac.factors import RunningFactors
-from ekfac.optim.autokfac.guard import Guard
-from ekfac.optim.autokfac.matrices import GroupIndex, MatrixBlock
-from ekfac.optim.autokfac.membership import Membership
-from ekfac.optim.autokfac.plan import Plan
-from ekfac.optim.autokfac.running_statistics import Statistic, running_statistics
-from ekfac.optim.autokfac.step_size import Cosines, Scales
+from ekfac.messages import NumericalWarning, listed, warn
+from ekfac.optim.autokfac import refresh, state
+from ekfac.optim.autokfac.averaging import WeightAverage
+from ekfac.optim.autokfac.buckets import Member, Plan
+from ekfac.optim.autokfac.model import Model, NetTensors
+from ekfac.optim.autokfac.sharding import Sharding
+from ekfac.optim.autokfac.update import Work
+from ekfac.optim.groups import Entry, members
+from ekfac.options import Settings
+from ekfac.skips import Skips
 
-_ENTRY = ("step", "momentum", "square", "max_square", "average", "master")  # all that one may have
-_PARAMS = itemgetter("params")
+_PARAMS, _KIND = itemgetter("params"), itemgetter("amsgrad", "steps_per_epoch")
+_GRAD, _REQUIRES_GRAD, _SHAPE = map(attrgetter, ("grad", "requires_grad", "shape"))
 
-
-class Capture(NamedTuple):
-    """What a CUDA graph of the step was made with."""
-
-    plan: Plan
-    absent: list[list[int]]
+Norms = Iterable[tuple[Tensor, Tensor]]  # Parameters, each with the norm of its gradient.
 
 
 @dataclass
 class Run:
-    """It does not hold the optimiser, whose last reference must take the hooks with it.
+    """What an optimiser knows between steps. Its methods take the optimiser, and do not hold it.
 
     Attributes:
-        cosines: The monitor's, while there is no plan.
-        table_rms: Of each lookup table at the last refresh, by name.
-        held: The groups' parameters.
-        waiting: Parameters whose next gradient calls for a refresh.
-        ranks_differ: Whether their gradients did at the last refresh. Every step is one then,
-            since nothing else would keep the ranks' plans alike.
+        average: Without a net to keep it for, one that was loaded lasts until the next step.
+        saved_names: The names of the parameters in such an average.
+        steps: It includes those that the device has masked, until `_settle` has asked the device.
+        layout: What `_glance` gave when the plan was made.
+        waiting: The parameters that are not in the plan.
+        captured: The plan and the absent gradients that a CUDA graph was made with.
     """
 
-    factors: RunningFactors
-    membership: Membership
-    scales: Scales = field(default_factory=Scales)
-    averages: Averages = field(default_factory=Averages)
-    guard: Guard = field(default_factory=Guard)
-    cosines: Cosines = field(default_factory=Cosines)
-    table_rms: dict[str, float | None] = field(default_factory=dict)
+    settings: Settings
+    model: Model | None
+    wants_average: bool
+    average: WeightAverage = field(default_factory=WeightAverage)
+    saved_names: dict[Tensor, str] = field(default_factory=dict)
     plan: Plan | None = None
+    steps: int = 0
+    settled_steps: int = 0
+    refreshes: int = 0
+    skips: Skips = field(default_factory=Skips)
+    layout: list[Any] = field(default_factory=list)
     waiting: list[Tensor] = field(default_factory=list)
-    ranks_differ: bool = False
-    capture: Capture | None = None
-    held: list[Tensor] = field(default_factory=list)
-    _revision: int = 0
-    _unsettled: int = 0  # the ordinary steps since the device was last asked
-
-    def follow(self, optimizer: Optimizer) -> None:
-        """Catches up with changes to the net and to the groups. It is quick if there are none."""
-        factors, index = self.factors, self.factors.index
-        factors.collector.follow()
-        if self._revision == index.revision and are_same(_parameters(optimizer), self.held):
-            return
-        self.membership.follow(optimizer, index.net)
-        if isinstance(index, GroupIndex):
-            index.hold(optimizer.param_groups)
-            factors.collector.follow()
-        self.held, self._revision = _parameters(optimizer), index.revision
-        held = set(self.held)
-        for block in cast(list[MatrixBlock], index.blocks):
-            block.in_a_group = block.weight in held
-        for gone in optimizer.state.keys() - held:
-            del optimizer.state[gone]
-        self.name_entries(optimizer)
-        if self.plan is not None:
-            self.plan.is_outdated = True
-        factors.arm()
-
-    def add_group(self, optimizer: Optimizer) -> None:
-        """A net that was found may turn out to be a part of a larger one."""
-        old, groups = self.factors, optimizer.param_groups
-        in_net = set(old.index.net.parameters())
-        outside = {parameter for parameter in groups[-1]["params"] if parameter not in in_net}
-        if isinstance(old.index, GroupIndex) and outside:
-            index = GroupIndex(groups, old.settings)
-            if not outside.isdisjoint(index.net.parameters()):
-                self.settle()
-                old.collector.close()
-                self.factors = RunningFactors(index, old.settings, old.collector.sampler.seed)
-                self.factors.carry_on(old)
-                self.membership, self.held = Membership.of(index.net, False), []
-        self.follow(optimizer)
+    captured: tuple[Plan, list[int]] | None = None
+    has_warned: bool = False
 
     @property
-    def is_replicated(self) -> bool:
-        """Whether several ranks each hold the whole net, as under DDP."""
-        return self.factors.ranks.size > 1 and not any(map(is_sharded, self.held))
+    def keeps_average(self) -> bool:
+        return self.wants_average and self.model is not None
 
-    def statistics(self, lazy: bool = False) -> dict[str, Statistic]:
-        return running_statistics(self.factors.index.net, set(self.held), lazy)
+    @property
+    def is_due(self) -> bool:
+        """Whether the coming step is a refresh, as far as the host knows."""
+        return refresh.is_due(self.steps, self.settings.update_freq)
 
-    def age(self) -> int:
-        """Of the running mean, as far as the steps have seen. It waits for the device."""
-        if self.plan is None or self.plan.monitor.age.is_meta:
-            return self.averages.age
-        return int(self.plan.monitor.age)
+    def follow(self, optimizer: Optimizer) -> "Run":
+        """Catches up with changes to the net."""
+        if self.model is not None and self.model.follow(optimizer, self.settings):
+            self.layout = []
+        return self
 
-    def set_age(self, age: int) -> None:
-        self.averages.age = age
-        if self.plan is not None:
-            self.plan.monitor.age.fill_(age)
+    def prepare(self, optimizer: Optimizer) -> Work | None:
+        """Makes any refresh, and returns the work of a step, or None if there is no gradient."""
+        is_stale, groups = self.is_stale(optimizer), optimizer.param_groups
+        is_due = (is_stale or self.is_due) and self._replan(optimizer, is_stale)
+        work = self._work(self.plan) if self.plan else None
+        if work is None or len(work.plan.absent) == len(work.plan.members):
+            return None
+        is_idle = False
+        if is_due:
+            norms, finite = work.plan.gradient_norms(work.tensors.gradients)
+            is_bad, is_idle = map(bool, read_together([(~finite).float(), norms.max() == 0]))
+            if is_bad:
+                self._skip(optimizer, zip(work.plan.parameters, norms.cpu(), strict=True))
+                return None
+        work.plan.send_options(groups, self.steps + 1)
+        if is_idle:  # All gradients are zero, so the weights only decay and nothing is counted.
+            return work
+        failed = refresh.refresh(work, norms, groups, not self.steps) if is_due else []
+        self.steps, self.refreshes = self.steps + 1, self.refreshes + is_due
+        if failed:
+            names = listed("parameter", map(self.names(optimizer).__getitem__, failed))
+            warn(f"the decomposition failed for {names}, so its last basis stays", NumericalWarning)
+        return work
 
-    def name_entries(self, optimizer: Optimizer) -> None:
-        saving.look_started(optimizer, _ENTRY)
+    def _skip(self, optimizer: Optimizer, norms: Norms, steps: int = 1, among: int = 0) -> None:
+        """Counts steps that were not finite. If they were the first, they leave no state behind."""
+        if not any(read_together([entry["step"] for entry in entries_of(optimizer).values()])):
+            optimizer.state.clear()
+            self.plan, self.average = None, WeightAverage()
+        names = self.names(optimizer)
+        self.skips.skipped([(names.get(p, ""), norm) for p, norm in norms], False, steps, among)
 
-    def needs_refresh(self, optimizer: Optimizer) -> bool:
-        """Whether the coming step has to wait for the device. It does not wait to find out."""
-        self.follow(optimizer)
-        if self.plan is None or self.factors.is_refresh or self.ranks_differ:
-            return True
-        return self.plan.is_stale(optimizer) or self.has_newcomers()
+    def capture(self, optimizer: Optimizer) -> Work:
+        """Returns the work for a CUDA graph. Nothing is counted or sent, as it is not run yet."""
+        if not all(group["capturable"] for group in optimizer.param_groups):
+            raise RuntimeError(
+                "step() is being captured in a CUDA graph: pass capturable=True, and call "
+                "refresh() before each replay"
+            )
+        if self.plan is not None and not self.is_stale(optimizer):
+            self.captured, work = (self.plan, self.plan.absent), self._work(self.plan)
+            if self.plan.absent == self.captured[1]:
+                return work
+        self.captured = None
+        raise RuntimeError(
+            "a captured step must be like the one before it: take a step() outside the CUDA "
+            "graph first, with gradients for the same parameters"
+        )
 
-    def has_newcomers(self) -> bool:
-        return bool([parameter for parameter in self.waiting if parameter.grad is not None])
+    def _work(self, plan: Plan) -> Work:
+        average = self.average if self.keeps_average else None
+        return Work(plan, plan.tensors(), average, average.packed() if average else [])
 
-    def begin_update(self, optimizer: Optimizer, plan: Plan) -> None:
-        """The host's part of an ordinary step."""
-        factors = self.factors
-        plan.write_scalars(optimizer.param_groups, self.scales, factors.stride, factors.steps + 1)
-        if factors.collector.log.passes:  # of a layer that was armed, and then got no gradient
-            factors.collector.log.clear()
-        self._unsettled += 1
-        factors.count()
-        factors.stride.advance()
-        if factors.is_refresh:
-            factors.arm()
+    def is_stale(self, optimizer: Optimizer) -> bool:
+        """Tells whether the plan no longer fits, without waiting for the device."""
+        newcomers = [gradient for gradient in map(_GRAD, self.waiting) if gradient is not None]
+        return not self.plan or bool(newcomers) or self._glance(optimizer, self.plan) != self.layout
 
-    def read(self) -> tuple[int, Cosines]:
-        """How many of the steps that were counted the device has masked, and the cosines."""
-        if self.plan is None or self.plan.monitor.steps.is_meta:
-            return 0, self.cosines
-        monitor = self.plan.monitor
-        masked, *cosines = read_together([self.factors.steps - monitor.steps, monitor.cosines])
-        return round(masked), Cosines(*cosines)
+    def _glance(self, optimizer: Optimizer, plan: Plan) -> list[Any]:
+        """Lists what the plan depends on. It runs at every step, so C does the looping."""
+        groups = optimizer.param_groups
+        entries = [*optimizer.state.values(), *self.average.buffers.values()]
+        parameters = list(chain.from_iterable(map(_PARAMS, groups)))
+        items = chain(plan.parameters, *map(dict.values, entries))
+        tensors: Any = filter(Tensor.__instancecheck__, items)
+        addresses = map(Tensor.data_ptr, map(local, tensors) if plan.may_be_sharded else tensors)
+        layout = [*addresses, *map(id, parameters + entries), *map(_SHAPE, plan.parameters)]
+        kinds = [*map(_REQUIRES_GRAD, parameters), *map(_KIND, groups)]
+        return [layout, kinds, *map(len, map(_PARAMS, groups)), self.model and self.model.modes()]
 
-    def settle(self) -> None:
+    def _replan(self, optimizer: Optimizer, is_stale: bool) -> bool:
+        """Brings the count of steps, the state and the plan up to date. It waits for the device.
+
+        Returns whether this step has to refresh.
+        """
+        self._settle(optimizer)
+        live = self._live_members(optimizer) if is_stale or not self.plan else self.plan.members
+        # A parameter that has just joined has yet to be measured.
+        sizes = read_together([member.entry["size"] for member in live if is_stale])
+        is_due = self.is_due or not all(sizes)
+        for parameter, entry, _ in live:
+            if (rule := self._rule(parameter, entry["rule"], is_due)) != entry["rule"]:
+                state.set_rule(entry, rule)
+                is_stale = True
+        if is_stale:
+            self._build(optimizer, live)
+        return is_due
+
+    def _live_members(self, optimizer: Optimizer) -> list[Member]:
+        """Returns the parameters that are being trained. Each joins with its first gradient."""
+        groups, live = optimizer.param_groups, []
+        places = {p: place for place, group in enumerate(groups) for p in group["params"]}
+        refuse_fsdp1(places)
+        refuse_deepspeed(*places)
+        for gone in optimizer.state.keys() - places.keys():
+            del optimizer.state[gone]
+        for parameter, place in places.items():
+            entry = optimizer.state.get(parameter, {})
+            if not self.keeps_average:
+                entry.pop("average", None)
+            if parameter.grad is not None or (entry and parameter.requires_grad):
+                entry = state.completed(entry, parameter, groups[place], self.settings)
+                entry["clock"] = torch.tensor(float(self.steps), device="cpu")
+                optimizer.state[parameter] = entry
+                live.append(Member(parameter, entry, place))
+            else:  # Its views would keep the old stacks' memory alive.
+                entry.update({k: t.clone() for k, t in entry.items() if isinstance(t, Tensor)})
+        return live
+
+    def _rule(self, parameter: Tensor, rule: int, is_due: bool) -> int:
+        """Returns a parameter's rule. The net declares it, or else its first gradient shows it."""
+        if self.model and parameter in self.model.reasons and state.matrix_shape(parameter):
+            return state.ADAM if self.model.reasons[parameter] else state.MATRIX
+        if rule != state.UNDECIDED or not is_due or parameter.grad is None:
+            return rule
+        return state.rule_by_gradient(parameter.grad)
+
+    def _build(self, optimizer: Optimizer, live: list[Member]) -> None:
+        self.plan, planned = None, dict.fromkeys(member.parameter for member in live)
+        self.waiting = [p for _, p in members(optimizer) if p not in planned]
+        if not self.keeps_average:
+            self.average, self.saved_names = WeightAverage(), {}
+        if live:
+            sharding = Sharding(list(planned), self.settings)
+            plan = Plan(live, optimizer.param_groups, sharding, self.settings.matmul_dtype)
+            if self.keeps_average:
+                self.average.bind(entries_of(optimizer), self.net_tensors(optimizer), plan)
+            self.plan, self.layout = plan, self._glance(optimizer, plan)
+
+    def counts(self, optimizer: Optimizer) -> tuple[int, int]:
+        """Reads how many steps the device has taken, and how many it has newly skipped."""
+        clocks = [entry["clock"] for entry in entries_of(optimizer).values() if "clock" in entry]
+        if not clocks:
+            return 0, 0
+        behind = self.steps - torch.stack([clock.to(clocks[0]) for clock in clocks]).max()
+        masked, skipped = read_together([behind, self.plan.skipped if self.plan else 0 * behind])
+        return self.steps - round(masked), round(skipped)
+
+    def _settle(self, optimizer: Optimizer) -> None:
         """Takes the masked steps out of the count, so that a bad batch costs just that batch."""
-        masked, self.cosines = self.read()
-        self.factors.count(-masked)
-        taken, self._unsettled = max(self._unsettled - masked, 0), 0
-        skips = self.factors.collector.skips
-        if masked <= 0 or self.plan is None:
-            skips.taken(taken)
-            return
-        monitor = self.plan.monitor
-        norms = dict(zip(monitor.parameters, monitor.largest.cpu().clone(), strict=True))
-        monitor.largest.zero_()
-        named = ((name, norms.get(p)) for name, p in self.factors.index.named_parameters())
-        skips.skipped(named, steps=masked, among=taken)
+        self.steps, skipped = self.counts(optimizer)
+        taken, self.settled_steps = max(self.steps - self.settled_steps, 0), self.steps
+        if skipped and (plan := self.plan):
+            norms = zip(plan.parameters, plan.largest_norms.to("cpu", copy=True), strict=True)
+            torch._foreach_zero_([plan.skipped, plan.largest_norms])
+            self._skip(optimizer, norms, skipped, taken)
+        else:
+            self.skips.taken(taken)
+
+    def names(self, optimizer: Optimizer) -> dict[Tensor, str]:
+        """Names the groups' parameters: as the net does, as they were given, or by position."""
+        groups, parameters = optimizer.param_groups, [p for _, p in members(optimizer)]
+        given = [without_wrappers(name) for g in groups for name in g.get("param_names", ())]
+        if len(set(given)) != len(parameters):
+            given = list(map(str, range(len(parameters))))
+        known = self.model.names if self.model else self.saved_names
+        return {p: known.get(p) or name for p, name in zip(parameters, given, strict=True)}
+
+    def net_tensors(self, optimizer: Optimizer) -> NetTensors:
+        """Returns what the weight average has to stay consistent with."""
+        names = self.names(optimizer)
+        alone = NetTensors({name: parameter for parameter, name in names.items()}, is_whole=False)
+        return self.model.tensors(names) if self.model else alone
 
 
-def _parameters(optimizer: Optimizer) -> list[Tensor]:
-    return list(chain.from_iterable(map(_PARAMS, optimizer.param_groups)))
+def entries_of(optimizer: Optimizer) -> dict[Tensor, Entry]:
+    """Returns the entry of each parameter that has one, in the groups' order."""
+    return {p: optimizer.state[p] for _, p in members(optimizer) if optimizer.state.get(p)}

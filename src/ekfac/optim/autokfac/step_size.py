@@ -1,169 +1,292 @@
-"""How far a step goes: each parameter's full step, and the scale that all of them take."""
+"""How far each parameter moves in a step.
+
+The root mean square of a matrix's step, or the learning rate of Adam's step, is the larger of
+
+    size × schedule × calm × min(limit × lr / peak, lr / 0.001)    and    AdamW's step at `lr`,
+
+times `step_multiplier`. `size` follows from the parameter's fan-in, `schedule` is a warm-up and a
+decay that needs no horizon, `calm` falls while the steps overshoot, and `limit` is the trust
+region. So a schedule of `lr` keeps its shape, and a rate that was tuned for AdamW does no harm.
+
+The host works out what follows from the groups' options. The device does the rest, for all
+parameters at once, so that a step reads nothing back. A rate may itself be a tensor on the device.
+"""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from functools import reduce
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ekfac.distributed.group import RankGroup
-from ekfac.distributed.shards import is_sharded, local
-from ekfac.layers.block import Block
-from ekfac.linalg.precision import read_together, working_dtype
+from ekfac.optim.autokfac.state import DEFAULTS, Scalars, matrix_shape
+from ekfac.optim.groups import Group
 
-FULL_RATE = 0.007
+_WARM_UP = 10  # In steps.
+_HORIZON = 150  # The decay is 1 / √(1 + step / this).
 
-WARM_UP = 10
-_HORIZON = 300  # the step by which the decay, 1 / √(1 + step / this), has begun to tell
-_TRUST_MEMORY = 0.5  # the weight of the old measurement at a refresh
-# A measurement can be misled, for example by a small extra head. It may not stall the run.
-_LEAST_TRUST = 1 / 32
-# Noise gives gradients a cosine near 0 with the momentum, and jumping to and fro across a valley
-# one near -1. Below this the step shrinks, and above it grows back.
-_OVERSHOOTING = -0.7
-_CALMING_RATE = 0.05  # in the logarithm of the step, for each step
+_GAIN = 0.07  # A matrix's full step, as a fraction of the usual size of its weights.
+_LEAST_FAN_IN = 32  # A first layer with a handful of inputs would otherwise take huge steps.
+_ADAM_RATE = 0.05  # The full rate of a vector, and the highest of a lookup table.
+_ADAM_GAIN = 5  # Adam's steps are several times smaller than its learning rate.
+
+_TRUST = 13  # A step may change the loss this many times as much as the last matrix's part does.
+_USUAL_FAN_IN, _FAN_IN_POWER = 128, 0.75
+_LEAST_LIMIT = 1 / 16  # The last matrix need not be the head, so the estimate may not stall a run.
+
+# Noise gives the gradient a cosine near 0 with the momentum, and jumping across a valley one near
+# -1. Below this cosine the step shrinks, and above it the step grows back.
+_OVERSHOOT = -0.7
+_CALMING_RATE = 0.05  # The change in the logarithm of `calm`, for each step and unit of cosine.
 _CALMEST = 1e-4
-_DAMPING, _LEAST_DAMPING = 1e-4, 1e-6  # as shares of a factor's mean eigenvalue
-_GRADIENT_DAMPING = 1e-2  # a few gradients say less of the small eigenvalues than many rows do
-_NOISY_POWER, _CALM_POWER = 1 / 8, 1 / 4
-_LONGEST_MEMORY = 4  # times the momentum's own
-# A step of set size goes no faster for its momentum, which only makes it late when the target
-# turns, as a GAN's does. That shows in a cosine that stays positive, or one that swings while the
-# errors stay as they are. Either of these leaves no momentum.
-_STEADY_DRIFT, _FULL_SWING = 2 / 3, 0.3
-_ABOVE_NOISE = 1 / 3  # the root mean square of a cosine whose swings mean something
-_PLAIN_DRIFT = 1 / 4  # more than noise gives over the steps between two refreshes
-FIRST_DRIFT = 16  # steps. Every run starts with one, while its momentum is being gathered
-_FIRST_SWING = 3 * FIRST_DRIFT  # the end of that drift is a swing too
+_LONGEST_MEMORY = 4  # In a calm run, the momentum's memory grows by up to this factor.
+
+_SMALL_GROUP = 0.05  # As a fraction of the weights.
+_RESTART = 0.01  # A rate that falls to this fraction of the last one starts a new peak.
+_HIGHEST_ADAMW_RATE = 0.11  # A higher peak is another optimiser's rate, and sets no floor.
+# The Transformer's schedule multiplies a rate near 1 by a small function of the step. So a
+# scheduler's base rate from here on is only a unit, and announces no peak.
+_LEAST_UNIT = 0.5
+# The penalty against overfitting, in standard errors of the whole data's gradient. With a third,
+# noisy tables still overfit. With 0.6, images underfit.
+_STANDARD_ERRORS = 0.45
+_TINY = 1e-30
 
 
-def warm_up_and_decay(step: Tensor) -> Tensor:
-    """A schedule that needs no horizon, for a step that is counted from 1."""
-    return step.clamp(max=WARM_UP) * (_HORIZON**0.5 / WARM_UP) / (step + (_HORIZON - 1)).sqrt()
-
-
-class Cosines(NamedTuple):
-    """Sums since the last refresh, of the layers' mean cosine between gradient and momentum."""
-
-    total: float = 0.0
-    squares: float = 0.0
-    steps: float = 0.0
-
-    @property
-    def mean(self) -> float:
-        return self.total / self.steps if self.steps else 0
-
-    @property
-    def rms(self) -> float:
-        return math.sqrt(self.squares / self.steps) if self.steps else 1
-
-    @property
-    def deviation(self) -> float:
-        return math.sqrt(max(self.rms**2 - self.mean**2, 0)) if self.steps else 0
-
-
-@dataclass
-class Scales:
-    """The measured factors of a step. They change on refreshes only.
+class Options(NamedTuple):
+    """What a step needs of a group's options. On the device, each is a vector over parameters.
 
     Attributes:
-        excess: How many times too far a full step would move the predictions. 0 until measured.
-        oscillation_scale: Falls below 1 while the steps overshoot. That happens when there is
-            little noise, which also calls for more momentum, less damping and a fuller root.
-        drift: The mean cosine of the gradient with the momentum, if that is positive.
-        swing: That cosine's standard deviation, where the target seems to move.
+        relative_rate: `lr / peak`, which the trust region scales.
+        highest_rate: `lr / 0.001`.
+        floor: The rate of the AdamW whose step is the floor, or 0.
+        decay: The fraction of the weights that weight decay removes.
+        beta1: The weight of the old momentum.
+        adapts: 1 if `beta1` rises as the run calms down, and otherwise 0.
+        sign: -1 to maximise, and otherwise 1.
+        pull: The norm of the penalty against overfitting, as a fraction of the gradient's.
+        is_matrix: 1 for a matrix's step, and 0 for Adam's.
     """
 
-    excess: float = 0.0
-    oscillation_scale: float = 1.0
-    drift: float = 0.0
-    swing: float = 0.0
-
-    @property
-    def trust_scale(self) -> float:
-        return max(1 / max(self.excess, 1), _LEAST_TRUST)
-
-    @staticmethod
-    def schedule(step: int) -> float:
-        return float(warm_up_and_decay(torch.tensor(step, dtype=torch.float64, device="cpu")))
-
-    def lr_scale(self, step: int) -> float:
-        return self.schedule(step) * self.oscillation_scale * self.trust_scale
-
-    def momentum(self, given: float) -> float:
-        raised = 1 - (1 - given) * max(math.sqrt(self.oscillation_scale), 1 / _LONGEST_MEMORY)
-        return raised * max(1 - self.drift / _STEADY_DRIFT - self.swing / _FULL_SWING, 0)
-
-    @property
-    def noise(self) -> float:
-        """From 0 to 1. A drift and an overshoot both show a gradient that is more than noise."""
-        return self.oscillation_scale * max(1 - self.drift / _PLAIN_DRIFT, 0)
-
-    def damping(self, from_gradient: bool) -> float:
-        full = _GRADIENT_DAMPING if from_gradient else _DAMPING
-        return max(full * self.oscillation_scale, _LEAST_DAMPING)
-
-    @property
-    def output_power(self) -> float:
-        """Of G's inverse. With noise, its weak directions hold little else, and are raised less."""
-        return _CALM_POWER + (_NOISY_POWER - _CALM_POWER) * self.oscillation_scale
-
-    def refresh(self, cosines: Cosines, excess: float, step: int, errors_stay: bool) -> None:
-        is_moving = step > _FIRST_SWING and errors_stay and cosines.rms > _ABOVE_NOISE
-        self.drift = max(cosines.mean, 0) if step > FIRST_DRIFT else 0
-        self.swing = cosines.deviation if is_moving else 0
-        agreement = cosines.total - _OVERSHOOTING * cosines.steps
-        logarithm = math.log(self.oscillation_scale) + _CALMING_RATE * agreement
-        self.oscillation_scale = max(math.exp(min(logarithm, 0)), _CALMEST)
-        if math.isfinite(excess):
-            self.excess = excess + (self.excess - excess) * (_TRUST_MEMORY if self.excess else 0)
+    relative_rate: Any
+    highest_rate: Any
+    floor: Any
+    decay: Any
+    beta1: Any
+    adapts: Any
+    beta2: Any
+    eps: Any
+    sign: Any
+    pull: Any
+    is_matrix: Any
 
 
-# The root mean square of each parameter's full step, as a multiple of the rate.
+class Coefficients(NamedTuple):
+    """The numbers that one step multiplies by, as vectors over the parameters.
 
-# Adam's steps have a root mean square near a quarter of its rate. Biases need more than that to
-# reach a mean that is far from zero.
-ADAM_SIZE = 6.0
-# At that size, a lookup table with torch's unit variance would hardly leave its random start.
-_UNIT_TABLE_SIZE = 20.0
+    All but `calm`, `beta1` and `eps` are 0 for a parameter that does not take the step.
 
-# A matrix moves by this times the rate times the usual size of its weights.
-_GAIN = 10.0
-_LEAST_FAN_IN = 32  # a first layer with a handful of inputs would otherwise take huge steps
-_SMALLEST, _LARGEST = 1 / 2, 4  # the range of weights, as multiples of the usual, that is normal
-
-
-def adam_size(table_rms: float | None) -> float:
-    """For a lookup table of this root mean square, or with None for any other parameter."""
-    return max(ADAM_SIZE, _UNIT_TABLE_SIZE * min(table_rms or 0, 1))
-
-
-def matrix_size(block: Block, weight_rms: float | None) -> float:
-    """An update's effect on the output grows as the root of the fan-in.
-
-    Weights that are smaller than usual for that, as in a zeroed adapter, start gently. Steps keep
-    up with those that are larger.
+    Attributes:
+        taken: 1 if the parameter has a gradient that is not all zero, and the step is finite.
+        momentum_gain, square_gain: The weights of the new gradient in the two moments.
+        rate: The multiple of the direction that is subtracted from the weights.
+        decay: The fraction of the weights that is removed.
+        pull: The multiple of the weights that is added to the gradient.
     """
-    shape = block.shape
-    assert shape is not None
-    fan_in = shape.outputs if block.description.one_hot else shape.inputs
-    usual = max(fan_in, _LEAST_FAN_IN) ** -0.5
-    # The bound of uniform weights, which torch draws from ±1/√fan_in.
-    bound = usual if weight_rms is None else math.sqrt(3) * weight_rms
-    return _GAIN * max(min(max(bound, _SMALLEST * usual), usual), bound / _LARGEST)
+
+    taken: Tensor
+    calm: Tensor
+    beta1: Tensor
+    momentum_gain: Tensor
+    square_gain: Tensor
+    eps: Tensor
+    rate: Tensor
+    decay: Tensor
+    pull: Tensor
 
 
-@torch.no_grad()
-def weight_rms(parameters: Sequence[Tensor], ranks: RankGroup) -> list[float]:
-    """Each weight's root mean square, in one read. If they are sharded, every rank must ask."""
-    weights = list(map(local, parameters))
-    norms = read_together(
-        [torch.linalg.vector_norm(w, dtype=working_dtype(w.dtype)) for w in weights]
+def track_peaks(groups: Sequence[Group]) -> None:
+    """Records the rates that a step is about to use.
+
+    A group's `peak` is the highest rate that a step has used, or that a scheduler has `announced`.
+    If the rate falls a hundredfold from `last_lr`, as after a range test, the peak starts again.
+    """
+    for group in groups:
+        if group["peak"] is None:  # It was saved in format 1 or 2, with a rate that had no peak.
+            continue
+        lr, base = group["lr"], group.get("initial_lr", 0)
+        announced = _larger(base * (base < _LEAST_UNIT), group.get("max_lr", 0))
+        continues = (lr == 0) | (lr > _RESTART * group["last_lr"])
+        news = announced * (announced != group["announced"])
+        group["peak"] = _larger(_larger(group["peak"] * continues, news), lr)
+        group["last_lr"], group["announced"] = lr + group["last_lr"] * (lr == 0), announced
+
+
+def shared_peaks(groups: Sequence[Group], weights: Sequence[int]) -> dict[int, Any]:
+    """Returns the peak that the groups of each `cohort` share, so that they keep their ratios.
+
+    A group with a small fraction of its cohort's `weights` does not raise it for the others.
+    """
+    shared = {}
+    for cohort in {group["cohort"] for group in groups}:
+        peaks = [
+            (group["peak"], count)
+            for group, count in zip(groups, weights, strict=True)
+            if group["cohort"] == cohort and group["peak"] is not None
+        ]
+        counts = [count for _, count in peaks] or [0]
+        least = min(_SMALL_GROUP * sum(counts), max(counts))
+        shared[cohort] = reduce(_larger, (peak for peak, count in peaks if count >= least), _TINY)
+    return shared
+
+
+def fast_groups(groups: Sequence[Group], weights: Sequence[int]) -> list[bool]:
+    """Tells which groups have a peak of their own, above the shared one."""
+    shared = shared_peaks(groups, weights)
+    return [bool((group["peak"] or 0) > shared[group["cohort"]]) for group in groups]
+
+
+def group_options(groups: Sequence[Group], weights: Sequence[int], step: int) -> list[Options]:
+    """Returns two `Options` for each group: those of Adam's step, and then those of a matrix's."""
+    shared, found = shared_peaks(groups, weights), []
+    for group in groups:
+        lr, peak, (beta1, beta2) = group["lr"], group["peak"], map(float, group["betas"])
+        scaled = lr * group["step_multiplier"]
+        highest = scaled / DEFAULTS["lr"]
+        if peak is None:  # Its steps are in proportion to its rate alone.
+            highest, relative, floor = highest / schedule(step), highest / _TINY**0.5, 0 * scaled
+        else:
+            relative = scaled / _larger(peak, shared[group["cohort"]])
+            floor = scaled * (peak < _HIGHEST_ADAMW_RATE) * group["has_floor"]
+        decay = lr * group["weight_decay"]
+        # A first beta may lower a matrix's momentum, as GANs want. AdamW's 0.9 would cost steps.
+        is_default = (beta1, beta2) == DEFAULTS["betas"]
+        momentum = group["momentum"] if is_default else min(group["momentum"], beta1)
+        rest = beta2, max(group["eps"], _TINY), -1 if group["maximize"] else 1
+        pull = _STANDARD_ERRORS / math.sqrt(group["steps_per_epoch"] or math.inf)
+        beta1 = momentum if is_default else beta1
+        found.append(Options(relative, highest, floor, decay, beta1, is_default, *rest, 0, 0))
+        # A whitened step holds the weights up against a strong decay about half as well as Adam's.
+        floor = floor * (1 + min(group["weight_decay"], 1))
+        found.append(Options(relative, highest, floor, decay, momentum, 1, *rest, pull, 1))
+    return found
+
+
+def _larger(first: Any, second: Any) -> Any:
+    """Returns the maximum of two numbers, either of which may be a tensor that must not be read."""
+    if isinstance(first, Tensor):
+        return first.clamp(min=second.to(first.device) if isinstance(second, Tensor) else second)
+    return second.clamp(min=first) if isinstance(second, Tensor) else max(first, second)
+
+
+def schedule(step: Any) -> Any:
+    """Returns the warm-up and decay at a step that is counted from 1. It may be a tensor."""
+    warm = step.clamp(max=_WARM_UP) if isinstance(step, Tensor) else min(step, _WARM_UP)
+    return warm * (step + (_HORIZON - 1)) ** -0.5 * (_HORIZON**0.5 / _WARM_UP)
+
+
+def full_size(parameter: Tensor, weight_norm: float, is_matrix: bool) -> float:
+    """Returns the root mean square of a matrix's full step, or the full rate of Adam's.
+
+    A step's effect on a layer's output grows as the root of its fan-in. Weights that are smaller
+    than usual for their fan-in, such as a new adapter's, start gently. The steps of weights that
+    are far larger than usual keep up with them.
+    """
+    if (shape := matrix_shape(parameter)) is None:
+        return _ADAM_RATE
+    usual = max(shape[2], _LEAST_FAN_IN) ** -0.5
+    # torch draws weights uniformly from ±1 / √fan_in. This is the bound that these would have.
+    bound = weight_norm * math.sqrt(3 / parameter.numel())
+    size = _GAIN * max(min(max(bound, usual / 2), usual), bound / 4)
+    return size if is_matrix else min(_ADAM_GAIN * size, _ADAM_RATE)
+
+
+def trust_excess(falls: Sequence[float], fan_ins: Sequence[int]) -> float:
+    """Returns how many times too long a full step is, or 0 if that cannot be told.
+
+    A step should move the net's outputs by a bounded amount, which gradients do not show. But the
+    last matrix writes the outputs directly, so its own full step moves them by a safe amount. It
+    serves as the unit for the others. The scale of the loss drops out.
+
+    Args:
+        falls: For each matrix in order, how far its full step lowers the loss to first order.
+        fan_ins: Their numbers of columns. The step of a head with many inputs moves the outputs
+            further, so it is a larger unit.
+    """
+    known = [pair for pair in zip(falls, fan_ins, strict=True) if pair[0] > 0]
+    if not known:
+        return 0.0
+    last, fan_in = known[-1]
+    return sum(falls) / (_TRUST * last) * max(fan_in / _USUAL_FAN_IN, 1) ** _FAN_IN_POWER
+
+
+def trust_limit(excess: Tensor) -> Tensor:
+    """Returns the fraction of a full step that the trust region allows."""
+    return excess.clamp(1, 1 / _LEAST_LIMIT).reciprocal()
+
+
+def rates(state: Scalars, options: Options) -> Tensor:
+    """Returns the root mean square of each matrix's step, or the learning rate of Adam's."""
+    allowed = torch.minimum(trust_limit(state.excess) * options.relative_rate, options.highest_rate)
+    own = allowed.mul_(state.size).mul_(state.calm).mul_(schedule(state.clock))
+    # AdamW's step has a root mean square of about its rate times ‖momentum‖ / √energy. That is 1
+    # for a steady gradient, and less for noise. Before the first step it is 0 / 0, and counts as 1.
+    like_adamw = state.momentum_norm / (1 - options.beta1**state.step) / state.energy.sqrt()
+    like_adamw.nan_to_num_(1).clamp_(max=1)
+    # A whitened step follows a steady gradient about half as far as Adam's step of the same size.
+    like_adamw.add_(like_adamw**3)
+    return torch.maximum(own, like_adamw.pow_(options.is_matrix).mul_(options.floor))
+
+
+def begin_step(state: Scalars, options: Options, norms: Tensor, finite: Tensor) -> Coefficients:
+    """Counts a step in `state`, and returns its coefficients.
+
+    Args:
+        norms: The norm of each gradient, or zeros if the step is not `finite`.
+    """
+    taken = norms.sign()
+    state.clock.add_(taken.max())
+    rate = rates(state, options)
+    state.step.add_(taken)
+
+    memory = state.calm.sqrt().clamp_(min=1 / _LONGEST_MEMORY).pow_(options.adapts)
+    momentum_gain = (1 - options.beta1).mul_(memory)
+    beta1, counted = 1 - momentum_gain, state.step.clamp(min=1)
+    first, second = 1 - beta1**counted, 1 - options.beta2**counted
+    square_gain = (1 - options.beta2).mul_(taken)
+    # A state that was migrated has counted steps, but has no energy yet.
+    state.energy.lerp_(norms * norms, torch.where(state.energy == 0, taken, square_gain / second))
+
+    # Adam's bias corrections go into its rate and its eps. A matrix's step is normalised anyway.
+    root = second.sqrt_()
+    rate *= (root / first).pow_(1 - options.is_matrix).mul_(options.sign).mul_(taken)
+    pull = options.pull * options.sign * norms / state.weight_norm
+    return Coefficients(
+        taken,
+        state.calm,
+        beta1,
+        momentum_gain.mul_(taken),
+        square_gain,
+        options.eps * root,
+        rate,
+        options.decay * finite,
+        pull.nan_to_num_(0, 0, 0),
     )
-    sizes: Sequence[float] = [weight.numel() for weight in weights]
-    if any(map(is_sharded, parameters)):
-        totals = ranks.add_numbers([*(norm**2 for norm in norms), *sizes])
-        norms, sizes = list(map(math.sqrt, totals[: len(norms)])), totals[len(norms) :]
-    return [norm / math.sqrt(size) for norm, size in zip(norms, sizes, strict=True)]
+
+
+def end_step(
+    state: Scalars, options: Options, used: Coefficients, norms: Tensor, momentum_norms: Tensor
+) -> None:
+    """Adjusts `calm` by the mean cosine between the matrices' gradients and their old momenta.
+
+    The new momentum is the sum of two vectors whose norms are known. So the law of cosines gives
+    their angle, without another pass over the weights.
+    """
+    old, new = used.beta1 * state.momentum_norm, used.momentum_gain * norms
+    state.momentum_norm.copy_(torch.where(used.taken > 0, momentum_norms, state.momentum_norm))
+    cosines = (momentum_norms * momentum_norms - old * old - new * new) / (2 * old * new)
+    counts = used.taken * options.is_matrix
+    agreement = (cosines.nan_to_num_(0, 0, 0).clamp_(-1, 1) - _OVERSHOOT).dot(counts)
+    change = agreement.mul_(_CALMING_RATE).div_(counts.sum().clamp_(min=1)).exp_()
+    state.calm.mul_(change).clamp_(_CALMEST, 1)

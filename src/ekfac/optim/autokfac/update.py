@@ -1,137 +1,152 @@
-"""The ordinary step. It changes tensors in place, and reads nothing back from the device."""
+"""One step. It changes tensors in place, and reads nothing back from the device.
+
+This is what `torch.compile` traces and what a CUDA graph replays. So every number that changes
+between steps arrives in a tensor, and a step that is not finite is masked instead of skipped.
+
+For a matrix with Nesterov momentum N, scaled to unit norm, and with eigenbases L and R:
+
+    P = Lᵀ N R
+    V ← 0.95 V + 0.05 P²
+    H = (V + damping)^-¼ × (the mean of each row of V + damping)^⅛
+    direction = L (orthogonalise(P ∘ H) ∘ H) Rᵀ,  scaled to a root mean square of 1
+
+V is EKFAC's eigenvalue correction (George et al. 2018), used under a square root as in SOAP (Vyas
+et al. 2024). The orthogonalisation is a short form of Muon's (Jordan et al. 2024).
+"""
+
+import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ekfac.fingerprint import column_sums
-from ekfac.optim.autokfac.buckets import AdamBucket, Bucket, MatrixBucket, Scalars
-from ekfac.optim.autokfac.direction import Readings, compare, precondition
-from ekfac.optim.autokfac.plan import Gradients, Plan
+from ekfac.linalg.newton_schulz import flatten_leading, least_norm, orthogonaliser
+from ekfac.linalg.products import matmul
+from ekfac.optim.autokfac import step_size
+from ekfac.optim.autokfac.averaging import WeightAverage
+from ekfac.optim.autokfac.buckets import Curvature, Plan, Stack, Tensors
+from ekfac.optim.autokfac.state import Scalars
+from ekfac.optim.autokfac.step_size import Coefficients, Options
 from ekfac.optim.groups import exact
 
-
-def update(
-    plan: Plan, gradients: Gradients, listens: bool, known: dict[Bucket, Tensor] | None = None
-) -> None:
-    """Moves the momenta, the weights and their means. A step that is not finite is masked.
-
-    The first batch after an update `listens` for an overshoot. A refresh has found its step to be
-    finite, and brings the matrices' directions as `known`.
-    """
-    finite = plan.monitor.all_finite(gradients) if known is None else plan.monitor.true
-    schedule, recency = plan.monitor.tick(finite)
-    readings: list[Readings] = []
-    sums = []
-    for bucket, bucket_gradients in zip(plan.buckets, gradients, strict=True):
-        gradient = gradient_of(bucket, bucket_gradients, finite)
-        scalars = bucket.scalars(finite, schedule)
-        if isinstance(bucket, MatrixBucket):
-            direction = known.pop(bucket) if known else solve(bucket, gradient, scalars, readings)
-            advance_momentum(bucket, gradient, scalars)
-            direction = bucket.deliver(direction)
-        else:
-            advance_momentum(bucket, gradient, scalars)
-            direction = adam(bucket, advance_square(bucket, gradient, scalars), scalars)
-        del gradient
-        sums.append(move(bucket, direction, scalars, recency.to(bucket.device)))
-    for still in plan.unmoved:  # a bad batch spoils batch norm's statistics
-        change = (still.unpadded(still.read()) - still.mean).nan_to_num_(0, 0, 0)
-        still.mean.addcmul_(change, recency.to(still.device))
-    plan.snapshot.take()
-    plan.monitor.look_for_edits(sums)
-    if known is None:
-        plan.monitor.note(readings, finite, listens)
+_SQUARE_GAIN = 0.05  # The weight of a new square in a matrix's second moments.
+# As a fraction of the mean second moment. It falls with `calm`, because a run that overshoots has
+# little noise, and so its weak directions can be trusted.
+_DAMPING = 1e-2
 
 
-def accumulate(plan: Plan, gradients: Gradients, listens: bool) -> None:
-    """A batch that does not end its stride moves the momenta alone."""
-    finite, comparisons = plan.monitor.all_finite(gradients), []
-    plan.monitor.steps.add_(finite)
-    for bucket, bucket_gradients in zip(plan.buckets, gradients, strict=True):
-        gradient = gradient_of(bucket, bucket_gradients, finite)
-        scalars = bucket.scalars(finite, finite)
-        if listens and isinstance(bucket, MatrixBucket) and bucket.stacks is not None:
-            mine = bucket.solved
-            comparisons.append(compare(bucket.stacks, gradient[mine], bucket.momentum[mine]))
-        advance_momentum(bucket, gradient, scalars)
-        if isinstance(bucket, AdamBucket):
-            advance_square(bucket, gradient, scalars)
-    plan.snapshot.take()
-    if listens and plan.matrices:
-        plan.monitor.listen(comparisons, finite)
+class Work(NamedTuple):
+    """What a step works on. `averages` are the packed ones of the weight average, if any."""
+
+    plan: Plan
+    tensors: Tensors
+    average: WeightAverage | None
+    averages: list[Tensor]
 
 
-def gradient_of(bucket: Bucket, gradients: list[Tensor], finite: Tensor) -> Tensor:
-    """A copy with the guard's pull, laid out as the momentum is. Zeros, unless `finite`."""
-    flat = bucket.gather(gradients)
-    if flat.numel():  # the bits are multiplied, since NaN times 0 is NaN
-        flat.view(torch.int32).mul_(finite.to(flat.device))
-    if isinstance(bucket, MatrixBucket) and bucket.is_pulled:
-        # Of a weight that has no gradient, the batch says nothing either way.
-        weights = bucket.gather(bucket.tensors).masked_fill_(flat == 0, 0)
-        for pull, g, w in bucket.momentum_layout.align(bucket.held(bucket.pulls), flat, weights):
-            g.addcmul_(w, pull)
-    return flat
+def update(work: Work) -> None:
+    """Moves the weights, their average and the state."""
+    plan, tensors, average, averages = work
+    if average is not None:
+        average.before_step()
+    state, options = Scalars(*tensors.scalars.unbind()), Options(*plan.options.unbind())
+    norms, finite = plan.gradient_norms(tensors.gradients)
+    plan.skipped.add_(~finite)
+    torch.maximum(plan.largest_norms, norms, out=plan.largest_norms)
+    norms = torch.where(finite, norms, 0)
+    coefficients = step_size.begin_step(state, options, norms, finite)
 
-
-def solve(
-    bucket: MatrixBucket, gradient: Tensor, scalars: Scalars, readings: list[Readings]
-) -> Tensor:
-    """This rank's directions, laid out as the momentum is. It adds to `readings`."""
-    direction, momentum, mine = torch.empty_like(gradient), bucket.momentum, bucket.solved
-    weight = bucket.held(scalars.nesterov)
-    for w, g, m, nesterov in bucket.momentum_layout.align(weight, gradient, momentum, direction):
-        torch.lerp(g, m, w, out=nesterov)
-    if bucket.stacks is not None:
-        readings.append(
-            precondition(bucket.stacks, direction[mine], gradient[mine], momentum[mine])
+    columns = torch.stack(coefficients)[:, plan.order, None].split(plan.counts, 1)
+    slopes, momentum_norms = [], []
+    for stack, own, packed in zip(plan.stacks, columns, tensors.packed, strict=True):
+        gradient = stack.gather([tensors.gradients[place] for place in stack.places], copy=True)
+        # The bits are multiplied, because NaN times 0 is NaN.
+        gradient.view(torch.int32).mul_(finite.to(gradient.device))
+        slopes.append(
+            _step_stack(stack, packed, gradient, Coefficients(*own.to(gradient).unbind()))
         )
-    return direction
+        momentum_norms.append(torch.linalg.vector_norm(packed["momentum"], dim=1))
+        del gradient
+
+    step_size.end_step(state, options, coefficients, norms, plan.norms(plan.joined(momentum_norms)))
+    taken = coefficients.taken.max()
+    plan.last_step.lerp_(torch.stack([coefficients.rate, plan.joined(slopes), norms]), taken)
+    if average is not None:
+        average.after_step(averages, taken)
 
 
-def advance_momentum(bucket: Bucket, gradient: Tensor, scalars: Scalars) -> None:
-    bucket.steps.add_(scalars.taken.real)
-    gain = bucket.held(scalars.momentum_gain)
-    for w, momentum, g in bucket.momentum_layout.align(gain, bucket.momentum, gradient):
-        momentum.lerp_(g, w)
+def _step_stack(
+    stack: Stack, packed: dict[str, Tensor], gradient: Tensor, c: Coefficients
+) -> Tensor:
+    """Steps the parameters of one stack. All tensors have shape (parameters, elements or 1).
 
+    It overwrites `gradient`, and returns its inner product with each matrix's direction.
+    """
+    stored = stack.gather(stack.parameters, copy=False)
+    weights = exact(stored, packed.get("master"))
+    if stack.is_pulled:
+        # The penalty spares entries that have no gradient, so that masks hold.
+        gradient.addcmul_(weights * (gradient != 0), c.pull)
+    momentum = packed["momentum"].lerp_(gradient, c.momentum_gain)
 
-def advance_square(bucket: AdamBucket, gradient: Tensor, scalars: Scalars) -> Tensor:
-    """Squares `gradient` in place, and returns it."""
-    squares = gradient.mul_(gradient.conj().resolve_conj())
-    for gain, square, new in bucket.layout.align(scalars.square_gain, bucket.square, squares):
-        square.lerp_(new, gain)
-    if bucket.max_square is not None:
-        torch.maximum(bucket.max_square.real, bucket.square.real, out=bucket.max_square.real)
-    return squares
+    if stack.matrix is None:
+        direction, slope = _adam_direction(packed, gradient, c), c.pull[:, 0]
+    else:
+        nesterov, numbers = torch.lerp(gradient, momentum, c.beta1), torch.cat([c.taken, c.calm], 1)
+        direction = stack.on_whole_matrices(matrix_direction, nesterov, packed, numbers)
+        slope = torch.bmm(gradient[:, None], direction[:, :, None]).flatten()
+        # The rotations mix entries, and would otherwise move those whose gradient is held at zero.
+        direction.mul_(gradient.ne_(0))
 
-
-def adam(bucket: AdamBucket, room: Tensor, scalars: Scalars) -> Tensor:
-    """Adam's direction, once its moments have advanced. It is written into `room`."""
-    square = bucket.square if bucket.max_square is None else bucket.max_square
-    # (m / a) / (√(v / b) + eps), with the members' own corrections a and b in the divisor.
-    first, second = bucket.corrections()
-    terms = torch.stack([scalars.eps * first, first / second.sqrt()])
-    divisor = torch.sqrt(square, out=room)
-    for (offset, factor), part in bucket.layout.align(terms, divisor):
-        torch.addcmul(offset, part, factor, out=part)
-    return torch.div(bucket.momentum, divisor, out=divisor)
-
-
-def move(
-    bucket: Bucket, direction: Tensor, scalars: Scalars, recency: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Moves the weights and their mean. Returns the weights' `column_sums` before and after."""
-    padded = bucket.read()
-    before, stored = column_sums(padded), bucket.unpadded(padded)
-    weights = exact(stored, bucket.master)
-    for shrink, part in bucket.layout.align(scalars.shrink, weights) if bucket.decays else ():
-        part.addcmul_(part, shrink, value=-1)
-    for rate, part, towards in bucket.layout.align(scalars.rate, weights, direction):
-        part.addcmul_(towards, rate, value=-1)
-    bucket.mean.lerp_(weights, recency)
-    if bucket.master is not None:
-        bucket.master.copy_(weights)
+    weights.addcmul_(weights, c.decay, value=-1).addcmul_(direction, c.rate, value=-1)
+    if "master" in packed:
+        packed["master"].copy_(weights)
         stored.copy_(weights)
-    bucket.write(stored)
-    return before, column_sums(padded)
+    stack.scatter(stored)
+    return slope
+
+
+def _adam_direction(packed: dict[str, Tensor], gradient: Tensor, c: Coefficients) -> Tensor:
+    """Updates the second moments, and writes Adam's direction into the gradient's memory."""
+    square = packed["square"].lerp_(gradient.mul_(gradient), c.square_gain)
+    if "max_square" in packed:
+        square = torch.maximum(packed["max_square"], square, out=packed["max_square"])
+    return torch.div(packed["momentum"], torch.sqrt(square, out=gradient).add_(c.eps), out=gradient)
+
+
+def matrix_direction(nesterov: Tensor, curvature: Curvature, numbers: Tensor) -> Tensor:
+    """Updates the curvature of whole matrices, and returns their directions.
+
+    Args:
+        nesterov: The Nesterov momenta, (count, rows, columns), which are overwritten.
+        numbers: For each matrix, whether it takes this step, and its `calm`, (count, 2, 1).
+    """
+    elements, (taken, calm) = nesterov.shape[1] * nesterov.shape[2], numbers.chunk(2, 1)
+    rotated = curvature.observe(nesterov, taken)
+    scale = rotated * rotated
+    curvature.square.lerp_(scale, taken * _SQUARE_GAIN)
+
+    # The momentum has unit norm, so the mean second moment is 1 / elements. The rows are whitened
+    # only half as strongly as the columns, because their weak directions are mostly noise.
+    torch.add(curvature.square, calm, alpha=_DAMPING / elements, out=scale)
+    scale.div_(scale.mean(2, keepdim=True).sqrt_()).rsqrt_().sqrt_()
+    direction = _orthogonalised(rotated.mul_(scale), curvature).mul_(scale)
+    del scale
+
+    for basis in curvature.bases:
+        direction = basis.rotate(direction, back=True)
+    norm = torch.linalg.vector_norm(direction, dim=(1, 2), keepdim=True)
+    return direction.div_(norm.clamp_(min=least_norm(norm.dtype)).div_(math.sqrt(elements)))
+
+
+def _orthogonalised(x: Tensor, curvature: Curvature) -> Tensor:
+    """Evens out the singular values of (count, rows, columns)."""
+    rows, columns, dtype, probes = *x.shape[1:], curvature.matmul_dtype, curvature.probes
+    if min(rows, columns) == 1:
+        return x
+    if probes is not None:
+        return flatten_leading(x, probes)
+    narrow = x.to(dtype)
+    if rows <= columns:
+        return matmul(orthogonaliser(matmul(narrow, narrow.mT)), narrow).to(x.dtype)
+    return matmul(narrow, orthogonaliser(matmul(narrow.mT, narrow))).to(x.dtype)

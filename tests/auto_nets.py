@@ -1,24 +1,17 @@
-"""Runs of AutoKFAC in float64, whose results are in `fixtures/runs.pt`.
-
-`python tests/recorded_runs.py` records them, for a change that means to alter the mathematics.
-"""
+"""A net of each kind that AutoKFAC lays out in its own way, with a source of batches."""
 
 from functools import partial
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from support import Wired, weights, without_its_net
+from support import Wired
 from torch import nn
 
 from ekfac.optim import AutoKFAC
 
-FIXTURE = Path(__file__).with_name("fixtures") / "runs.pt"
-STEPS, KEPT_WEIGHTS = 70, 300
-
 
 def dense():
-    """With sides that keep their leading directions, and layers that see few rows."""
+    """With sides that keep their leading directions, and a matrix too large for Newton-Schulz."""
     sizes = 6, 140, 310, 20, 20, 20, 3
     layers = [part for pair in map(nn.Linear, sizes, sizes[1:]) for part in (pair, nn.Tanh())]
     nn.init.normal_(layers[-2].weight, std=4)  # so that the steps have to be held back
@@ -78,7 +71,7 @@ def in_groups(net):
     parameters = list(net.parameters())
     groups = [
         {"params": parameters[::3], "weight_decay": 3.0},
-        {"params": parameters[1::3], "momentum": 0.5},
+        {"params": parameters[1::3], "momentum": 0.5, "steps_per_epoch": 9},
         {"params": parameters[2::3], "lr": 4e-4, "weight_decay": 1.0, "amsgrad": True},
     ]
     return AutoKFAC(net, params=groups)
@@ -86,7 +79,6 @@ def in_groups(net):
 
 MODELS = {make.__name__: make for make in (dense, convolutional, transformer, recurrent, experts)}
 MODELS["noiseless"] = noiseless
-OPTIMIZERS = {"net": AutoKFAC, "bare": without_its_net, "groups": in_groups}
 
 
 def loss_of(output, x):
@@ -94,25 +86,3 @@ def loss_of(output, x):
     if output.shape[1] == 1:
         return F.mse_loss(output, x[:, :1] / 20)
     return F.cross_entropy(output, x[:, :3].argmax(1))
-
-
-def result(model, optimizer):
-    """Some of the weights and of their means, and the last step's figures."""
-    torch.manual_seed(0)
-    net, draw = MODELS[model]()
-    optimizer = OPTIMIZERS[optimizer](net)
-    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
-    for _ in range(STEPS):
-        optimizer.zero_grad()
-        loss_of(net(x := draw()), x).backward()
-        optimizer.step()
-        schedule.step()
-    stride = len(weights(net)) // KEPT_WEIGHTS + 1
-    found = {"stats": optimizer.stats(), "weights": weights(net)[::stride].clone()}
-    optimizer.eval()
-    return found | {"means": torch.cat([weights(net)[::stride], *map(torch.ravel, net.buffers())])}
-
-
-if __name__ == "__main__":
-    torch.set_default_dtype(torch.float64)
-    torch.save({f"{m}-{o}": result(m, o) for m in MODELS for o in OPTIMIZERS}, FIXTURE)

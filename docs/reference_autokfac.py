@@ -1,0 +1,132 @@
+"""AutoKFAC's algorithm in its plainest form: one matrix at a time, with dense bases.
+
+The tests hold `ekfac.optim.AutoKFAC` to this file. It is slow, and leaves out what does not change
+the steps of an ordinary run: groups, lookup tables, bad batches, half precision and sharding.
+"""
+
+import math
+
+import torch
+from torch.linalg import eigh, qr, solve, svd
+
+
+def noise(*sizes):
+    return torch.randn(sizes, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
+
+
+class Side:
+    """An orthonormal basis for the rows or the columns. A wide side learns 32 directions of it."""
+
+    def __init__(self, width):
+        self.kept = width if width <= 64 else 32
+        start = torch.eye(width) if width <= 64 else noise(32, width).double().T
+        self.basis = qr(start, mode="complete").Q
+        self.factor = torch.zeros(width, width)  # It is written in the basis.
+
+    def refresh(self):
+        """Turns the basis towards the factor's eigenvectors, and returns the leading ones' turn."""
+        kept, ties = self.kept, torch.linspace(2e-5, 1e-5, self.kept)
+        columns = self.factor[:, :kept] + torch.eye(len(self.basis), kept) * ties
+        values, turn = (part.flip(-1) for part in eigh(columns[:kept]))
+        leading = self.basis @ (turn if kept == len(self.basis) else columns @ turn)
+        self.basis = qr(leading, mode="complete").Q
+        self.factor.zero_().diagonal()[:kept] = 0.6 * values
+        return turn
+
+
+def orthogonalise(x):
+    """Evens out the singular values: all of a small matrix's, and the largest of a large one's."""
+    if min(x.shape) <= 128:  # Two Newton-Schulz steps.
+        left, values, right = svd(x, full_matrices=False)
+        values = values / values.norm(4)
+        for _ in range(2):
+            values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+        return left * values @ right
+    once = noise(32, len(x)).double() @ x  # A Nyström estimate of x xᵀ, from 32 probes.
+    twice = once @ x.T
+    small = twice.norm() * once @ once.T / (72 * math.sqrt(32)) + twice @ twice.T
+    small += 1e-5 * small.diagonal().mean() * torch.eye(32)
+    return x - 11 / 12 * twice.T @ solve(small, twice @ x)
+
+
+class Matrix:
+    """The curvature of one matrix: two bases, and the second moments in them."""
+
+    def __init__(self, rows, columns):
+        self.left, self.right, self.square = Side(rows), Side(columns), torch.zeros(rows, columns)
+
+    def observe(self, matrix):
+        rotated = self.left.basis.T @ (matrix / matrix.norm()) @ self.right.basis
+        self.left.factor += rotated @ rotated.T
+        self.right.factor += rotated.T @ rotated
+        return rotated
+
+    def refresh(self, gradient):
+        self.observe(gradient)
+        for side, square in ((self.left, self.square), (self.right, self.square.T)):
+            square[: side.kept] = side.refresh().square().T @ square[: side.kept]
+
+    def direction(self, nesterov, calm):
+        rotated = self.observe(nesterov)
+        self.square.lerp_(rotated.square(), 0.05)
+        damped = self.square + 0.01 * calm / self.square.numel()
+        scale = damped**-0.25 * damped.mean(1, keepdim=True) ** 0.125
+        direction = self.left.basis @ (orthogonalise(rotated * scale) * scale) @ self.right.basis.T
+        return direction / direction.square().mean().sqrt()
+
+
+class ReferenceAutoKFAC:
+    """Takes float64 vectors, matrices and kernels. `lr` may be changed between steps."""
+
+    def __init__(self, parameters, lr=1e-3, weight_decay=0.01):
+        self.parameters, self.lr, self.weight_decay = list(parameters), lr, weight_decay
+        self.matrices = {p: Matrix(*p.flatten(1).shape) for p in self.parameters if p.ndim > 1}
+        self.momentum = {p: torch.zeros_like(p) for p in self.parameters}
+        self.square = {p: torch.zeros_like(p) for p in self.parameters}  # Adam's.
+        self.size = dict.fromkeys(self.parameters, 0.05)
+        self.steps, self.peak, self.excess, self.calm = 0, 0.0, 0.0, 1.0
+
+    def refresh(self):
+        falls = []  # How far each matrix's full step lowers the loss, to first order.
+        for p, matrix in self.matrices.items():
+            usual, bound = max(p[0].numel(), 32) ** -0.5, math.sqrt(3 * p.square().mean())
+            self.size[p] = 0.07 * max(min(max(bound, usual / 2), usual), bound / 4)
+            falls.append(self.size[p] * self.momentum[p].norm() * matrix.square.sqrt().sum())
+            for _ in range(1 if self.steps else 2):
+                matrix.refresh(p.grad.flatten(1))
+        if self.steps:  # The trust region takes the last matrix's fall as its unit.
+            excess = sum(falls) / (13 * falls[-1]) * max(p[0].numel() / 128, 1) ** 0.75
+            self.excess = (self.excess + excess) / 2 if self.excess else excess
+
+    @torch.no_grad()
+    def step(self):
+        before, gap = (min(2 << n.bit_length() // 2, 100) for n in (self.steps - 1, self.steps))
+        if self.steps <= 2 or gap != before or self.steps % gap == 0:
+            self.refresh()
+        self.steps = t = self.steps + 1
+        self.peak, limit = max(self.peak, self.lr), 1 / min(max(self.excess, 1), 16)
+        pace = min(t / 10, 1) / math.sqrt(1 + (t - 1) / 150) * self.calm
+        pace *= min(limit * self.lr / self.peak, self.lr / 1e-3)
+        beta, cosines = 1 - 0.2 * max(math.sqrt(self.calm), 0.25), []
+        for p in self.parameters:
+            gradient, momentum, square = p.grad, self.momentum[p], self.square[p]
+            floor = like_adamw = 1  # The root mean square of AdamW's step, over its rate.
+            if p in self.matrices:
+                cosines.append(torch.cosine_similarity(gradient.flatten(), momentum.flatten(), 0))
+                if t > 1:
+                    energy = square.sum() / (1 - 0.99 ** (t - 1))
+                    like_adamw = min(momentum.norm() / (1 - 0.8 ** (t - 1)) / energy.sqrt(), 1)
+                floor = (like_adamw + like_adamw**3) * (1 + min(self.weight_decay, 1))
+            momentum.lerp_(gradient, 1 - beta)
+            square.lerp_(gradient.square(), 0.01)
+            if p in self.matrices:
+                nesterov = torch.lerp(gradient, momentum, beta).flatten(1)
+                direction = self.matrices[p].direction(nesterov, self.calm).view_as(p)
+                direction *= gradient != 0
+            else:
+                direction = momentum / (1 - beta**t) / ((square / (1 - 0.99**t)).sqrt() + 1e-8)
+            rate = max(self.size[p] * pace, floor * self.lr * (self.peak < 0.11))
+            p.mul_(1 - self.lr * self.weight_decay).sub_(rate * direction)
+        # A gradient that points against the momentum shows that the last step overshot.
+        agreement = sum(cosines) / len(cosines) + 0.7
+        self.calm = min(max(self.calm * math.exp(0.05 * agreement), 1e-4), 1)

@@ -1,0 +1,161 @@
+"""Sharded state, and dividing the work on it among ranks.
+
+Between steps, the state of a sharded parameter is sharded too, as DTensors. Elementwise work is
+done on the local shards. The rotations need whole matrices, so each matrix has an owner. In a step,
+one all-to-all takes a stack's shards to their owners, and another brings the results back.
+
+With `shard_state=True` the same is done for the curvature of parameters that every rank holds
+whole. In all other cases AutoKFAC runs no collective, and each rank does its own work.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from ekfac.compiling import outside_graphs
+from ekfac.distributed.group import RankGroup
+from ekfac.distributed.route import Route
+from ekfac.distributed.shards import device_of, full_tensor, is_sharded, local, split_like
+from ekfac.linalg.precision import working_dtype
+from ekfac.optim.autokfac.state import MATRIX, SIDES
+from ekfac.optim.groups import Entry
+from ekfac.options import Settings
+
+
+@outside_graphs
+def added(ranks: RankGroup, tensor: Tensor) -> Tensor:
+    """Replaces a tensor by its sum over the ranks, and returns it."""
+    ranks.add([tensor])
+    return tensor
+
+
+class Sharding:
+    """The ranks that share the work on some parameters. It is one rank unless state is sharded."""
+
+    def __init__(self, parameters: Sequence[Any], settings: Settings) -> None:
+        group, device, self._mesh = settings.process_group, device_of(parameters[0]), None
+        meshes = [parameter.device_mesh for parameter in parameters if is_sharded(parameter)]
+        if meshes and not group:
+            group = meshes[0].get_group() if meshes[0].ndim == 1 else None
+        self.ranks = RankGroup(group if meshes or settings.shard_state else False, device)
+        if settings.shard_state and self.ranks.size > 1:
+            self._mesh = DeviceMesh.from_group(group or dist.group.WORLD, device.type)  # type: ignore[arg-type]
+        self._next_owner = 0
+
+    def place(self, entry: Entry, parameter: Any) -> None:
+        """Moves an entry's tensors to the parameter's device, and shards or gathers them."""
+        for key, tensor in entry.items():
+            if not (torch.is_tensor(tensor) and tensor.ndim):
+                continue
+            is_basis = key.startswith(SIDES)
+            is_curvature = entry["rule"] == MATRIX and (is_basis or key == "square")
+            if is_sharded(parameter) or (self._mesh and is_curvature):
+                if not is_sharded(tensor):
+                    like = self._by_rows(tensor, parameter) if is_basis or self._mesh else parameter
+                    entry[key] = split_like(tensor.to(parameter.device), like)
+            else:
+                entry[key] = full_tensor(tensor).to(parameter.device)
+
+    def _by_rows(self, tensor: Tensor, parameter: Any) -> Tensor:
+        """Returns an empty DTensor like `tensor`, whose rows are split where the parameter is."""
+        from torch.distributed.tensor import Shard, distribute_tensor
+
+        mesh, placements = self._mesh, [Shard(0)]
+        if is_sharded(parameter):
+            if tensor.shape == parameter.shape:
+                return parameter
+            mesh = parameter.device_mesh
+            placements = [
+                each if each.is_replicate() else Shard(0) for each in parameter.placements
+            ]
+        empty = torch.empty_like(tensor, device=parameter.device)
+        return distribute_tensor(empty, mesh, placements, src_data_rank=None).to(parameter.device)
+
+    def as_dtensor(self, parameter: Tensor) -> Tensor:
+        """Returns the parameter as a DTensor. One that every rank holds whole is replicated."""
+        from torch.distributed.tensor import DTensor
+
+        return parameter if is_sharded(parameter) else DTensor.from_local(parameter, self._mesh)
+
+    def shares(self, tensors: Sequence[Any], like: Tensor) -> Tensor | None:
+        """Returns 1 over the number of ranks that hold each tensor's local part. Alone, None."""
+
+        def parts(tensor: Any) -> int:
+            placements = enumerate(tensor.placements if is_sharded(tensor) else ())
+            return math.prod(
+                tensor.device_mesh.size(i) for i, p in placements if not p.is_replicate()
+            )
+
+        size = self.ranks.size
+        return None if size == 1 else like.new_tensor([parts(tensor) / size for tensor in tensors])
+
+    def next_owners(self, count: int) -> list[int]:
+        """Deals out matrices to the ranks in turn."""
+        self._next_owner += count
+        return [
+            each % self.ranks.size for each in range(self._next_owner - count, self._next_owner)
+        ]
+
+
+class Exchange:
+    """The way between the shards of one stack and the owners of its matrices.
+
+    Args:
+        parameter, curvature: One of the stack's `count` parameters, and its sharded tensors.
+    """
+
+    def __init__(
+        self, sharding: Sharding, parameter: Tensor, curvature: Mapping[str, Tensor], count: int
+    ) -> None:
+        self._ranks, self._owners = sharding.ranks, sharding.next_owners(count)
+        self._mine = [i for i, owner in enumerate(self._owners) if owner == self._ranks.rank]
+        self._like = torch.empty(
+            (), dtype=working_dtype(parameter.dtype), device=device_of(parameter)
+        )
+        # Only the layouts are needed, and holding the tensors would keep their memory alive.
+        tensors = {"rows": sharding.as_dtensor(parameter.detach()), **curvature}
+        self._layouts = {key: torch.empty_like(t, device="meta") for key, t in tensors.items()}
+
+    @outside_graphs
+    def run(
+        self,
+        function: Callable[[Tensor, Mapping[str, Tensor], Tensor], Tensor],
+        rows: Tensor,
+        packed: Mapping[str, Tensor],
+        numbers: Tensor,
+        changes_bases: bool,
+    ) -> Tensor:
+        """Calls `function(rows, state, numbers)` on the owners, and writes the results back.
+
+        Every tensor has one row for each parameter: of local elements here, and of all elements
+        in the call. A call that `changes_bases` is a refresh, which may wait to hear of an error.
+        """
+        shards, keys = {**packed, "rows": rows}, list(self._layouts)
+        whole = {
+            k: self._like.new_empty(len(self._mine), t.numel()) for k, t in self._layouts.items()
+        }
+        route, parts, fulls = self._route(keys, shards, whole)
+        route.collect(parts, fulls)
+        with (self._ranks if changes_bases else RankGroup()).together():
+            if self._mine:
+                whole["rows"] = function(whole["rows"], whole, numbers[self._mine].to(self._like))
+        changed = [key for key in keys if changes_bases or not key.endswith("vectors")]
+        route, parts, fulls = self._route(changed, shards, whole)
+        route.deliver(fulls, parts)
+        return rows
+
+    def _route(
+        self, keys: list[str], shards: Mapping[str, Tensor], whole: Mapping[str, Tensor]
+    ) -> tuple[Route, list[Tensor], list[Tensor]]:
+        """Returns the route of some keys, with the local and the whole tensors in its order."""
+        layouts = [self._layouts[key] for key in keys for _ in self._owners]
+        parts = (shards[k].view(len(self._owners), *local(self._layouts[k]).shape) for k in keys)
+        fulls = (whole[k].view(len(self._mine), *self._layouts[k].shape) for k in keys)
+        route = Route(self._ranks, layouts, self._owners * len(keys))
+        return route, list(chain.from_iterable(parts)), list(chain.from_iterable(fulls))
