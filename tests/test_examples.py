@@ -173,7 +173,7 @@ def test_a_position_table_has_each_examples_gradient(shape, how):
         close(trace_of(preconditioner), expected)
 
 
-@every_class
+@every_method
 @pytest.mark.parametrize("layout", ["sparse", "sparse_csr", "jagged"])
 def test_sparse_and_jagged_input(method, layout):
     def awkward(net, x):
@@ -194,7 +194,7 @@ def test_sparse_and_jagged_input(method, layout):
     )
 
 
-@every_class
+@every_method
 @pytest.mark.filterwarnings("ignore:Initializing zero-element")
 def test_a_layer_without_inputs_is_left_alone(method):
     net = Wired(lambda net, x: net.body(x + net.empty(x[:, :0])), empty=nn.Linear(0, 5), body=mlp())
@@ -231,7 +231,7 @@ def test_drawn_padding_changes_no_fit(lengths, method):
             close(results[0], results[2])
 
 
-@every_class
+@every_method
 @pytest.mark.parametrize("how", ["plain", "summed", "flattened"])
 def test_padding_changes_no_step(method, how, monkeypatch):
     if how == "summed":

@@ -206,7 +206,7 @@ def test_accelerate_prepares_it_without_making_its_state(device):
     accelerate.state.AcceleratorState._reset_state(True)
     with torch.device(device):
         net = normed()
-    optimizer, sent = AutoKFAC(net.parameters()), []
+    optimizer, sent = AutoKFAC(net), []
     optimizer.load_state_dict(optimizer.state_dict())
     optimizer.register_load_state_dict_pre_hook(lambda _, state: sent.extend(tree_leaves(state)))
     accelerator = accelerate.Accelerator(cpu=True)

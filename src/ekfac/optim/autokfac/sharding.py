@@ -10,7 +10,7 @@ whole. In all other cases AutoKFAC runs no collective, and each rank does its ow
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from itertools import chain
+from itertools import chain, cycle, islice
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from ekfac.compiling import outside_graphs
 from ekfac.distributed.group import RankGroup
 from ekfac.distributed.route import Route
-from ekfac.distributed.shards import device_of, full_tensor, is_sharded, local, split_like
+from ekfac.distributed.shards import as_shard, device_of, full_tensor, is_sharded, local, split_like
 from ekfac.linalg.precision import working_dtype
 from ekfac.optim.autokfac.state import MATRIX, SIDES
 from ekfac.optim.groups import Entry
@@ -46,7 +46,7 @@ class Sharding:
         self.ranks = RankGroup(group if meshes or settings.shard_state else False, device)
         if settings.shard_state and self.ranks.size > 1:
             self._mesh = DeviceMesh.from_group(group or dist.group.WORLD, device.type)  # type: ignore[arg-type]
-        self._next_owner = 0
+        self._turns = cycle(range(self.ranks.size))
 
     def place(self, entry: Entry, parameter: Any) -> None:
         """Moves an entry's tensors to the parameter's device, and shards or gathers them."""
@@ -97,10 +97,7 @@ class Sharding:
 
     def next_owners(self, count: int) -> list[int]:
         """Deals out matrices to the ranks in turn."""
-        self._next_owner += count
-        return [
-            each % self.ranks.size for each in range(self._next_owner - count, self._next_owner)
-        ]
+        return list(islice(self._turns, count))
 
 
 class Exchange:
@@ -118,9 +115,8 @@ class Exchange:
         self._like = torch.empty(
             (), dtype=working_dtype(parameter.dtype), device=device_of(parameter)
         )
-        # Only the layouts are needed, and holding the tensors would keep their memory alive.
         tensors = {"rows": sharding.as_dtensor(parameter.detach()), **curvature}
-        self._layouts = {key: torch.empty_like(t, device="meta") for key, t in tensors.items()}
+        self._layouts = {key: _layout_of(tensor) for key, tensor in tensors.items()}
 
     @outside_graphs
     def run(
@@ -159,3 +155,8 @@ class Exchange:
         fulls = (whole[k].view(len(self._mine), *self._layouts[k].shape) for k in keys)
         route = Route(self._ranks, layouts, self._owners * len(keys))
         return route, list(chain.from_iterable(parts)), list(chain.from_iterable(fulls))
+
+
+def _layout_of(tensor: Tensor) -> Tensor:
+    """Returns a DTensor that is sharded in the same way, and does not keep any memory alive."""
+    return as_shard(local(tensor).new_empty(()).expand(local(tensor).shape), tensor)
