@@ -117,11 +117,6 @@ def unmapped(tensor: Tensor) -> tuple[Tensor, list[int]] | None:
     return None if functorch.is_functorch_wrapped_tensor(tensor) else (tensor, axes)
 
 
-def in_transform() -> bool:
-    """Whether a transform of torch.func is running."""
-    return torch._C._functorch.peek_interpreter_stack() is not None
-
-
 def outside_transforms() -> AbstractContextManager[Any]:
     """For work on what `unmapped` gave, while `vmap` is still running."""
     return torch._C._DisableFuncTorch()

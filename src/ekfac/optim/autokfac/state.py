@@ -104,8 +104,10 @@ def rule_by_gradient(gradient: Tensor) -> int:
     zero rows too, but not so many, and they leave zero columns in the next layer. This
     synchronises with the host.
     """
-    if is_vocabulary(gradient) or gradient.is_meta:
-        return ADAM if is_vocabulary(gradient) else MATRIX
+    if is_vocabulary(gradient):
+        return ADAM
+    if gradient.is_meta:
+        return MATRIX
     gradient = full_tensor(gradient).to_dense().flatten(1)
     rows, columns = (torch.linalg.vector_norm(gradient, torch.inf, axis) for axis in (1, 0))
     if not 0 < rows.max() < torch.inf:
