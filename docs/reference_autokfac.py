@@ -84,7 +84,7 @@ class ReferenceAutoKFAC:
         self.momentum = {p: torch.zeros_like(p) for p in self.parameters}
         self.square = {p: torch.zeros_like(p) for p in self.parameters}  # Adam's.
         self.size = dict.fromkeys(self.parameters, 0.05)
-        self.steps, self.peak, self.excess, self.calm = 0, 0.0, 0.0, 1.0
+        self.steps, self.peak, self.excess, self.calm, self.turning = 0, 0.0, 0.0, 1.0, 2.0
 
     def refresh(self):
         falls = []  # How far each matrix's full step lowers the loss, to first order.
@@ -95,7 +95,7 @@ class ReferenceAutoKFAC:
             for _ in range(1 if self.steps else 2):
                 matrix.refresh(p.grad.flatten(1))
         if self.steps:  # The trust region takes the last matrix's fall as its unit.
-            excess = sum(falls) / (13 * falls[-1]) * max(p[0].numel() / 128, 1) ** 0.75
+            excess = sum(falls) / (13 * falls[-1]) * min(max(p[0].numel() / 192, 1), 2) ** 2
             self.excess = (self.excess + excess) / 2 if self.excess else excess
 
     @torch.no_grad()
@@ -111,22 +111,26 @@ class ReferenceAutoKFAC:
         for p in self.parameters:
             gradient, momentum, square = p.grad, self.momentum[p], self.square[p]
             floor = like_adamw = 1  # The root mean square of AdamW's step, over its rate.
+            beta2 = 0.999 if p in self.matrices else 0.99
             if p in self.matrices:
                 cosines.append(torch.cosine_similarity(gradient.flatten(), momentum.flatten(), 0))
                 if t > 1:
-                    energy = square.sum() / (1 - 0.99 ** (t - 1))
+                    energy = square.sum() / (1 - beta2 ** (t - 1))
                     like_adamw = min(momentum.norm() / (1 - 0.8 ** (t - 1)) / energy.sqrt(), 1)
-                floor = (like_adamw + like_adamw**3) * (1 + min(self.weight_decay, 1))
+                floor = (like_adamw**1.25 + like_adamw**3) * (1 + 2 * min(self.weight_decay, 1))
             momentum.lerp_(gradient, 1 - beta)
-            square.lerp_(gradient.square(), 0.01)
+            square.lerp_(gradient.square(), 1 - beta2)
+            own, floor = self.size[p] * pace, floor * self.lr * (self.peak < 0.11)
             if p in self.matrices:
-                nesterov = torch.lerp(gradient, momentum, beta).flatten(1)
+                # A step that is far above its floor uses momentum only to cancel oscillation.
+                kept = min(max(0.25, 0.25 + 7.5 * (self.turning - 1), floor / own), 1)
+                nesterov = torch.lerp(gradient, momentum, kept * beta).flatten(1)
                 direction = self.matrices[p].direction(nesterov, self.calm).view_as(p)
                 direction *= gradient != 0
             else:
-                direction = momentum / (1 - beta**t) / ((square / (1 - 0.99**t)).sqrt() + 1e-8)
-            rate = max(self.size[p] * pace, floor * self.lr * (self.peak < 0.11))
-            p.mul_(1 - self.lr * self.weight_decay).sub_(rate * direction)
+                direction = momentum / (1 - beta**t) / ((square / (1 - beta2**t)).sqrt() + 1e-8)
+            p.mul_(1 - self.lr * self.weight_decay).sub_(max(own, floor) * direction)
         # A gradient that points against the momentum shows that the last step overshot.
-        agreement = sum(cosines) / len(cosines) + 0.7
-        self.calm = min(max(self.calm * math.exp(0.05 * agreement), 1e-4), 1)
+        cosine = sum(cosines) / len(cosines)
+        self.turning += 0.03 * (1 - cosine - self.turning)
+        self.calm = min(max(self.calm * math.exp(0.05 * (cosine + 0.78 * 0.8**0.5)), 1e-4), 1)

@@ -118,6 +118,55 @@ def test_without_noise_it_calms_down_and_converges():
     assert statistics.median(losses) < 1e-4
 
 
+def last_steps(optimizer, parameter, gradients):
+    """Takes a step for each gradient, and returns the last twenty as unit vectors."""
+    steps = []
+    for gradient in gradients:
+        parameter.detach().zero_()
+        parameter.grad = gradient
+        optimizer.step()
+        steps.append(F.normalize(parameter.detach().flatten(), dim=0))
+    return torch.stack(steps[-20:])
+
+
+def staleness(steps):
+    """The mean cosine of a step with the one before it. For noise, only momentum causes that."""
+    return (steps[1:] * steps[:-1]).sum(1).mean()
+
+
+def alternating(steps):
+    return (-1) ** torch.arange(steps)[:, None, None] * torch.randn(30, 20)
+
+
+def test_steps_use_little_momentum_unless_the_gradients_oscillate():
+    """The oscillation ends 20 steps before the run does, so the last gradients are the same."""
+    noise, stale = torch.randn(250, 30, 20), []
+    for swing in (0, 1):
+        gradients, weight = noise.clone(), nn.Parameter(torch.zeros(30, 20))
+        gradients[:-22] += swing * alternating(228)
+        stale.append(staleness(last_steps(AutoKFAC([weight]), weight, gradients)))
+    assert 0 < stale[0] < stale[1] / 2
+
+
+def test_a_matrix_that_joins_late_comes_to_step_as_the_others_did():
+    first, late = (nn.Parameter(torch.zeros(30, 20)) for _ in range(2))
+    optimizer, noise = AutoKFAC([first, late]), torch.randn(250, 30, 20)
+    early, later = (staleness(last_steps(optimizer, weight, noise)) for weight in (first, late))
+    assert abs(later - early) < 0.03
+    last_steps(optimizer, late, 1 + noise)
+    optimizer.load_state_dict(optimizer.state_dict())
+
+
+def test_a_low_first_beta_calms_the_steps_sooner():
+    """A GAN's script asks for one. These gradients swing, but not enough for the default."""
+    gradients, calm = torch.randn(100, 30, 20) + 1.8 * alternating(100), []
+    for betas in (None, (0.5, 0.999)):
+        optimizer = AutoKFAC([weight := nn.Parameter(torch.zeros(30, 20))], betas=betas)
+        last_steps(optimizer, weight, gradients)
+        calm.append(optimizer.stats()["calm"])
+    assert calm[1] < 0.9 * calm[0]
+
+
 def test_steps_are_proportional_to_a_schedulers_rate():
     net, batches = deep_net(), data(8, 48, steps=1)
     twin, start = copy.deepcopy(net), weights(net)

@@ -119,7 +119,7 @@ def test_a_parameter_without_a_gradient_keeps_its_place_and_its_state():
     net = mlp()
     optimizer = AutoKFAC(net, weight_decay=0.5)
     run(net, optimizer, data(8, 5, steps=ORDINARY))
-    idle, shared = list(net[2].parameters()), ("average", "clock", "calm", "rule")
+    idle, shared = list(net[2].parameters()), ("average", "clock", "calm", "turning", "rule")
 
     def state():
         return [(p, *(t for k, t in optimizer.state[p].items() if k not in shared)) for p in idle]

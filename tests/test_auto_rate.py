@@ -176,6 +176,18 @@ def test_no_step_is_smaller_than_adamws(shape, lr, signal):
         assert size_of(ours) >= 2 * size_of(theirs) * (1 - 1e-9)
 
 
+def test_the_floor_falls_with_the_gradients_as_adamws_step_does():
+    """A floor far above AdamW's step would keep a fit from settling."""
+    ours, theirs = (nn.Parameter(torch.zeros(150, 140)) for _ in range(2))
+    optimizers = AutoKFAC([ours], 0.1, weight_decay=0), AdamW([theirs], 0.1, weight_decay=0)
+    for step in range(300):
+        ours.grad = theirs.grad = 0.997**step * torch.randn(150, 140)
+        for parameter, optimizer in zip((ours, theirs), optimizers, strict=True):
+            parameter.detach().zero_()
+            optimizer.step()
+    assert size_of(theirs) <= size_of(ours) < 1.5 * size_of(theirs)
+
+
 def first_change(make, original, loop=backward, steps=1):
     net = copy.deepcopy(original)
     return run(net, make(net), data(16, 5, steps=steps), loop) - weights(original)

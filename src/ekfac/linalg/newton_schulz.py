@@ -48,7 +48,7 @@ def flatten_leading(x: Tensor, probes: Tensor) -> Tensor:
     # made the matrix indefinite after all, X stays as it is.
     triangle, failed = torch.linalg.cholesky_ex(small)
     leading = torch.linalg.solve_triangular(triangle, twice, upper=False)
-    leading = leading.masked_fill(failed.bool()[:, None, None], 0)
+    leading.masked_fill_(failed.bool()[:, None, None], 0)
     return x.baddbmm_(
         leading.mT, matmul(leading.to(probes.dtype), narrow).to(x.dtype), alpha=_FLOOR - 1
     )

@@ -127,9 +127,8 @@ class WeightAverage:
         checked = [chunk for chunk in self._chunks if not chunk.is_statistics]
         flags = [(column_sums(c.values()) != c.sums).any().to(self.age.device) for c in checked]
         edits = torch.stack(flags).sum()
-        self.age.masked_fill_(
-            (edits if self._ranks.size == 1 else added(self._ranks, edits)) > 0, 0
-        )
+        edits = edits if self._ranks.size == 1 else added(self._ranks, edits)
+        self.age.masked_fill_(edits > 0, 0)
 
     def after_step(self, averages: list[Tensor], taken: Tensor) -> None:
         """Adds the new weights to the `packed` averages, if the step was `taken`."""
@@ -259,9 +258,8 @@ def _load(tensor: Tensor) -> float:
 
 
 def _checksums(tensors: Mapping[str, Tensor | None]) -> Checksums:
-    return dict.fromkeys(tensors) | fingerprints(
-        {k: t for k, t in tensors.items() if t is not None}
-    )
+    watched = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+    return dict.fromkeys(tensors) | fingerprints(watched)
 
 
 def _swap(tensor: Tensor, entry: Entry) -> None:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
+from torch.nn.parameter import Parameter, is_lazy
 
 from ekfac.distributed.shards import as_shard, device_of, is_sharded, local
 from ekfac.linalg.batching import bins
@@ -26,6 +26,7 @@ from ekfac.optim.autokfac.basis import LEADING, Basis
 from ekfac.optim.autokfac.sharding import Exchange, Sharding, added
 from ekfac.optim.autokfac.state import MATRIX, SIDES, Scalars, matrix_shape
 from ekfac.optim.groups import Entry, Group
+from ekfac.options import Settings
 
 # The most elements that a rank works on in one stack. A step makes about three temporaries of this
 # size. A CPU gains nothing from larger ones, and an accelerator needs them to be kept busy.
@@ -95,9 +96,8 @@ def pack(entries: Sequence[Entry], key: str, like: Tensor) -> None:
     """Moves one tensor of each entry into a common allocation, in the working dtype of `like`."""
     parts = [local(entry[key]).to(like.device, working_dtype(like.dtype)) for entry in entries]
     flat = torch.cat([part.reshape(-1) for part in parts])
-    for entry, part, new in zip(
-        entries, parts, flat.split([p.numel() for p in parts]), strict=True
-    ):
+    pieces = flat.split([part.numel() for part in parts])
+    for entry, part, new in zip(entries, parts, pieces, strict=True):
         entry[key] = as_shard(new.view(part.shape).detach(), entry[key])
 
 
@@ -120,10 +120,8 @@ class Stack:
         is_pulled: Whether any of them has the penalty against overfitting.
     """
 
-    def __init__(
-        self, places: list[int], members: Sequence[Member], groups: Sequence[Group], plan: "Plan"
-    ) -> None:
-        self.places, own = places, [members[place] for place in places]
+    def __init__(self, places: list[int], groups: Sequence[Group], plan: "Plan") -> None:
+        self.places, own = places, [plan.members[place] for place in places]
         self.parameters, self._entries = [m.parameter for m in own], [m.entry for m in own]
         first, entry = self.parameters[0], self._entries[0]
         self.matrix = matrix_shape(first) if entry["rule"] == MATRIX else None
@@ -156,16 +154,19 @@ class Stack:
         first, count = self._entries[0], len(self.places)
         return {key: unpack(first[key], count, size) for key, size in self._elements.items()}
 
-    def gather(self, tensors: Sequence[Tensor], copy: bool) -> Tensor:
+    def gather(self, tensors: list[Tensor]) -> Tensor:
         """Returns the local parts of one tensor for each parameter, as (parameters, elements).
 
-        With `copy`, the result is a new tensor in the working dtype. Otherwise it keeps its dtype,
-        and is a view if that is possible.
+        The result is a view if that is possible.
         """
-        parts = list(map(local, tensors)) if self._is_sharded else list(tensors)
-        stacked = torch.stack(parts) if copy or len(parts) > 1 else parts[0]
-        rows = _as_real(stacked.reshape(len(parts), math.prod(self._shape)).contiguous())
-        return rows.to(torch.promote_types(rows.dtype, torch.float32)) if copy else rows
+        parts = list(map(local, tensors)) if self._is_sharded else tensors
+        stacked = torch.stack(parts) if len(parts) > 1 else parts[0]
+        return _as_real(stacked.reshape(len(parts), math.prod(self._shape)).contiguous())
+
+    def gradients(self, tensors: Tensors) -> Tensor:
+        """Gathers the stack's gradients, in the working dtype. They may be a view of `.grad`."""
+        rows = self.gather([tensors.gradients[place] for place in self.places])
+        return rows.to(torch.promote_types(rows.dtype, torch.float32))
 
     def scatter(self, rows: Tensor) -> None:
         """Writes (parameters, elements) into the parameters, unless it is a view of them."""
@@ -213,7 +214,7 @@ class Plan:
 
     Attributes:
         members: The parameters that are being trained, in the optimiser's order.
-        may_be_sharded: Whether any tensor of the state may be a DTensor.
+        is_plain: Whether no parameter or state is a DTensor, or of any other tensor subclass.
         order, counts: The members' positions stack by stack, and the length of each stack.
         options: The members' `Options`, (field, member). The host writes it in place.
         last_step: Each member's rate, slope and gradient norm in the last step, for `stats()`.
@@ -221,15 +222,10 @@ class Plan:
         largest_norms: Each member's largest gradient norm in that time, to name the cause.
     """
 
-    def __init__(
-        self,
-        members: list[Member],
-        groups: Sequence[Group],
-        sharding: Sharding,
-        matmul_dtype: torch.dtype | None,
-    ) -> None:
-        self.members, self.sharding, self.matmul_dtype = members, sharding, matmul_dtype
-        self.parameters = [member.parameter for member in members]
+    def __init__(self, members: list[Member], groups: Sequence[Group], settings: Settings) -> None:
+        self.members, self.parameters = members, [member.parameter for member in members]
+        self.sharding = sharding = Sharding(self.parameters, settings)
+        self.matmul_dtype = settings.matmul_dtype
         dtypes = {working_dtype(parameter.dtype).to_real() for parameter in self.parameters}
         dtype = torch.float64 if torch.float64 in dtypes else torch.float32
         like = torch.empty((), dtype=dtype, device=device_of(self.parameters[0]))
@@ -245,7 +241,7 @@ class Plan:
         # Ranks must agree on the stacks, so the load comes from a shape that they all know.
         shared = sharding.ranks.size
         stacks = bins(range(len(members)), kind, lambda i: load_of(self.parameters[i]) / shared)
-        self.stacks = [Stack(places, members, groups, self) for places in stacks]
+        self.stacks = [Stack(places, groups, self) for places in stacks]
         self.counts = list(map(len, stacks))
         self.order = torch.tensor(list(chain.from_iterable(stacks)), device=like.device)
         self._inverse_order = self.order.argsort()
@@ -256,8 +252,7 @@ class Plan:
             for member, value in zip(members, row, strict=True):
                 member.entry[key] = value.detach()
 
-        self._has_shards = any(map(is_sharded, self.parameters))
-        self.may_be_sharded = self._has_shards or sharding.ranks.size > 1
+        self.is_plain = shared == 1 and set(map(type, self.parameters)) <= {Tensor, Parameter}
         self._shares = sharding.shares(self.parameters, like)
         self._columns = [2 * m.group + (m.entry["rule"] == MATRIX) for m in members]
         self.group_weights, self._sent = weights_by_group(groups), list[Any]()
@@ -299,7 +294,7 @@ class Plan:
 
     def local_norms(self, tensors: Sequence[Tensor]) -> Tensor:
         """Returns the norm of this rank's part of one tensor for each member."""
-        parts, found = list(map(local, tensors)) if self._has_shards else tensors, []
+        parts, found = tensors if self.is_plain else list(map(local, tensors)), []
         for stack in self.stacks:
             own = [parts[place] for place in stack.places]
             wide = torch.float32 if own[0].itemsize < 4 else None
@@ -313,7 +308,8 @@ class Plan:
 
     def joined(self, by_stack: Sequence[Tensor]) -> Tensor:
         """Joins one vector for each stack into a vector over the members."""
-        return torch.cat([part.to(self.options) for part in by_stack])[self._inverse_order]
+        parts = [part.to(self.options) for part in by_stack]
+        return torch.cat(parts).index_select(0, self._inverse_order)
 
     def totals(self, local_sums: Tensor) -> Tensor:
         """Turns sums over this rank's part of each member into sums over the whole member."""

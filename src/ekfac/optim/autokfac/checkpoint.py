@@ -156,10 +156,9 @@ def _read_copy(where: str, saved: Any) -> Tensor:
 
 
 def _read_checksums(where: str, saved: Any) -> dict[str, int | None]:
+    checksum = optional(partial(integer, least=-1))
     try:
-        return read(
-            json.loads(text(where, saved)), each(optional(partial(integer, least=-1))), where
-        )
+        return read(json.loads(text(where, saved)), each(checksum), where)
     except json.JSONDecodeError as error:
         raise ValueError(f"{where} is damaged: use an earlier checkpoint") from error
 

@@ -63,7 +63,8 @@ class AutoKFAC(Optimizer):
         fused: The same.
         capturable: Allow `step()` in a CUDA graph. Call `refresh()` before each replay.
         differentiable: Must be False.
-        momentum: The weight of a matrix's old momentum, in [0, 1).
+        momentum: The weight of a matrix's old momentum, in [0, 1). It rises while the steps
+            overshoot. While the gradients do not oscillate at all, a step uses little of it.
         step_multiplier: Scales every step, for larger ones than `lr` can ask for.
         update_freq: The most steps between two refreshes of the eigenbases.
         max_factor_dim: A side of a matrix that is wider than this is not rotated.

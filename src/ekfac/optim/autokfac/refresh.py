@@ -44,7 +44,7 @@ def refresh(work: Work, norms: Tensor, groups: Sequence[Group], is_first: bool) 
     failed = torch.zeros_like(norms)
     for stack, packed in zip(plan.stacks, tensors.packed, strict=True):
         if stack.matrix is not None:
-            gradient = stack.gather([tensors.gradients[place] for place in stack.places], copy=True)
+            gradient = stack.gradients(tensors).clone()
             taken = norms[stack.places, None].sign().to(gradient)
             if not _refresh_bases(stack, packed, gradient, taken, is_first):
                 failed[stack.places] = 1

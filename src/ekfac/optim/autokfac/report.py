@@ -78,9 +78,8 @@ def _next_rate(
 ) -> float:
     """Works out the parameter's next rate as a step would, unless a refresh changes it first."""
     known = [key for key in Scalars._fields if key in entry and not entry[key].is_meta]
-    numbers = FIRST_SCALARS | dict(
-        zip(known, read_together([entry[k] for k in known]), strict=True)
-    )
+    values = read_together([entry[key] for key in known])
+    numbers = FIRST_SCALARS | dict(zip(known, values, strict=True))
     if not numbers["size"]:
         # The norm of a sharded parameter would need a collective, and one rank may ask alone.
         is_plain = not (is_sharded(parameter) or parameter.is_meta)
@@ -89,7 +88,7 @@ def _next_rate(
     rows = [*(numbers | {"clock": steps + 1}).values(), *map(float, options)]
     vectors = torch.tensor(rows, dtype=torch.float64, device="cpu")[:, None]
     state, own = Scalars(*vectors[: len(numbers)]), step_size.Options(*vectors[len(numbers) :])
-    return float(step_size.rates(state, own))
+    return max(map(float, step_size.rates(state, own)))
 
 
 def figures(optimizer: Optimizer, run: Run) -> dict[str, float]:
@@ -97,10 +96,8 @@ def figures(optimizer: Optimizer, run: Run) -> dict[str, float]:
     (steps, skipped), plan, names = run.counts(optimizer), run.plan, _all_names(optimizer, run)
     found, limit, calm, pull, weights = dict[str, float](), 1.0, 1.0, 0.0, 0
     if plan is not None:
-        first, pulls = plan.members[0].entry, step_size.Options(*plan.options).pull
-        limit, calm, pull = read_together(
-            [trust_limit(first["excess"]), first["calm"], pulls.max()]
-        )
+        first, largest = plan.members[0].entry, step_size.Options(*plan.options).pull.max()
+        limit, calm, pull = read_together([trust_limit(first["excess"]), first["calm"], largest])
         norms = read_together([member.entry["weight_norm"] for member in plan.members])
         rates, slopes, gradient_norms = plan.last_step
         rows = torch.stack([rates.abs(), plan.totals(slopes), gradient_norms], 1).tolist()

@@ -23,7 +23,6 @@ from ekfac.optim.autokfac import refresh, state
 from ekfac.optim.autokfac.averaging import WeightAverage
 from ekfac.optim.autokfac.buckets import Member, Plan
 from ekfac.optim.autokfac.model import Model, NetTensors
-from ekfac.optim.autokfac.sharding import Sharding
 from ekfac.optim.autokfac.update import Work
 from ekfac.optim.groups import Entry, members
 from ekfac.options import Settings
@@ -143,7 +142,7 @@ class Run:
         parameters = list(chain.from_iterable(map(_PARAMS, groups)))
         items = chain(plan.parameters, *map(dict.values, entries))
         tensors: Any = filter(Tensor.__instancecheck__, items)
-        addresses = map(Tensor.data_ptr, map(local, tensors) if plan.may_be_sharded else tensors)
+        addresses = map(Tensor.data_ptr, tensors if plan.is_plain else map(local, tensors))
         layout = [*addresses, *map(id, parameters + entries), *map(_SHAPE, plan.parameters)]
         kinds = [*map(_REQUIRES_GRAD, parameters), *map(_KIND, groups)]
         return [layout, kinds, *map(len, map(_PARAMS, groups)), self.model and self.model.modes()]
@@ -196,13 +195,12 @@ class Run:
         return state.rule_by_gradient(parameter.grad)
 
     def _build(self, optimizer: Optimizer, live: list[Member]) -> None:
-        self.plan, planned = None, dict.fromkeys(member.parameter for member in live)
+        self.plan, planned = None, {member.parameter for member in live}
         self.waiting = [p for _, p in members(optimizer) if p not in planned]
         if not self.keeps_average:
             self.average, self.saved_names = WeightAverage(), {}
         if live:
-            sharding = Sharding(list(planned), self.settings)
-            plan = Plan(live, optimizer.param_groups, sharding, self.settings.matmul_dtype)
+            plan = Plan(live, optimizer.param_groups, self.settings)
             if self.keeps_average:
                 self.average.bind(entries_of(optimizer), self.net_tensors(optimizer), plan)
             self.plan, self.layout = plan, self._glance(optimizer, plan)

@@ -56,6 +56,8 @@ class Scalars(NamedTuple):
         size: The size of its full step.
         excess: How many times too long the trust region finds a full step. It is 0 until measured.
         calm: A factor on the step, which falls below 1 while the steps overshoot.
+        turning: The running mean of 1 - the cosine between the matrices' gradients and their
+            momenta. It is 1 for pure noise, and 2 if each step jumps across a valley.
     """
 
     step: Tensor
@@ -66,9 +68,11 @@ class Scalars(NamedTuple):
     size: Tensor
     excess: Tensor
     calm: Tensor
+    turning: Tensor
 
 
-FIRST_SCALARS = dict.fromkeys(Scalars._fields, 0.0) | {"calm": 1.0}
+# `turning` starts high, so that a run has its full momentum for the first descent.
+FIRST_SCALARS = dict.fromkeys(Scalars._fields, 0.0) | {"calm": 1.0, "turning": 2.0}
 
 
 def matrix_shape(parameter: Tensor) -> tuple[int, int, int] | None:

@@ -32,15 +32,26 @@ _ADAM_RATE = 0.05  # The full rate of a vector, and the highest of a lookup tabl
 _ADAM_GAIN = 5  # Adam's steps are several times smaller than its learning rate.
 
 _TRUST = 13  # A step may change the loss this many times as much as the last matrix's part does.
-_USUAL_FAN_IN, _FAN_IN_POWER = 128, 0.75
+# From this many inputs to twice as many, the last matrix's part counts up to four times less. The
+# form is fitted: pretrained encoders need the smaller steps, and small convolutional nets do not.
+_USUAL_FAN_IN = 192
 _LEAST_LIMIT = 1 / 16  # The last matrix need not be the head, so the estimate may not stall a run.
 
 # Noise gives the gradient a cosine near 0 with the momentum, and jumping across a valley one near
-# -1. Below this cosine the step shrinks, and above it the step grows back.
-_OVERSHOOT = -0.7
+# -1. Below this times the root of the momentum's weight, the step shrinks, and above that it grows
+# back. The threshold is -0.7 by default. A script that asks for less momentum gets more caution.
+_OVERSHOOT = -0.78
 _CALMING_RATE = 0.05  # The change in the logarithm of `calm`, for each step and unit of cosine.
 _CALMEST = 1e-4
 _LONGEST_MEMORY = 4  # In a calm run, the momentum's memory grows by up to this factor.
+
+# Momentum pays by cancelling oscillation, which shows as a negative cosine. Without any, as in
+# fine-tuning on small batches, it only makes the step stale, and in a GAN it feeds cycles. So a
+# matrix's step has all of its momentum at a mean cosine of -0.1, and a quarter of it from 0 up.
+# The momentum itself is kept as usual, as in quasi-hyperbolic momentum (Ma and Yarats 2019).
+_CLEAR_TURNING, _LEAST_MOMENTUM = 0.1, 0.25
+_TURNING_GAIN = 0.03  # The weight of a new cosine in `turning`.
+_ADAMW_BETA2 = 0.999  # That of the AdamW whose step is the floor, unless `betas` is given.
 
 _SMALL_GROUP = 0.05  # As a fraction of the weights.
 _RESTART = 0.01  # A rate that falls to this fraction of the last one starts a new peak.
@@ -63,7 +74,8 @@ class Options(NamedTuple):
         floor: The rate of the AdamW whose step is the floor, or 0.
         decay: The fraction of the weights that weight decay removes.
         beta1: The weight of the old momentum.
-        adapts: 1 if `beta1` rises as the run calms down, and otherwise 0.
+        adapts: 1 if `beta1` rises as the run calms down, and 0 if the user's `betas` set it.
+        overshoot: The cosine below which the step shrinks.
         sign: -1 to maximise, and otherwise 1.
         pull: The norm of the penalty against overfitting, as a fraction of the gradient's.
         is_matrix: 1 for a matrix's step, and 0 for Adam's.
@@ -76,6 +88,7 @@ class Options(NamedTuple):
     beta1: Any
     adapts: Any
     beta2: Any
+    overshoot: Any
     eps: Any
     sign: Any
     pull: Any
@@ -85,10 +98,12 @@ class Options(NamedTuple):
 class Coefficients(NamedTuple):
     """The numbers that one step multiplies by, as vectors over the parameters.
 
-    All but `calm`, `beta1` and `eps` are 0 for a parameter that does not take the step.
+    All but `calm`, `nesterov` and `eps` are 0 for a parameter that does not take the step. The
+    first two are the `numbers` of `update.matrix_direction`.
 
     Attributes:
         taken: 1 if the parameter has a gradient that is not all zero, and the step is finite.
+        nesterov: The weight of the momentum, against the gradient, in a matrix's step.
         momentum_gain, square_gain: The weights of the new gradient in the two moments.
         rate: The multiple of the direction that is subtracted from the weights.
         decay: The fraction of the weights that is removed.
@@ -97,7 +112,7 @@ class Coefficients(NamedTuple):
 
     taken: Tensor
     calm: Tensor
-    beta1: Tensor
+    nesterov: Tensor
     momentum_gain: Tensor
     square_gain: Tensor
     eps: Tensor
@@ -163,13 +178,14 @@ def group_options(groups: Sequence[Group], weights: Sequence[int], step: int) ->
         # A first beta may lower a matrix's momentum, as GANs want. AdamW's 0.9 would cost steps.
         is_default = (beta1, beta2) == DEFAULTS["betas"]
         momentum = group["momentum"] if is_default else min(group["momentum"], beta1)
-        rest = beta2, max(group["eps"], _TINY), -1 if group["maximize"] else 1
+        rest = _OVERSHOOT * momentum**0.5, max(group["eps"], _TINY), -1 if group["maximize"] else 1
         pull = _STANDARD_ERRORS / math.sqrt(group["steps_per_epoch"] or math.inf)
-        beta1 = momentum if is_default else beta1
-        found.append(Options(relative, highest, floor, decay, beta1, is_default, *rest, 0, 0))
-        # A whitened step holds the weights up against a strong decay about half as well as Adam's.
-        floor = floor * (1 + min(group["weight_decay"], 1))
-        found.append(Options(relative, highest, floor, decay, momentum, 1, *rest, pull, 1))
+        betas = momentum if is_default else beta1, is_default, beta2
+        found.append(Options(relative, highest, floor, decay, *betas, *rest, 0, 0))
+        # A whitened step holds the weights up against a strong decay far less well than Adam's.
+        floor = floor * (1 + 2 * min(group["weight_decay"], 1))
+        betas = momentum, momentum == group["momentum"], _ADAMW_BETA2 if is_default else beta2
+        found.append(Options(relative, highest, floor, decay, *betas, *rest, pull, 1))
     return found
 
 
@@ -218,7 +234,7 @@ def trust_excess(falls: Sequence[float], fan_ins: Sequence[int]) -> float:
     if not known:
         return 0.0
     last, fan_in = known[-1]
-    return sum(falls) / (_TRUST * last) * max(fan_in / _USUAL_FAN_IN, 1) ** _FAN_IN_POWER
+    return sum(falls) / (_TRUST * last) * min(max(fan_in / _USUAL_FAN_IN, 1), 2) ** 2
 
 
 def trust_limit(excess: Tensor) -> Tensor:
@@ -226,17 +242,22 @@ def trust_limit(excess: Tensor) -> Tensor:
     return excess.clamp(1, 1 / _LEAST_LIMIT).reciprocal()
 
 
-def rates(state: Scalars, options: Options) -> Tensor:
-    """Returns the root mean square of each matrix's step, or the learning rate of Adam's."""
+def rates(state: Scalars, options: Options) -> tuple[Tensor, Tensor]:
+    """Returns each parameter's own rate and its floor. A step takes the larger.
+
+    A rate is the root mean square of a matrix's step, or the learning rate of Adam's.
+    """
     allowed = torch.minimum(trust_limit(state.excess) * options.relative_rate, options.highest_rate)
     own = allowed.mul_(state.size).mul_(state.calm).mul_(schedule(state.clock))
     # AdamW's step has a root mean square of about its rate times ‖momentum‖ / √energy. That is 1
     # for a steady gradient, and less for noise. Before the first step it is 0 / 0, and counts as 1.
     like_adamw = state.momentum_norm / (1 - options.beta1**state.step) / state.energy.sqrt()
     like_adamw.nan_to_num_(1).clamp_(max=1)
-    # A whitened step follows a steady gradient about half as far as Adam's step of the same size.
-    like_adamw.add_(like_adamw**3)
-    return torch.maximum(own, like_adamw.pow_(options.is_matrix).mul_(options.floor))
+    # The first power allows for AdamW's longer momentum, which leaves 0.23 of the noise where ours
+    # leaves 0.33. The second doubles the step for a steady gradient, which a whitened step follows
+    # about half as far as Adam's step of the same size.
+    like_adamw = like_adamw**1.25 + like_adamw**3
+    return own, like_adamw.pow_(options.is_matrix).mul_(options.floor)
 
 
 def begin_step(state: Scalars, options: Options, norms: Tensor, finite: Tensor) -> Coefficients:
@@ -247,10 +268,14 @@ def begin_step(state: Scalars, options: Options, norms: Tensor, finite: Tensor) 
     """
     taken = norms.sign()
     state.clock.add_(taken.max())
-    rate = rates(state, options)
+    own, floor = rates(state, options)
     state.step.add_(taken)
 
     memory = state.calm.sqrt().clamp_(min=1 / _LONGEST_MEMORY).pow_(options.adapts)
+    kept = (state.turning - 1).mul_((1 - _LEAST_MOMENTUM) / _CLEAR_TURNING).add_(_LEAST_MOMENTUM)
+    # With less momentum, more of a step is noise. So a step near its floor keeps its momentum, or
+    # it would make less progress than AdamW's. `fmax` ignores the 0 / 0 of a rate of zero.
+    kept = torch.fmax(kept, floor / own).clamp_(_LEAST_MOMENTUM, 1)
     momentum_gain = (1 - options.beta1).mul_(memory)
     beta1, counted = 1 - momentum_gain, state.step.clamp(min=1)
     first, second = 1 - beta1**counted, 1 - options.beta2**counted
@@ -259,13 +284,13 @@ def begin_step(state: Scalars, options: Options, norms: Tensor, finite: Tensor) 
     state.energy.lerp_(norms * norms, torch.where(state.energy == 0, taken, square_gain / second))
 
     # Adam's bias corrections go into its rate and its eps. A matrix's step is normalised anyway.
-    root = second.sqrt_()
+    root, rate = second.sqrt_(), torch.maximum(own, floor)
     rate *= (root / first).pow_(1 - options.is_matrix).mul_(options.sign).mul_(taken)
     pull = options.pull * options.sign * norms / state.weight_norm
     return Coefficients(
         taken,
         state.calm,
-        beta1,
+        kept.mul_(beta1),
         momentum_gain.mul_(taken),
         square_gain,
         options.eps * root,
@@ -278,15 +303,17 @@ def begin_step(state: Scalars, options: Options, norms: Tensor, finite: Tensor) 
 def end_step(
     state: Scalars, options: Options, used: Coefficients, norms: Tensor, momentum_norms: Tensor
 ) -> None:
-    """Adjusts `calm` by the mean cosine between the matrices' gradients and their old momenta.
+    """Adjusts `calm` and `turning` by the mean cosine of the matrices' gradients and old momenta.
 
     The new momentum is the sum of two vectors whose norms are known. So the law of cosines gives
     their angle, without another pass over the weights.
     """
-    old, new = used.beta1 * state.momentum_norm, used.momentum_gain * norms
-    state.momentum_norm.copy_(torch.where(used.taken > 0, momentum_norms, state.momentum_norm))
-    cosines = (momentum_norms * momentum_norms - old * old - new * new) / (2 * old * new)
-    counts = used.taken * options.is_matrix
-    agreement = (cosines.nan_to_num_(0, 0, 0).clamp_(-1, 1) - _OVERSHOOT).dot(counts)
-    change = agreement.mul_(_CALMING_RATE).div_(counts.sum().clamp_(min=1)).exp_()
+    old, new = (1 - used.momentum_gain) * state.momentum_norm, used.momentum_gain * norms
+    state.momentum_norm.lerp_(momentum_norms, used.taken)
+    gap = momentum_norms.square().addcmul_(old, old, value=-1).addcmul_(new, new, value=-1)
+    cosines = gap.div_(2 * old * new).nan_to_num_(0, 0, 0).clamp_(-1, 1)
+    # These add up to 1, or to 0 if no matrix has taken the step. Then nothing changes.
+    weights = (counts := used.taken * options.is_matrix).div_(counts.sum().clamp_(min=1))
+    state.turning.lerp_((1 - cosines).dot(weights), weights.sum().mul_(_TURNING_GAIN))
+    change = cosines.sub_(options.overshoot).dot(weights).mul_(_CALMING_RATE).exp_()
     state.calm.mul_(change).clamp_(_CALMEST, 1)

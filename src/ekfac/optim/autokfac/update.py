@@ -15,6 +15,7 @@ et al. 2024). The orthogonalisation is a short form of Muon's (Jordan et al. 202
 """
 
 import math
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -46,6 +47,14 @@ class Work(NamedTuple):
 
 def update(work: Work) -> None:
     """Moves the weights, their average and the state."""
+    # Inference mode saves a tenth of the time of a small net's step. The compiler has no use for
+    # it, and tensor subclasses and gloo's threads fail under it.
+    is_eager = work.plan.is_plain and not torch.compiler.is_compiling()
+    with torch.inference_mode() if is_eager else nullcontext():
+        _update(work)
+
+
+def _update(work: Work) -> None:
     plan, tensors, average, averages = work
     if average is not None:
         average.before_step()
@@ -56,33 +65,37 @@ def update(work: Work) -> None:
     norms = torch.where(finite, norms, 0)
     coefficients = step_size.begin_step(state, options, norms, finite)
 
-    columns = torch.stack(coefficients)[:, plan.order, None].split(plan.counts, 1)
-    slopes, momentum_norms = [], []
+    columns = torch.stack(coefficients).index_select(1, plan.order)[..., None].split(plan.counts, 1)
+    measured, mask = [], finite.int()
     for stack, own, packed in zip(plan.stacks, columns, tensors.packed, strict=True):
-        gradient = stack.gather([tensors.gradients[place] for place in stack.places], copy=True)
-        # The bits are multiplied, because NaN times 0 is NaN.
-        gradient.view(torch.int32).mul_(finite.to(gradient.device))
-        slopes.append(
-            _step_stack(stack, packed, gradient, Coefficients(*own.to(gradient).unbind()))
-        )
-        momentum_norms.append(torch.linalg.vector_norm(packed["momentum"], dim=1))
+        gradient = _masked(stack.gradients(tensors), mask)
+        measured.append(_step_stack(stack, packed, gradient, own.to(gradient)))
         del gradient
 
-    step_size.end_step(state, options, coefficients, norms, plan.norms(plan.joined(momentum_norms)))
+    slopes, momentum_norms = map(plan.joined, zip(*measured, strict=True))
+    step_size.end_step(state, options, coefficients, norms, plan.norms(momentum_norms))
     taken = coefficients.taken.max()
-    plan.last_step.lerp_(torch.stack([coefficients.rate, plan.joined(slopes), norms]), taken)
+    plan.last_step.lerp_(torch.stack([coefficients.rate, slopes, norms]), taken)
     if average is not None:
         average.after_step(averages, taken)
 
 
-def _step_stack(
-    stack: Stack, packed: dict[str, Tensor], gradient: Tensor, c: Coefficients
-) -> Tensor:
-    """Steps the parameters of one stack. All tensors have shape (parameters, elements or 1).
+def _masked(rows: Tensor, mask: Tensor) -> Tensor:
+    """Returns a copy, or zeros if `mask` is 0. It multiplies the bits, since NaN times 0 is NaN."""
+    return (rows.flatten().view(torch.int32) * mask.to(rows.device)).view(rows.dtype).view_as(rows)
 
-    It overwrites `gradient`, and returns its inner product with each matrix's direction.
+
+def _step_stack(
+    stack: Stack, packed: dict[str, Tensor], gradient: Tensor, coefficients: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Steps the parameters of one stack. The gradient and the state are (parameters, elements).
+
+    `coefficients` holds the fields of `Coefficients`, with shape (field, parameters, 1).
+
+    It overwrites `gradient`. For each matrix, it returns the inner product of the gradient with
+    the direction, and the norm of the momentum. Both are 0 for a parameter that takes Adam's step.
     """
-    stored = stack.gather(stack.parameters, copy=False)
+    c, stored = Coefficients(*coefficients.unbind()), stack.gather(stack.parameters)
     weights = exact(stored, packed.get("master"))
     if stack.is_pulled:
         # The penalty spares entries that have no gradient, so that masks hold.
@@ -90,11 +103,12 @@ def _step_stack(
     momentum = packed["momentum"].lerp_(gradient, c.momentum_gain)
 
     if stack.matrix is None:
-        direction, slope = _adam_direction(packed, gradient, c), c.pull[:, 0]
+        direction, measured = _adam_direction(packed, gradient, c), (c.pull[:, 0],) * 2
     else:
-        nesterov, numbers = torch.lerp(gradient, momentum, c.beta1), torch.cat([c.taken, c.calm], 1)
+        nesterov, numbers = torch.lerp(gradient, momentum, c.nesterov), coefficients[:2, :, 0].T
         direction = stack.on_whole_matrices(matrix_direction, nesterov, packed, numbers)
         slope = torch.bmm(gradient[:, None], direction[:, :, None]).flatten()
+        measured = slope, torch.linalg.vector_norm(momentum, dim=1)
         # The rotations mix entries, and would otherwise move those whose gradient is held at zero.
         direction.mul_(gradient.ne_(0))
 
@@ -103,7 +117,7 @@ def _step_stack(
         packed["master"].copy_(weights)
         stored.copy_(weights)
     stack.scatter(stored)
-    return slope
+    return measured
 
 
 def _adam_direction(packed: dict[str, Tensor], gradient: Tensor, c: Coefficients) -> Tensor:
@@ -129,8 +143,8 @@ def matrix_direction(nesterov: Tensor, curvature: Curvature, numbers: Tensor) ->
     # The momentum has unit norm, so the mean second moment is 1 / elements. The rows are whitened
     # only half as strongly as the columns, because their weak directions are mostly noise.
     torch.add(curvature.square, calm, alpha=_DAMPING / elements, out=scale)
-    scale.div_(scale.mean(2, keepdim=True).sqrt_()).rsqrt_().sqrt_()
-    direction = _orthogonalised(rotated.mul_(scale), curvature).mul_(scale)
+    scale.mul_(scale.mean(2, keepdim=True).rsqrt_()).rsqrt_().rsqrt_()  # This is 1 / H.
+    direction = _orthogonalised(rotated.div_(scale), curvature).div_(scale)
     del scale
 
     for basis in curvature.bases:
