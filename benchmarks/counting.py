@@ -77,6 +77,14 @@ class Counter(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         name, kwargs = function.overloadpacket.__name__, kwargs or {}
+        if torch.is_inference_mode_enabled():
+            # Composite operators such as `to` then arrive whole, and would hide their kernels.
+            TorchDispatchMode.__enter__(self)
+            try:
+                if (result := function.decompose(*args, **kwargs)) is not NotImplemented:
+                    return result
+            finally:
+                TorchDispatchMode.__exit__(self, None, None, None)
         if name == "_local_scalar_dense" and args[0].is_meta:
             result = True if args[0].dtype == torch.bool else 0.0
         elif name == "geqrf" and args[0].is_meta:  # torch has no meta kernel for it.

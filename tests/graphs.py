@@ -29,7 +29,7 @@ class Graph(TorchDispatchMode):
             self.operators.append((function, given, [t.detach() for t in tensors_in(result)]))
         return result
 
-    @torch.inference_mode()  # A real graph writes into memory whatever mode it was allocated in.
+    @torch.no_grad()
     def replay(self):
         for function, (args, kwargs), places in self.operators:
             for place, new in zip(places, tensors_in(function(*args, **kwargs)), strict=True):

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import statistics
 
 import pytest
 import torch
@@ -322,17 +323,20 @@ def test_eval_takes_effect_inside_autocast(float32, device):
 
 @pytest.mark.parametrize("every", [1, 5, 25])
 def test_a_script_that_never_calls_train_again_ends_well(every, float32):
+    """The run is chaotic, so that one start's two ends can differ threefold either way."""
     x = torch.randn(64, 4)
-    y, ends = x.sin().sum(1, keepdim=True), []
-    original = nn.Sequential(nn.Linear(4, 32), nn.Tanh(), nn.Linear(32, 1))
-    for evaluates in (True, False):
+    y = x.sin().sum(1, keepdim=True)
+
+    def end(original, evaluates):
         optimizer = AutoKFAC(net := copy.deepcopy(original))
         for _ in range(200 // every):
             run(net, optimizer, [x] * every, lambda net, x: F.mse_loss(net(x), y).backward())
             if evaluates:
                 optimizer.eval()
-        ends.append(F.mse_loss(net(x), y).item())
-    assert ends[0] < 3 * ends[1]
+        return F.mse_loss(net(x), y).item()
+
+    starts = [nn.Sequential(nn.Linear(4, 32), nn.Tanh(), nn.Linear(32, 1)) for _ in range(5)]
+    assert statistics.median(end(net, True) / end(net, False) for net in starts) < 3
 
 
 def test_one_bad_batch_does_not_spoil_the_mean_of_the_statistics():

@@ -177,3 +177,12 @@ def test_close_lets_go_of_the_net_and_keeps_the_training_weights():
     assert reference() is None
     optimizer.train()
     close(run(net, optimizer, batches[12:]), run(twin, AutoKFAC(twin), batches), 0)
+
+
+def test_a_state_that_has_lost_its_names_is_refused():
+    """Otherwise it would load into parameters of any order."""
+    run(net := mlp(), optimizer := AutoKFAC(net), data(8, 5))
+    state = optimizer.state_dict()
+    del state["param_groups"][0]["ekfac"]["order"]
+    with pytest.raises(ValueError, match="order"):
+        optimizer.load_state_dict(state)

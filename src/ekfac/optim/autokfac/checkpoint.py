@@ -85,7 +85,7 @@ def checked(optimizer: Optimizer, run: Run, saved: Any) -> saving.Checked:
     old = formats.migrated(saved, optimizer.param_groups, names, net, full_size)
     saved = saved if old is None else old.state
     schema = {
-        **{"steps": count, "order": Droppable(listed(text), list), "evaluating": flag},
+        **{"steps": count, "order": listed(text), "evaluating": flag},
         **{"update_freq": optional(integer), "age": count, "last_stray": optional(count)},
         "seen": _read_checksums,
         "buffers": Droppable(each(both({"average": anything}, each(_read_copy)))),

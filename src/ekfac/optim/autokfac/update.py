@@ -21,6 +21,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ekfac.compiling import is_capturing
 from ekfac.linalg.newton_schulz import flatten_leading, least_norm, orthogonaliser
 from ekfac.linalg.products import matmul
 from ekfac.optim.autokfac import step_size
@@ -47,9 +48,9 @@ class Work(NamedTuple):
 
 def update(work: Work) -> None:
     """Moves the weights, their average and the state."""
-    # Inference mode saves a tenth of the time of a small net's step. The compiler has no use for
-    # it, and tensor subclasses and gloo's threads fail under it.
-    is_eager = work.plan.is_plain and not torch.compiler.is_compiling()
+    # Inference mode saves a tenth of the time of a small net's step. Graphs have no use for it,
+    # and tensor subclasses and gloo's threads fail under it.
+    is_eager = work.plan.is_plain and not (torch.compiler.is_compiling() or is_capturing())
     with torch.inference_mode() if is_eager else nullcontext():
         _update(work)
 
