@@ -139,7 +139,7 @@ def alternating(steps):
 
 
 def test_steps_use_little_momentum_unless_the_gradients_oscillate():
-    """The oscillation ends 20 steps before the run does, so the last gradients are the same."""
+    """The oscillation ends 22 steps before the run does, so the last gradients are the same."""
     noise, stale = torch.randn(250, 30, 20), []
     for swing in (0, 1):
         gradients, weight = noise.clone(), nn.Parameter(torch.zeros(30, 20))

@@ -62,8 +62,7 @@ def _has_plain_values(tensor: Tensor) -> bool:
 
 def _fingerprint(tensor: Tensor) -> Tensor:
     values = full_tensor(tensor.detach())
-    flat = (torch.view_as_real(values) if values.is_complex() else values).flatten()
-    flat = flat.contiguous()
+    flat = (torch.view_as_real(values) if values.is_complex() else values).flatten().contiguous()
     sums = column_sums(flat.float()).long()
     # Two more float32s hold the rest of a float64. They are 0 if it was cast from one.
     for weight in (3, 5) if flat.dtype == torch.float64 else ():

@@ -18,6 +18,7 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ekfac.optim.autokfac.state import DEFAULTS, Scalars, matrix_shape
@@ -313,7 +314,7 @@ def end_step(
     gap = momentum_norms.square().addcmul_(old, old, value=-1).addcmul_(new, new, value=-1)
     cosines = gap.div_(2 * old * new).nan_to_num_(0, 0, 0).clamp_(-1, 1)
     # These add up to 1, or to 0 if no matrix has taken the step. Then nothing changes.
-    weights = (counts := used.taken * options.is_matrix).div_(counts.sum().clamp_(min=1))
+    weights = F.normalize(used.taken * options.is_matrix, p=1, dim=0, eps=1)
     state.turning.lerp_((1 - cosines).dot(weights), weights.sum().mul_(_TURNING_GAIN))
     change = cosines.sub_(options.overshoot).dot(weights).mul_(_CALMING_RATE).exp_()
     state.calm.mul_(change).clamp_(_CALMEST, 1)

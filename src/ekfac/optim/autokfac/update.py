@@ -48,7 +48,7 @@ class Work(NamedTuple):
 
 def update(work: Work) -> None:
     """Moves the weights, their average and the state."""
-    # Inference mode saves a tenth of the time of a small net's step. Graphs have no use for it,
+    # Inference mode saves about 7% of the time of a small net's step. Graphs have no use for it,
     # and tensor subclasses and gloo's threads fail under it.
     is_eager = work.plan.is_plain and not (torch.compiler.is_compiling() or is_capturing())
     with torch.inference_mode() if is_eager else nullcontext():
@@ -104,6 +104,7 @@ def _step_stack(
     momentum = packed["momentum"].lerp_(gradient, c.momentum_gain)
 
     if stack.matrix is None:
+        # `pull` is 0 for these parameters, so it serves as their zeros without a kernel.
         direction, measured = _adam_direction(packed, gradient, c), (c.pull[:, 0],) * 2
     else:
         nesterov, numbers = torch.lerp(gradient, momentum, c.nesterov), coefficients[:2, :, 0].T
