@@ -69,8 +69,8 @@ class Matrix:
     def direction(self, nesterov, calm):
         rotated = self.observe(nesterov)
         self.square.lerp_(rotated.square(), 0.05)
-        damped = self.square + 0.01 * calm / self.square.numel()
-        scale = damped**-0.25 * damped.mean(1, keepdim=True) ** 0.125
+        damped = self.square + 0.003 * calm / self.square.numel()
+        scale = damped**-0.25 * damped.mean(1, keepdim=True) ** (0.175 * calm)
         direction = self.left.basis @ (orthogonalise(rotated * scale) * scale) @ self.right.basis.T
         return direction / direction.square().mean().sqrt()
 
@@ -90,12 +90,12 @@ class ReferenceAutoKFAC:
         falls = []  # How far each matrix's full step lowers the loss, to first order.
         for p, matrix in self.matrices.items():
             usual, bound = max(p[0].numel(), 32) ** -0.5, math.sqrt(3 * p.square().mean())
-            self.size[p] = 0.07 * max(min(max(bound, usual / 2), usual), bound / 4)
+            self.size[p] = 0.07 * max(min(max(bound, usual / 4), usual), bound / 2.5)
             falls.append(self.size[p] * self.momentum[p].norm() * matrix.square.sqrt().sum())
             for _ in range(1 if self.steps else 2):
                 matrix.refresh(p.grad.flatten(1))
         if self.steps:  # The trust region takes the last matrix's fall as its unit.
-            excess = sum(falls) / (13 * falls[-1]) * min(max(p[0].numel() / 192, 1), 2) ** 2
+            excess = sum(falls) / (20 * falls[-1]) * min(max(p[0].numel() / 160, 1), 2.5) ** 2
             self.excess = (self.excess + excess) / 2 if self.excess else excess
 
     @torch.no_grad()
@@ -105,22 +105,24 @@ class ReferenceAutoKFAC:
             self.refresh()
         self.steps = t = self.steps + 1
         self.peak, limit = max(self.peak, self.lr), 1 / min(max(self.excess, 1), 16)
-        pace = min(t / 10, 1) / math.sqrt(1 + (t - 1) / 150) * self.calm
-        pace *= min(limit * self.lr / self.peak, self.lr / 1e-3)
+        pace = min(t / 10, 1) / math.sqrt(1 + (t - 1) / 60) * self.calm
         beta, cosines = 1 - 0.2 * max(math.sqrt(self.calm), 0.25), []
         for p in self.parameters:
             gradient, momentum, square = p.grad, self.momentum[p], self.square[p]
             floor = like_adamw = 1  # The root mean square of AdamW's step, over its rate.
+            support = 1  # A matrix takes larger steps against a strong weight decay.
             beta2 = 0.999 if p in self.matrices else 0.99
             if p in self.matrices:
                 cosines.append(torch.cosine_similarity(gradient.flatten(), momentum.flatten(), 0))
                 if t > 1:
                     energy = square.sum() / (1 - beta2 ** (t - 1))
                     like_adamw = min(momentum.norm() / (1 - 0.8 ** (t - 1)) / energy.sqrt(), 1)
-                floor = (like_adamw**1.25 + like_adamw**3) * (1 + 2 * min(self.weight_decay, 1))
+                support = min(max(1000 * self.peak * self.weight_decay, 1), 3)
+                floor = (like_adamw**1.25 + like_adamw**3) * support
             momentum.lerp_(gradient, 1 - beta)
             square.lerp_(gradient.square(), 1 - beta2)
-            own, floor = self.size[p] * pace, floor * self.lr * (self.peak < 0.11)
+            own = self.size[p] * pace * self.lr * min(support * limit / self.peak, 1000)
+            floor = floor * self.lr * (self.peak < 0.11)
             if p in self.matrices:
                 # A step that is far above its floor uses momentum only to cancel oscillation.
                 kept = min(max(0.25, 0.25 + 7.5 * (self.turning - 1), floor / own), 1)

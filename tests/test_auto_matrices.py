@@ -99,6 +99,20 @@ def test_a_table_behind_a_head_of_zeros_is_told_once_it_has_a_gradient():
     assert matrices(optimizer) == ["1"]
 
 
+def test_a_tall_table_is_told_although_a_batch_touches_half_of_it():
+    net = nn.Sequential(nn.Embedding(2000, 5), mlp())
+    batches = torch.randperm(2000).view(2, 1000)
+    run(net, optimizer := AutoKFAC(net.named_parameters()), batches)
+    assert matrices(optimizer) == ["1.0", "1.2", "1.4"]
+
+
+def test_a_wide_first_layer_with_half_its_units_dead_is_no_table():
+    net = nn.Sequential(nn.Linear(2, 512), nn.ReLU(), nn.Linear(512, 3))
+    nn.init.constant_(net[0].bias[::2], -100)
+    run(net, optimizer := AutoKFAC(net.named_parameters()), data(64, 2, steps=1))
+    assert matrices(optimizer) == ["0", "2"]
+
+
 def test_dead_units_do_not_make_a_table():
     net = nn.Sequential(*(m for _ in range(12) for m in (nn.Linear(40, 40), nn.ReLU())))
     run(net, optimizer := AutoKFAC(net.parameters()), data(1, 40, steps=1))

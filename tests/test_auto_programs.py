@@ -56,6 +56,17 @@ def at_the_rate_of_sgd(kind):
     return on_a_linear_rule(lambda net: kind(net.parameters(), 1e-3 if kind is AdamW else 1.0))
 
 
+def with_large_targets_at_a_high_rate(kind):
+    """The weights must grow far, against a decay that the high rate makes strong."""
+    net, rule = perceptron([8, 32, 32, 1], nn.ReLU), 100 * torch.randn(8, 1)
+    optimizer = kind(net.parameters(), 0.25)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, 300)
+    for x in [*torch.randn(300, 64, 8), torch.randn(2000, 8)]:
+        descend(optimizer, loss := F.mse_loss(net(x), (x @ rule).abs() + 300))
+        schedule.step()
+    return loss.item()
+
+
 def memorising(kind):
     net, x, y = perceptron([24, 64, 64, 1], nn.GELU), torch.randn(384, 24), torch.rand(384, 1)
     optimizer = kind(net.parameters(), 0.01, weight_decay=0)
@@ -74,6 +85,7 @@ def memorising(kind):
         with_strong_decay,
         for_five_steps,
         at_the_rate_of_sgd,
+        with_large_targets_at_a_high_rate,
         memorising,
     ],
 )

@@ -218,6 +218,15 @@ def test_maximize_descends_the_negative_loss():
     )
 
 
+@pytest.mark.parametrize("lr", [1e-4, 5e-3])
+def test_an_ordinary_weight_decay_only_subtracts_from_the_step(lr):
+    net, batches = mlp(), data(16, 5, steps=1)
+    twin, before = copy.deepcopy(net), weights(net)
+    decayed = run(net, AutoKFAC(net.parameters(), lr, weight_decay=0.1), batches)
+    plain = run(twin, AutoKFAC(twin.parameters(), lr, weight_decay=0), batches)
+    close(plain - decayed, 0.1 * lr * before, 1e-9)
+
+
 @pytest.mark.parametrize("lr", [3e-4, 0.5])
 def test_weights_shrink_as_under_adamw(lr):
     def loop(net, x):

@@ -71,11 +71,8 @@ class Basis(NamedTuple):
         if decomposer.failed or turn is None:
             return False
         values, turn = values.flip(-1), turn.flip(-1)
-        if kept == width:
-            self.adopt(self.vectors @ turn, _MEMORY * values)
-        else:
-            columns = Basis(self.vectors, self.factor, True).rotate(damped @ turn, back=True)
-            self.adopt(columns, _MEMORY * values)
+        columns = turn if kept == width else damped @ turn  # These are in the present basis.
+        self.adopt(self._replace(is_left=True).rotate(columns, back=True), _MEMORY * values)
         # If the old coordinates are uncorrelated, their variances mix by the squared rotation.
         leading = (square if self.is_left else square.mT)[:, :kept]
         leading.copy_(turn.square().mT @ leading)

@@ -96,7 +96,7 @@ def figures(optimizer: Optimizer, run: Run) -> dict[str, float]:
     (steps, skipped), plan, names = run.counts(optimizer), run.plan, _all_names(optimizer, run)
     found, limit, calm, pull, weights = dict[str, float](), 1.0, 1.0, 0.0, 0
     if plan is not None:
-        first, largest = plan.members[0].entry, step_size.Options(*plan.options).pull.max()
+        first, largest = plan.members[0].entry, step_size.Options(*plan.options).pull.abs().max()
         limit, calm, pull = read_together([trust_limit(first["excess"]), first["calm"], largest])
         norms = read_together([member.entry["weight_norm"] for member in plan.members])
         rates, slopes, gradient_norms = plan.last_step
@@ -108,11 +108,8 @@ def figures(optimizer: Optimizer, run: Run) -> dict[str, float]:
                 if norm:
                     found |= layer_figures(name, rate, weight_norm / root, slope / norm / root)
     trainable = sum(p.numel() for p in names if p.requires_grad and not is_lazy(p))
-    counts = {
-        "steps": steps,
-        "skipped_steps": run.skips.total + skipped,
-        "refreshes": run.refreshes,
-    }
+    skipped += run.skips.total
+    counts = {"steps": steps, "skipped_steps": skipped, "refreshes": run.refreshes}
     pace = step_size.schedule(max(steps, 1)) * limit * calm
     factors = {"pace": pace, "limit": limit, "calm": calm, "pull": pull}
     overall = counts | {"curvature_share": weights / max(trainable, weights, 1)} | factors

@@ -42,6 +42,7 @@ UNDECIDED, MATRIX, ADAM = range(3)
 SIDES = ("left", "right")
 _WIDEST_KERNEL = 15
 _LEAST_VOCABULARY, _VOCABULARY_RATIO, _LEAST_EMBEDDING = 8192, 20, 128
+_TALL = 32  # A matrix is tall if it has this many rows for each column, and over 32 × 32 rows.
 
 
 class Scalars(NamedTuple):
@@ -105,8 +106,9 @@ def rule_by_gradient(gradient: Tensor) -> int:
     """Tells a lookup table from a matrix, for a parameter whose module is not known.
 
     A batch touches few rows of a table, and all of its columns. Dead units of a ReLU net leave
-    zero rows too, but not so many, and they leave zero columns in the next layer. This
-    synchronises with the host.
+    zero rows too, but not so many, and they leave zero columns in the next layer. A large batch
+    touches more rows, so a matrix that is far taller than a hidden layer needs fewer zero ones.
+    This synchronises with the host.
     """
     if is_vocabulary(gradient):
         return ADAM
@@ -116,7 +118,8 @@ def rule_by_gradient(gradient: Tensor) -> int:
     rows, columns = (torch.linalg.vector_norm(gradient, torch.inf, axis) for axis in (1, 0))
     if not 0 < rows.max() < torch.inf:
         return UNDECIDED
-    return ADAM if 3 * rows.count_nonzero() <= len(rows) and columns.all() else MATRIX
+    most_touched = len(rows) * (2 if len(rows) > _TALL * max(len(columns), _TALL) else 1) // 3
+    return ADAM if rows.count_nonzero() <= most_touched and columns.all() else MATRIX
 
 
 def set_rule(entry: Entry, rule: int) -> None:

@@ -7,6 +7,7 @@ The root mean square of a matrix's step, or the learning rate of Adam's step, is
 times `step_multiplier`. `size` follows from the parameter's fan-in, `schedule` is a warm-up and a
 decay that needs no horizon, `calm` falls while the steps overshoot, and `limit` is the trust
 region. So a schedule of `lr` keeps its shape, and a rate that was tuned for AdamW does no harm.
+Against a strong weight decay, a matrix's steps are up to three times as large.
 
 The host works out what follows from the groups' options. The device does the rest, for all
 parameters at once, so that a step reads nothing back. A rate may itself be a tensor on the device.
@@ -25,17 +26,19 @@ from ekfac.optim.autokfac.state import DEFAULTS, Scalars, matrix_shape
 from ekfac.optim.groups import Group
 
 _WARM_UP = 10  # In steps.
-_HORIZON = 150  # The decay is 1 / √(1 + step / this).
+_HORIZON = 60  # The decay is 1 / √(1 + step / this).
 
 _GAIN = 0.07  # A matrix's full step, as a fraction of the usual size of its weights.
 _LEAST_FAN_IN = 32  # A first layer with a handful of inputs would otherwise take huge steps.
-_ADAM_RATE = 0.05  # The full rate of a vector, and the highest of a lookup table.
+# The full rate of a vector, and the highest of a lookup table. A table that starts at torch's unit
+# variance needs a high rate to leave its random start.
+_VECTOR_RATE, _TABLE_RATE = 0.05, 0.15
 _ADAM_GAIN = 5  # Adam's steps are several times smaller than its learning rate.
 
-_TRUST = 13  # A step may change the loss this many times as much as the last matrix's part does.
-# From this many inputs to twice as many, the last matrix's part counts up to four times less. The
-# form is fitted: pretrained encoders need the smaller steps, and small convolutional nets do not.
-_USUAL_FAN_IN = 192
+_TRUST = 20  # A step may change the loss this many times as much as the last matrix's part does.
+# Between these numbers of inputs, the last matrix's part counts less by their square. The form is
+# fitted: pretrained encoders need the smaller steps, and small convolutional nets do not.
+_NARROW_HEAD, _WIDE_HEAD = 160, 400
 _LEAST_LIMIT = 1 / 16  # The last matrix need not be the head, so the estimate may not stall a run.
 
 # Noise gives the gradient a cosine near 0 with the momentum, and jumping across a valley one near
@@ -45,6 +48,9 @@ _OVERSHOOT = -0.78
 _CALMING_RATE = 0.05  # The change in the logarithm of `calm`, for each step and unit of cosine.
 _CALMEST = 1e-4
 _LONGEST_MEMORY = 4  # In a calm run, the momentum's memory grows by up to this factor.
+# At a power of 0 a matrix's rows are whitened as strongly as its columns, and at -1 not at all. The
+# rows' weak directions hold mostly noise, so the power is near 0 only where `calm` shows none.
+_NOISY_ROW_POWER = -0.7
 
 # Momentum pays by cancelling oscillation, which shows as a negative cosine. Without any, as in
 # fine-tuning on small batches, it only makes the step stale, and in a GAN it feeds cycles. So a
@@ -53,6 +59,10 @@ _LONGEST_MEMORY = 4  # In a calm run, the momentum's memory grows by up to this 
 _CLEAR_TURNING, _LEAST_MOMENTUM = 0.1, 0.25
 _TURNING_GAIN = 0.03  # The weight of a new cosine in `turning`.
 _ADAMW_BETA2 = 0.999  # That of the AdamW whose step is the floor, unless `betas` is given.
+
+# Whitened steps hold the weights up against decay less well than Adam's do. So where a step at the
+# peak rate removes over this fraction of a matrix, its steps grow with the decay, up to threefold.
+_STRONG_DECAY, _MOST_SUPPORT = 1e-3, 3
 
 _SMALL_GROUP = 0.05  # As a fraction of the weights.
 _RESTART = 0.01  # A rate that falls to this fraction of the last one starts a new peak.
@@ -70,7 +80,7 @@ class Options(NamedTuple):
     """What a step needs of a group's options. On the device, each is a vector over parameters.
 
     Attributes:
-        relative_rate: `lr / peak`, which the trust region scales.
+        relative_rate: `lr / peak`, which the trust region scales. Strong weight decay raises it.
         highest_rate: `lr / 0.001`.
         floor: The rate of the AdamW whose step is the floor, or 0.
         decay: The fraction of the weights that weight decay removes.
@@ -78,7 +88,8 @@ class Options(NamedTuple):
         adapts: 1 if `beta1` rises as the run calms down, and 0 if the user's `betas` set it.
         overshoot: The cosine below which the step shrinks.
         sign: -1 to maximise, and otherwise 1.
-        pull: The norm of the penalty against overfitting, as a fraction of the gradient's.
+        pull: The norm of the penalty against overfitting as a fraction of the gradient's, times
+            `sign`.
         is_matrix: 1 for a matrix's step, and 0 for Adam's.
     """
 
@@ -99,11 +110,12 @@ class Options(NamedTuple):
 class Coefficients(NamedTuple):
     """The numbers that one step multiplies by, as vectors over the parameters.
 
-    All but `calm`, `nesterov` and `eps` are 0 for a parameter that does not take the step. The
-    first two are the `numbers` of `update.matrix_direction`.
+    The first three are the `numbers` of `update.matrix_direction`. The gains, `rate` and `pull`
+    are 0 for a parameter that does not take the step.
 
     Attributes:
         taken: 1 if the parameter has a gradient that is not all zero, and the step is finite.
+        row_power: The power of each row's mean that a matrix's second moments are multiplied by.
         nesterov: The weight of the momentum, against the gradient, in a matrix's step.
         momentum_gain, square_gain: The weights of the new gradient in the two moments.
         rate: The multiple of the direction that is subtracted from the weights.
@@ -113,6 +125,7 @@ class Coefficients(NamedTuple):
 
     taken: Tensor
     calm: Tensor
+    row_power: Tensor
     nesterov: Tensor
     momentum_gain: Tensor
     square_gain: Tensor
@@ -145,12 +158,9 @@ def shared_peaks(groups: Sequence[Group], weights: Sequence[int]) -> dict[int, A
     A group with a small fraction of its cohort's `weights` does not raise it for the others.
     """
     shared = {}
+    with_peaks = [pair for pair in zip(groups, weights, strict=True) if pair[0]["peak"] is not None]
     for cohort in {group["cohort"] for group in groups}:
-        peaks = [
-            (group["peak"], count)
-            for group, count in zip(groups, weights, strict=True)
-            if group["cohort"] == cohort and group["peak"] is not None
-        ]
+        peaks = [(group["peak"], count) for group, count in with_peaks if group["cohort"] == cohort]
         counts = [count for _, count in peaks] or [0]
         least = min(_SMALL_GROUP * sum(counts), max(counts))
         shared[cohort] = reduce(_larger, (peak for peak, count in peaks if count >= least), _TINY)
@@ -169,22 +179,24 @@ def group_options(groups: Sequence[Group], weights: Sequence[int], step: int) ->
     for group in groups:
         lr, peak, (beta1, beta2) = group["lr"], group["peak"], map(float, group["betas"])
         scaled = lr * group["step_multiplier"]
-        highest = scaled / DEFAULTS["lr"]
+        highest, support = scaled / DEFAULTS["lr"], 1
         if peak is None:  # Its steps are in proportion to its rate alone.
             highest, relative, floor = highest / schedule(step), highest / _TINY**0.5, 0 * scaled
         else:
-            relative = scaled / _larger(peak, shared[group["cohort"]])
             floor = scaled * (peak < _HIGHEST_ADAMW_RATE) * group["has_floor"]
+            peak = _larger(peak, shared[group["cohort"]])
+            relative, strength = scaled / peak, peak * group["weight_decay"] / _STRONG_DECAY
+            support = _larger(strength, 1) / _larger(strength / _MOST_SUPPORT, 1)
         decay = lr * group["weight_decay"]
         # A first beta may lower a matrix's momentum, as GANs want. AdamW's 0.9 would cost steps.
         is_default = (beta1, beta2) == DEFAULTS["betas"]
         momentum = group["momentum"] if is_default else min(group["momentum"], beta1)
-        rest = _OVERSHOOT * momentum**0.5, max(group["eps"], _TINY), -1 if group["maximize"] else 1
-        pull = _STANDARD_ERRORS / math.sqrt(group["steps_per_epoch"] or math.inf)
+        sign = -1 if group["maximize"] else 1
+        rest = _OVERSHOOT * momentum**0.5, max(group["eps"], _TINY), sign
+        pull = sign * _STANDARD_ERRORS / math.sqrt(group["steps_per_epoch"] or math.inf)
         betas = momentum if is_default else beta1, is_default, beta2
         found.append(Options(relative, highest, floor, decay, *betas, *rest, 0, 0))
-        # A whitened step holds the weights up against a strong decay far less well than Adam's.
-        floor = floor * (1 + 2 * min(group["weight_decay"], 1))
+        relative, floor = relative * support, floor * support
         betas = momentum, momentum == group["momentum"], _ADAMW_BETA2 if is_default else beta2
         found.append(Options(relative, highest, floor, decay, *betas, *rest, pull, 1))
     return found
@@ -211,12 +223,12 @@ def full_size(parameter: Tensor, weight_norm: float, is_matrix: bool) -> float:
     are far larger than usual keep up with them.
     """
     if (shape := matrix_shape(parameter)) is None:
-        return _ADAM_RATE
+        return _VECTOR_RATE
     usual = max(shape[2], _LEAST_FAN_IN) ** -0.5
     # torch draws weights uniformly from ±1 / √fan_in. This is the bound that these would have.
     bound = weight_norm * math.sqrt(3 / parameter.numel())
-    size = _GAIN * max(min(max(bound, usual / 2), usual), bound / 4)
-    return size if is_matrix else min(_ADAM_GAIN * size, _ADAM_RATE)
+    size = _GAIN * max(min(max(bound, usual / 4), usual), bound / 2.5)
+    return size if is_matrix else min(_ADAM_GAIN * size, _TABLE_RATE)
 
 
 def trust_excess(falls: Sequence[float], fan_ins: Sequence[int]) -> float:
@@ -235,7 +247,7 @@ def trust_excess(falls: Sequence[float], fan_ins: Sequence[int]) -> float:
     if not known:
         return 0.0
     last, fan_in = known[-1]
-    return sum(falls) / (_TRUST * last) * min(max(fan_in / _USUAL_FAN_IN, 1), 2) ** 2
+    return sum(falls) / (_TRUST * last) * max(min(fan_in, _WIDE_HEAD) / _NARROW_HEAD, 1) ** 2
 
 
 def trust_limit(excess: Tensor) -> Tensor:
@@ -287,10 +299,11 @@ def begin_step(state: Scalars, options: Options, norms: Tensor, finite: Tensor) 
     # Adam's bias corrections go into its rate and its eps. A matrix's step is normalised anyway.
     root, rate = second.sqrt_(), torch.maximum(own, floor)
     rate *= (root / first).pow_(1 - options.is_matrix).mul_(options.sign).mul_(taken)
-    pull = options.pull * options.sign * norms / state.weight_norm
+    pull = options.pull * norms / state.weight_norm
     return Coefficients(
         taken,
         state.calm,
+        state.calm * _NOISY_ROW_POWER,
         kept.mul_(beta1),
         momentum_gain.mul_(taken),
         square_gain,

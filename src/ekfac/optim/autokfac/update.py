@@ -7,7 +7,7 @@ For a matrix with Nesterov momentum N, scaled to unit norm, and with eigenbases 
 
     P = Lᵀ N R
     V ← 0.95 V + 0.05 P²
-    H = (V + damping)^-¼ × (the mean of each row of V + damping)^⅛
+    H = (V + damping)^-¼ × (the mean of each row of V + damping)^(0.175 calm)
     direction = L (orthogonalise(P ∘ H) ∘ H) Rᵀ,  scaled to a root mean square of 1
 
 V is EKFAC's eigenvalue correction (George et al. 2018), used under a square root as in SOAP (Vyas
@@ -34,7 +34,7 @@ from ekfac.optim.groups import exact
 _SQUARE_GAIN = 0.05  # The weight of a new square in a matrix's second moments.
 # As a fraction of the mean second moment. It falls with `calm`, because a run that overshoots has
 # little noise, and so its weak directions can be trusted.
-_DAMPING = 1e-2
+_DAMPING = 3e-3
 
 
 class Work(NamedTuple):
@@ -107,7 +107,7 @@ def _step_stack(
         # `pull` is 0 for these parameters, so it serves as their zeros without a kernel.
         direction, measured = _adam_direction(packed, gradient, c), (c.pull[:, 0],) * 2
     else:
-        nesterov, numbers = torch.lerp(gradient, momentum, c.nesterov), coefficients[:2, :, 0].T
+        nesterov, numbers = torch.lerp(gradient, momentum, c.nesterov), coefficients[:3, :, 0].T
         direction = stack.on_whole_matrices(matrix_direction, nesterov, packed, numbers)
         slope = torch.bmm(gradient[:, None], direction[:, :, None]).flatten()
         measured = slope, torch.linalg.vector_norm(momentum, dim=1)
@@ -135,17 +135,16 @@ def matrix_direction(nesterov: Tensor, curvature: Curvature, numbers: Tensor) ->
 
     Args:
         nesterov: The Nesterov momenta, (count, rows, columns), which are overwritten.
-        numbers: For each matrix, whether it takes this step, and its `calm`, (count, 2, 1).
+        numbers: For each matrix, the first three `Coefficients`, (count, 3, 1).
     """
-    elements, (taken, calm) = nesterov.shape[1] * nesterov.shape[2], numbers.chunk(2, 1)
+    elements, (taken, calm, row_power) = nesterov.shape[1] * nesterov.shape[2], numbers.chunk(3, 1)
     rotated = curvature.observe(nesterov, taken)
     scale = rotated * rotated
     curvature.square.lerp_(scale, taken * _SQUARE_GAIN)
 
-    # The momentum has unit norm, so the mean second moment is 1 / elements. The rows are whitened
-    # only half as strongly as the columns, because their weak directions are mostly noise.
+    # The momentum has unit norm, so the mean second moment is 1 / elements.
     torch.add(curvature.square, calm, alpha=_DAMPING / elements, out=scale)
-    scale.mul_(scale.mean(2, keepdim=True).rsqrt_()).rsqrt_().rsqrt_()  # This is 1 / H.
+    scale.mul_(scale.mean(2, keepdim=True).pow_(row_power)).rsqrt_().rsqrt_()  # This is 1 / H.
     direction = _orthogonalised(rotated.div_(scale), curvature).div_(scale)
     del scale
 
