@@ -70,7 +70,7 @@ class Matrix:
         rotated = self.observe(nesterov)
         self.square.lerp_(rotated.square(), 0.05)
         damped = self.square + 0.003 * calm / self.square.numel()
-        scale = damped**-0.25 * damped.mean(1, keepdim=True) ** (0.175 * calm)
+        scale = damped**-0.25 * damped.mean(1, keepdim=True) ** (0.14 * calm)
         direction = self.left.basis @ (orthogonalise(rotated * scale) * scale) @ self.right.basis.T
         return direction / direction.square().mean().sqrt()
 
@@ -105,7 +105,7 @@ class ReferenceAutoKFAC:
             self.refresh()
         self.steps = t = self.steps + 1
         self.peak, limit = max(self.peak, self.lr), 1 / min(max(self.excess, 1), 16)
-        pace = min(t / 10, 1) / math.sqrt(1 + (t - 1) / 60) * self.calm
+        pace = min(t / 10, 1) / math.sqrt(1 + (t - 1) / 75) * self.calm
         beta, cosines = 1 - 0.2 * max(math.sqrt(self.calm), 0.25), []
         for p in self.parameters:
             gradient, momentum, square = p.grad, self.momentum[p], self.square[p]

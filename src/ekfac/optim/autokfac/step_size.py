@@ -26,7 +26,7 @@ from ekfac.optim.autokfac.state import DEFAULTS, Scalars, matrix_shape
 from ekfac.optim.groups import Group
 
 _WARM_UP = 10  # In steps.
-_HORIZON = 60  # The decay is 1 / √(1 + step / this).
+_HORIZON = 75  # The decay is 1 / √(1 + step / this).
 
 _GAIN = 0.07  # A matrix's full step, as a fraction of the usual size of its weights.
 _LEAST_FAN_IN = 32  # A first layer with a handful of inputs would otherwise take huge steps.
@@ -50,7 +50,7 @@ _CALMEST = 1e-4
 _LONGEST_MEMORY = 4  # In a calm run, the momentum's memory grows by up to this factor.
 # At a power of 0 a matrix's rows are whitened as strongly as its columns, and at -1 not at all. The
 # rows' weak directions hold mostly noise, so the power is near 0 only where `calm` shows none.
-_NOISY_ROW_POWER = -0.7
+_NOISY_ROW_POWER = -0.56
 
 # Momentum pays by cancelling oscillation, which shows as a negative cosine. Without any, as in
 # fine-tuning on small batches, it only makes the step stale, and in a GAN it feeds cycles. So a

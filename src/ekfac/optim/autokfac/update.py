@@ -7,7 +7,7 @@ For a matrix with Nesterov momentum N, scaled to unit norm, and with eigenbases 
 
     P = Lᵀ N R
     V ← 0.95 V + 0.05 P²
-    H = (V + damping)^-¼ × (the mean of each row of V + damping)^(0.175 calm)
+    H = (V + damping)^-¼ × (the mean of each row of V + damping)^(0.14 calm)
     direction = L (orthogonalise(P ∘ H) ∘ H) Rᵀ,  scaled to a root mean square of 1
 
 V is EKFAC's eigenvalue correction (George et al. 2018), used under a square root as in SOAP (Vyas
