@@ -62,7 +62,7 @@ _ADAMW_BETA2 = 0.999  # That of the AdamW whose step is the floor, unless `betas
 
 # Whitened steps hold the weights up against decay less well than Adam's do. So where a step at the
 # peak rate removes over this fraction of a matrix, its steps grow with the decay, up to threefold.
-_STRONG_DECAY, _MOST_SUPPORT = 1e-3, 3
+_STRONG_DECAY, _CAP = 1e-3, 3
 
 _SMALL_GROUP = 0.05  # As a fraction of the weights.
 _RESTART = 0.01  # A rate that falls to this fraction of the last one starts a new peak.
@@ -178,6 +178,7 @@ def group_options(groups: Sequence[Group], weights: Sequence[int], step: int) ->
     shared, found = shared_peaks(groups, weights), []
     for group in groups:
         lr, peak, (beta1, beta2) = group["lr"], group["peak"], map(float, group["betas"])
+        # A run from format 1 or 2 keeps its pace, so it has neither a floor nor any support.
         scaled = lr * group["step_multiplier"]
         highest, support = scaled / DEFAULTS["lr"], 1
         if peak is None:  # Its steps are in proportion to its rate alone.
@@ -186,7 +187,7 @@ def group_options(groups: Sequence[Group], weights: Sequence[int], step: int) ->
             floor = scaled * (peak < _HIGHEST_ADAMW_RATE) * group["has_floor"]
             peak = _larger(peak, shared[group["cohort"]])
             relative, strength = scaled / peak, peak * group["weight_decay"] / _STRONG_DECAY
-            support = _larger(strength, 1) / _larger(strength / _MOST_SUPPORT, 1)
+            support = (_larger(strength, 1) / _larger(strength / _CAP, 1)) ** group["has_floor"]
         decay = lr * group["weight_decay"]
         # A first beta may lower a matrix's momentum, as GANs want. AdamW's 0.9 would cost steps.
         is_default = (beta1, beta2) == DEFAULTS["betas"]
