@@ -1,9 +1,10 @@
-"""Two runs whose loss changes as they learn: PPO on a cart and pole, and a GAN on a ring.
+"""Runs whose loss changes as they learn: PPO and DQN on a cart and pole, and a GAN on a ring.
 
 Adam has the rate that ends best on the mean of the seeds. AutoKFAC runs with its defaults, and in
 Adam's script. Nothing calls `eval()`: the weights that are judged are those that were trained.
 """
 
+import copy
 import math
 import statistics
 from functools import cache, partial
@@ -63,11 +64,11 @@ def roll_out(actor, critic, carts, steps):
 
 
 @torch.no_grad()
-def mean_return(actor, episodes=32):
+def mean_return(policy, episodes=32):
     carts, is_up, steps = CartPoles(episodes), torch.ones(episodes, dtype=torch.bool), 0
     while is_up.any():
         steps += int(is_up.sum())
-        is_up &= ~carts.push(Categorical(logits=actor(carts.states)).sample())
+        is_up &= ~carts.push(policy(carts.states))
     return steps / episodes
 
 
@@ -88,7 +89,36 @@ def ppo(build, rounds=40):
             (error / 4 - gain.mean() - 0.01 * policy.entropy().mean()).backward()
             nn.utils.clip_grad_norm_(net.parameters(), 0.5)
             optimizer.step()
-    return mean_return(actor)
+    return mean_return(lambda states: Categorical(logits=actor(states)).sample())
+
+
+def dqn(build, steps=3000, count=8, batch=128):
+    """Mnih et al. 2015. Gives the greedy policy's mean return at five times in the last third."""
+    net = perceptron([4, 120, 84, 2], nn.ReLU)
+    target, carts, optimizer, returns = copy.deepcopy(net), CartPoles(count), build(net), []
+    # A row holds a state, the action, the next state, and whether the episode went on.
+    memory = torch.zeros(steps, count, 10)
+
+    def greedy(states):
+        return net(states).argmax(1)
+
+    for step in range(1, steps + 1):
+        with torch.no_grad():
+            states, explores = carts.states, torch.rand(count) < max(1 - 2 * step / steps, 0.05)
+            actions = torch.where(explores, torch.randint(2, (count,)), greedy(states))
+            goes_on = ~carts.push(actions)
+            memory[step - 1] = torch.column_stack([states, actions, carts.states, goes_on])
+            rows = memory.flatten(0, 1)[torch.randint(step * count, (batch,))]
+            states, actions, following, goes_on = rows.split([4, 1, 4, 1], 1)
+            values = 1 + 0.99 * goes_on * target(following).amax(1, keepdim=True)
+        optimizer.zero_grad()
+        F.mse_loss(net(states).gather(1, actions.long()), values).backward()
+        optimizer.step()
+        if step % 50 == 0:
+            target.load_state_dict(net.state_dict())
+        if step % (steps // 15) == 0 and 3 * step > 2 * steps:
+            returns.append(mean_return(greedy))
+    return statistics.mean(returns)
 
 
 def gan(build, steps=1200, batch=128):
@@ -111,7 +141,7 @@ def gan(build, steps=1200, batch=128):
 
 
 # Each with the options that its scripts usually give Adam.
-RUNS = {"PPO": (ppo, {"eps": 1e-5}), "GAN": (gan, {"betas": (0.5, 0.999)})}
+RUNS = {"PPO": (ppo, {"eps": 1e-5}), "GAN": (gan, {"betas": (0.5, 0.999)}), "DQN": (dqn, {})}
 CLASSES = {"Adam": torch.optim.Adam, "swap": AutoKFAC}
 
 
@@ -132,7 +162,7 @@ def compare(run, options, seeds):
 def main():
     parser = timing.parser(__doc__)
     parser.add_argument("--run", nargs="+", choices=RUNS, default=list(RUNS))
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=10)
     arguments = parser.parse_args()
     timing.prepare(arguments.threads)
     torch.set_default_device(arguments.device)

@@ -25,10 +25,19 @@ def find(folder, name):
     return path
 
 
-def pixels(folder):
+def digits(folder):
     arrays = np.load(find(folder, "mnist.npz"))
-    parts = [torch.tensor(arrays[key]).reshape(-1, 784) / 255 for key in ("train_x", "test_x")]
-    return [(part, part) for part in parts]
+    return [
+        (
+            torch.tensor(arrays[f"{part}_x"]).reshape(-1, 1, 28, 28) / 255,
+            torch.tensor(arrays[f"{part}_y"]).long(),
+        )
+        for part in ("train", "test")
+    ]
+
+
+def pixels(folder):
+    return [(images.flatten(1),) * 2 for images, _ in digits(folder)]
 
 
 def clothes(folder):

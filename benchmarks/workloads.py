@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+import held_back as held
+import larger_jobs as larger
 import models
 import other_models as other
 import readers
@@ -90,6 +92,17 @@ TUNED_ON = MAIN | {
     "intents": Workload(other.IntentGRU, 64, 600, readers.banking_words),
     "flow": Workload(other.flow, 128, 1000, readers.small_clothes, own_loss=other.flow_loss),
     "particles": Workload(other.MessagePassing, 64, 1500, readers.particles, F.mse_loss),
+    "clicks": Workload(
+        aside.recommender, 256, 1400, aside.clicks, F.binary_cross_entropy_with_logits
+    ),
+    "forecaster": Workload(aside.Forecaster, 128, 1500, aside.chaos, F.l1_loss),
+    "cifar": Workload(
+        larger.cifar_resnet, 128, 1200, larger.photographs, own_loss=larger.augmented_loss
+    ),
+    "gpt-batch": Workload(models.GPT, 200, 600, readers.characters),
+    "gpt2": Workload(larger.PretrainedGPT, 16, 100, larger.subwords),
+    "gpt2-lora": Workload(partial(larger.PretrainedGPT, adapters=True), 16, 100, larger.subwords),
+    "picture": Workload(larger.FourierField, 4096, 600, larger.mosaic, F.mse_loss, weight_decay=0),
 }
 # No choice in AutoKFAC may rest on a run of these.
 SET_ASIDE = {
@@ -100,9 +113,6 @@ SET_ASIDE = {
         other.Denoiser, 64, 800, readers.small_clothes, own_loss=other.denoising_loss
     ),
     "points": Workload(aside.PointNet, 64, 1000, aside.point_clouds),
-    "clicks": Workload(
-        aside.recommender, 256, 1400, aside.clicks, F.binary_cross_entropy_with_logits
-    ),
     "contrastive": Workload(
         aside.image_encoder, 64, 800, readers.small_clothes, own_loss=aside.contrastive_loss
     ),
@@ -110,6 +120,14 @@ SET_ASIDE = {
         aside.Translator, 32, 1000, aside.vowelless, own_loss=aside.translation_loss
     ),
     "mixer": Workload(aside.Mixer, 64, 1000),
-    "forecaster": Workload(aside.Forecaster, 128, 1500, aside.chaos, F.l1_loss),
 }
+# These are set aside too. They are newer, so no earlier recipe has met them either.
+HELD_BACK = {
+    "reader": Workload(held.LineReader, 64, 600, held.numbers, held.transcription_loss),
+    "masked": Workload(held.masked_encoder, 32, 800, readers.characters, own_loss=held.masked_loss),
+    "segmenter": Workload(held.segmenter, 32, 800, held.overlaps, F.cross_entropy),
+    "upscaler": Workload(held.Upscaler, 32, 800, held.shrunken, F.l1_loss),
+    "operator": Workload(held.FourierOperator, 64, 800, held.burgers, F.mse_loss),
+}
+SET_ASIDE |= HELD_BACK
 WORKLOADS = TUNED_ON | SET_ASIDE

@@ -3,10 +3,13 @@
 import gzip
 import math
 import struct
+import tarfile
 from functools import partial
 
 import calibration
 import fetch_data
+import held_back
+import larger_jobs
 import numpy as np
 import pytest
 import readers
@@ -53,8 +56,15 @@ def folder(tmp_path_factory):
     (origin / "table").write_text(
         'text,category\nWhere is my card?,arrival\n"Two lines,\nand £1",fee\n', "utf-8"
     )
+    with tarfile.open(origin / "archive", "w:gz") as archive:
+        for name in ("data_batch_1.bin", "data_batch_2.bin", "test_batch.bin"):
+            # Label 7, and a red plane whose rows count up, with green and blue planes of zeros.
+            record = bytes([7]) + bytes(np.arange(32, dtype="u1").repeat(32)) + bytes(2048)
+            (origin / name).write_bytes(4 * record)
+            archive.add(origin / name, f"cifar-10-batches-bin/{name}")
     files = {".npz": "", ".txt": "text", ".csv": "table"}
     sources = {name: ((origin / files[name[-4:]]).as_uri(), "") for name in fetch_data.SOURCES}
+    sources["cifar10_part.npz"] = (origin / "archive").as_uri(), ""
     fetch_data.fetch_all(origin / "data", sources)
     return origin / "data"
 
@@ -67,6 +77,28 @@ def test_fetched_files_are_parsed(folder):
     (inputs, targets), _ = readers.words(folder)
     assert torch.equal(inputs[0, 1:], targets[0, :-1])
     assert inputs[0, 0] == inputs[0, 5] != inputs[0, 1]  # "To" and "to"
+    photographs = np.load(folder / "cifar10_part.npz")
+    assert photographs["train_y"].tolist() == [7] * 8
+    assert photographs["test_x"][3, 5, 9].tolist() == [5, 0, 0]
+
+
+def test_augmentation_shifts_and_mirrors():
+    image = torch.arange(1.0, 1 + 2 * 32 * 32).view(2, 32, 32)
+    padded = torch.nn.functional.pad(image, [4] * 4)
+    crops = [padded[:, top:, left:][:, :32, :32] for top in range(9) for left in range(9)]
+    expected = {crop.numpy().tobytes() for crop in crops + [crop.flip(-1) for crop in crops]}
+    found = larger_jobs.augmented(image.expand(3000, -1, -1, -1))
+    assert {crop.numpy().tobytes() for crop in found} == expected
+
+
+def test_the_operators_data_solves_burgers_equation():
+    (before, after), _ = held_back.burgers(None)
+    velocity, gap, steps = before[:4].double(), 2 * math.pi / held_back.GRID, 2000
+    for _ in range(steps):
+        right, left = velocity.roll(-1, -1), velocity.roll(1, -1)
+        change = 0.1 * (right + left - 2 * velocity) / gap**2 - (right**2 - left**2) / (4 * gap)
+        velocity = velocity + change / steps
+    assert (velocity - after[:4]).norm() < 0.01 * after[:4].norm()
 
 
 @pytest.mark.parametrize(
@@ -87,7 +119,10 @@ def test_a_third_of_the_workloads_are_set_aside():
     assert 3 * len(SET_ASIDE) >= len(WORKLOADS)
 
 
-@pytest.mark.parametrize("name", sorted(WORKLOADS.keys() - {"finetune", "lora"}))  # those download
+PRETRAINED = {"finetune", "lora", "gpt2", "gpt2-lora"}  # These download a model.
+
+
+@pytest.mark.parametrize("name", sorted(WORKLOADS.keys() - PRETRAINED))
 def test_each_model_takes_its_data(name, folder):
     workload = WORKLOADS[name]
     (x, y), _ = workload.load(folder, "cpu")
