@@ -4,6 +4,7 @@ Each builder takes the net, the workload's weight decay and its own settings, an
 things to step, in order.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -15,8 +16,11 @@ from torch import nn
 from training import WARM_UP
 
 from ekfac import EKFAC, KFAC
-from ekfac.linalg.products import fastest_dtype
+from ekfac.linalg.products import has_bfloat16, matmul
 from ekfac.optim import AutoKFAC
+
+TENSORDOT = torch.tensordot
+LEAST_BFLOAT16_WORK = 2**22  # In multiplications. Smaller products are quicker in float32.
 
 
 def trained(net):
@@ -35,20 +39,25 @@ def adamw(net, decay, lr, kind=torch.optim.AdamW):
     return [kind(trained(net), lr, betas=(0.9, 0.999), eps=1e-8, weight_decay=decay, fused=True)]
 
 
+def narrowed(tensor, multiplications):
+    """Casts an operand to bfloat16 where that is quicker, as AutoKFAC does for its own products."""
+    is_quicker = has_bfloat16(tensor.device) and multiplications >= LEAST_BFLOAT16_WORK
+    return tensor.to(torch.bfloat16) if is_quicker else tensor
+
+
 def flat_muon(weights, **options):
     """torch's Muon takes matrices only, so it is handed matrix views of the kernels."""
     views = {weight: weight.detach().flatten(1) for weight in weights}
-    # Muon iterates in bfloat16, which is many times slower on a device that lacks it.
-    dtype = fastest_dtype(max(views.values(), key=torch.numel))
 
-    def narrowed(tensor):
-        return tensor.to(dtype, copy=True)
+    def cast(matrix):  # Muon iterates in bfloat16, which is far slower on a device that lacks it.
+        result = narrowed(matrix, matrix.numel() * min(matrix.shape))
+        return result.clone() if result is matrix else result
 
     class FlatMuon(torch.optim.Muon):  # in here, since the oldest torch that we test has no Muon
         def step(self):
             for weight, view in views.items():
                 view.grad = weight.grad.flatten(1)
-            with mock.patch.object(torch.Tensor, "bfloat16", narrowed):
+            with mock.patch.object(torch.Tensor, "bfloat16", cast):
                 super().step()
 
     return FlatMuon(views.values(), **options)
@@ -65,11 +74,31 @@ def muon(net, decay, lr):
     ]
 
 
+def quick_tensordot(left, right, dims):
+    """Does what `torch.tensordot` does, by the routes that AutoKFAC's products take."""
+    depth = math.prod(left.shape[axis] for axis in dims[0])
+    work = left.numel() * right.numel() // depth
+    if work < LEAST_BFLOAT16_WORK:
+        return TENSORDOT(left, right, dims)
+    first, second = (
+        narrowed(operand, work).movedim(axes, tuple(range(len(axes))))
+        for operand, axes in zip((left, right), map(tuple, dims), strict=True)
+    )
+    product = matmul(first.reshape(depth, -1).T, second.reshape(depth, -1))
+    shape = first.shape[len(dims[0]) :] + second.shape[len(dims[1]) :]
+    return product.to(left.dtype).reshape(shape)
+
+
 def soap(net, decay, lr):
     peers.require("pytorch_optimizer")
     from pytorch_optimizer import SOAP
 
-    return [SOAP(trained(net), lr, weight_decay=decay)]
+    class QuickSOAP(SOAP):
+        def step(self):
+            with mock.patch.object(torch, "tensordot", quick_tensordot):
+                super().step()
+
+    return [QuickSOAP(trained(net), lr, weight_decay=decay)]
 
 
 def kl_soap(net, decay, lr):

@@ -92,6 +92,17 @@ def median(result, field):
     return statistics.median(run[field] for run in result["runs"])
 
 
+def record(result, target):
+    """Returns what settings.json keeps of a result, for the programs that build on the race."""
+    loss, seeds = median(result, "loss"), len(result["runs"])
+    outcome = {"loss": float(f"{loss:.5g}")} if target is None else {"misses": loss > target}
+    return {
+        "settings": result["settings"],
+        "budget": median(result, "steps"),
+        "seeds": seeds,
+    } | outcome
+
+
 def table(results):
     adamw, rows = results["AdamW"], []
     for name in filter(results.get, OPTIMIZERS):
@@ -123,6 +134,7 @@ def main():
     parser.add_argument(
         "--tune", action="store_true", help="search again, and rewrite settings.json"
     )
+    parser.add_argument("--record", action="store_true", help="keep the steps in settings.json")
     parser.add_argument("--seeds", type=int, default=3, choices=(1, 3, 5))
     parser.add_argument("--out", type=Path, default=Path("benchmark-results"))
     arguments = parser.parse_args()
@@ -147,7 +159,9 @@ def main():
                 found["settings"] = read(SETTINGS)[title][race.contestant.tuned_as]["settings"]
             if found["settings"] and (arguments.tune or name not in known):
                 store(SETTINGS, title, name, found := race.search(found))
-            store(path, title, name, race.measure(found, arguments.seeds))
+            store(path, title, name, result := race.measure(found, arguments.seeds))
+            if arguments.record:
+                store(SETTINGS, title, name, record(result, target))
         print(f"\n{table(read(path)[title])}")
 
 

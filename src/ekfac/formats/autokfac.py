@@ -124,11 +124,6 @@ def migrated(
             had_net = shared["version"] == 1 or any(shared["rows"].values())
             multiplier = _multiplier(now["params"], own, net if had_net else None, full_size)
             group["step_multiplier"] = multiplier
-        else:
-            # The steps decayed more slowly then. A ratio above 1 would lift the floor too.
-            slower = math.sqrt((1 + shared["steps"] / 75) / (1 + shared["steps"] / 300))
-            ratio = min(slower * _ratio_of_sizes(now["params"], full_size), 1.0)
-            group["step_multiplier"] = group["step_multiplier"] * ratio
         group.update(last_lr=0.0, announced=0.0, has_floor=shared["version"] == 3)
         group["steps_per_epoch"] = now["steps_per_epoch"]
 
@@ -279,27 +274,6 @@ def _upgrade_groups(groups: list[Group], shared: Mapping[str, Any]) -> None:
     for group in own:
         group.update(peak=peak, cohort=0, step_multiplier=peak / _OWN_RATE)
         group["weight_decay"] = number("weight_decay", group.get("weight_decay")) * reached
-
-
-def _ratio_of_sizes(
-    parameters: Sequence[Tensor], full_size: Callable[[Tensor, float], float]
-) -> float:
-    """Returns the matrices' full step in formats 2 and 3 over today's, if it was smaller.
-
-    Steps then grew only with weights of over four times the usual size, and now do so sooner.
-    """
-    then = now = 0.0
-    for parameter in parameters:
-        if torch.nn.parameter.is_lazy(parameter) or parameter.is_meta or parameter.ndim < 2:
-            continue
-        weight = full_tensor(parameter).detach()
-        if weight.is_complex() or not (count := weight.numel()):
-            continue
-        norm, usual = float(weight.float().norm()), max(count // len(weight), 32) ** -0.5
-        today = full_size(parameter, norm)
-        then += count * min(today, 0.07 * max(usual, norm * math.sqrt(3 / count) / 4)) ** 2
-        now += count * today**2
-    return math.sqrt(then / now) if now else 1.0
 
 
 def _multiplier(

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ekfac.linalg.precision import working_dtype
 from ekfac.linalg.products import matmul
 
 # One Newton-Schulz step maps a singular value s to a s + b s³ + c s⁵. The coefficients are
@@ -35,9 +36,8 @@ def flatten_leading(x: Tensor, probes: Tensor) -> Tensor:
     With S the Nyström estimate of X Xᵀ from a few probes, and c the knee, X becomes
     (floor + (1 - floor) c (S + c)⁻¹) X. That costs m n times the probes, not m² n.
     """
-    narrow = x.to(probes.dtype)
-    once = matmul(probes.expand(x.shape[0], -1, -1), narrow)
-    once, twice = once.to(x.dtype), matmul(once, narrow.mT).to(x.dtype)
+    once, exact = matmul(probes.expand(x.shape[0], -1, -1), x), working_dtype(x.dtype)
+    once, twice = once.to(exact), matmul(once, x.mT).to(exact)
     # Its norm is that of X Xᵀ, which is what Newton-Schulz takes for the largest square.
     small = (once @ once.mT).mul_(torch.linalg.matrix_norm(twice, keepdim=True))
     small.baddbmm_(twice, twice.mT, beta=_KNEE / probes.shape[1] ** 0.5)
@@ -48,10 +48,8 @@ def flatten_leading(x: Tensor, probes: Tensor) -> Tensor:
     # made the matrix indefinite after all, X stays as it is.
     triangle, failed = torch.linalg.cholesky_ex(small)
     leading = torch.linalg.solve_triangular(triangle, twice, upper=False)
-    leading.masked_fill_(failed.bool()[:, None, None], 0)
-    return x.baddbmm_(
-        leading.mT, matmul(leading.to(probes.dtype), narrow).to(x.dtype), alpha=_FLOOR - 1
-    )
+    leading = leading.masked_fill_(failed.bool()[:, None, None], 0).to(x.dtype)
+    return x.baddbmm_(leading.mT, matmul(leading, x), alpha=_FLOOR - 1)
 
 
 def least_norm(dtype: torch.dtype) -> float:

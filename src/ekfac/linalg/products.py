@@ -14,7 +14,8 @@ _LEAST_IMAGE = 20_481
 # oneDNN first repacks the right matrix. Rows this many times longer than their number, such as a
 # few examples' gradients, do not repay that.
 _MOST_DEPTH = 1000
-_LEAST_BFLOAT16_WORK = 2**20
+# With fewer elements than this, the casts and the slower start of bfloat16's kernels cost more.
+_LEAST_BFLOAT16_ELEMENTS = 2**17
 # The height of the strips in which one triangle of a symmetric product is made.
 _STRIP = 128
 # The floats in an AVX register, and the least width that pays for padding rows to a multiple.
@@ -109,16 +110,16 @@ def _image(matrix: Tensor) -> Tensor:
     return matrix.contiguous().view(1, len(matrix), 1, -1).permute(0, 3, 1, 2)
 
 
-def fastest_dtype(matrix: Tensor) -> torch.dtype:
-    """bfloat16 if products with this float32 matrix would be quicker in it, or else its own."""
-    rows, columns = matrix.shape[-2:]
-    if matrix.dtype != torch.float32 or rows * columns * max(rows, columns) < _LEAST_BFLOAT16_WORK:
-        return matrix.dtype
-    return torch.bfloat16 if _has_bfloat16(matrix.device) else matrix.dtype
+def fastest_dtype(matrices: Tensor) -> torch.dtype:
+    """bfloat16 if products with these float32 matrices would be quicker in it, or their own."""
+    if matrices.dtype != torch.float32 or matrices.numel() < _LEAST_BFLOAT16_ELEMENTS:
+        return matrices.dtype
+    return torch.bfloat16 if has_bfloat16(matrices.device) else matrices.dtype
 
 
 @cache
-def _has_bfloat16(device: torch.device) -> bool:
+def has_bfloat16(device: torch.device) -> bool:
+    """Tells whether the device multiplies bfloat16 matrices in hardware."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     capabilities = cpu_capabilities() if device.type == "cpu" else {}

@@ -18,8 +18,10 @@ from torch import Tensor
 from ekfac.linalg.decomposer import Decomposer
 from ekfac.linalg.noise import probes
 
-LEADING = 32  # The number of eigenvectors that a wide side keeps.
-_WIDEST_WHOLE = 64  # Up to this width, a side keeps all of them.
+_WIDEST_WHOLE = 64  # Up to this width, a side keeps all its eigenvectors.
+# A wider one keeps 16, and from this width on 32. Each costs ten operations for every weight in
+# every step, and doubling their number saves only a few percent of the steps.
+_VERY_WIDE = 513
 _MEMORY = 0.6  # The weight that the old factor keeps at a refresh.
 # A factor is a sum over matrices of unit norm. This much is added along its diagonal, in amounts
 # that all differ, so that rounding errors do not choose the basis where eigenvalues repeat.
@@ -42,10 +44,11 @@ class Basis(NamedTuple):
 
     def rotate(self, x: Tensor, back: bool = False) -> Tensor:
         """Rotates (count, rows, columns) into the basis, or back out. It may overwrite `x`."""
-        if self.vectors.shape[1] == self.vectors.shape[2]:
-            q = self.vectors.mT if back != self.is_left else self.vectors
+        vectors = self.vectors.to(x.dtype)
+        if vectors.shape[1] == vectors.shape[2]:
+            q = vectors.mT if back != self.is_left else vectors
             return torch.bmm(q, x) if self.is_left else torch.bmm(x, q)
-        v, w = self.vectors.chunk(2, -1)
+        v, w = vectors.chunk(2, -1)
         v, w = (w, v) if back else (v, w)
         if self.is_left:
             return x.baddbmm_(v, torch.bmm(w.mT, x), alpha=-1)
@@ -54,7 +57,7 @@ class Basis(NamedTuple):
     def observe(self, rotated: Tensor) -> None:
         """Adds matrices, which are already in the basis, to the factor."""
         x = rotated if self.is_left else rotated.mT
-        self.factor.baddbmm_(x, x[:, : self.factor.shape[2]].mT)
+        self.factor.add_(torch.bmm(x, x[:, : self.factor.shape[2]].mT))
 
     def refresh(self, square: Tensor) -> bool:
         """Moves to the eigenvectors of the factor, and returns whether that succeeded.
@@ -65,8 +68,8 @@ class Basis(NamedTuple):
         """
         width, kept = self.factor.shape[1:]
         damped, decomposer = self.factor.clone(), Decomposer()
-        ties = torch.linspace(2 * _TIE_BREAK, _TIE_BREAK, kept, out=damped.new_empty(kept))
-        damped.diagonal(dim1=1, dim2=2).add_(ties)
+        ties = torch.linspace(2, 1, kept, dtype=damped.dtype, device=damped.device)
+        damped.diagonal(dim1=1, dim2=2).add_(ties, alpha=_TIE_BREAK)
         values, turn = decomposer.eigen(damped[:, :kept])
         if decomposer.failed or turn is None:
             return False
@@ -85,9 +88,15 @@ class Basis(NamedTuple):
         self.factor.zero_().diagonal(dim1=1, dim2=2).copy_(eigenvalues)
 
 
+def leading_count(width: int) -> int:
+    """Returns how many leading directions are estimated of a side that is too wide for all."""
+    return 16 if width < _VERY_WIDE else 32
+
+
 def basis_columns(width: int) -> tuple[int, int]:
     """Returns the number of columns in a side's `vectors`, and that in its `factor`."""
-    return (width, width) if width <= _WIDEST_WHOLE else (2 * LEADING, LEADING)
+    kept = leading_count(width)
+    return (width, width) if width <= _WIDEST_WHOLE else (2 * kept, kept)
 
 
 @lru_cache(maxsize=16)
@@ -99,7 +108,7 @@ def first_vectors(width: int, dtype: torch.dtype) -> Tensor:
     """
     if width <= _WIDEST_WHOLE:
         return torch.eye(width, dtype=dtype, device="cpu")
-    return _reflections(probes(LEADING, width, dtype, torch.device("cpu")).mT)[0]
+    return _reflections(probes(leading_count(width), width, dtype, torch.device("cpu")).mT)[0]
 
 
 def _reflections(columns: Tensor) -> Tensor:

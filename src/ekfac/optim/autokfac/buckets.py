@@ -22,7 +22,7 @@ from ekfac.linalg.noise import probes
 from ekfac.linalg.precision import working_dtype
 from ekfac.linalg.products import fastest_dtype
 from ekfac.optim.autokfac import step_size
-from ekfac.optim.autokfac.basis import LEADING, Basis
+from ekfac.optim.autokfac.basis import Basis, leading_count
 from ekfac.optim.autokfac.sharding import Exchange, Sharding, added
 from ekfac.optim.autokfac.state import MATRIX, SIDES, Scalars, matrix_shape
 from ekfac.optim.groups import Entry, Group
@@ -49,7 +49,7 @@ class Curvature(NamedTuple):
     """The second moments, (count, rows, columns), and the eigenbases of some whole matrices.
 
     Attributes:
-        matmul_dtype: That of the products that even out the singular values.
+        matmul_dtype: That of the products that make the direction.
         probes: The random vectors that find the largest ones, or None for Newton-Schulz.
     """
 
@@ -66,6 +66,7 @@ class Curvature(NamedTuple):
         """
         norms = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
         rotated = matrices.mul_(taken / norms.clamp_(min=least_norm(norms.dtype)))
+        rotated = rotated.to(self.matmul_dtype)
         for basis in self.bases:
             rotated = basis.rotate(rotated)
         for basis in self.bases:
@@ -142,9 +143,10 @@ class Stack:
             like = torch.empty((), dtype=working_dtype(first.dtype), device=device)
             # float16 has too little range for a Gram matrix that is not yet normalised.
             chosen = like.dtype if plan.matmul_dtype == torch.float16 else plan.matmul_dtype
-            dtype = chosen or fastest_dtype(like.expand(self.matrix))
-            is_small = min(widths := self.matrix[1:]) <= _WIDEST_NEWTON_SCHULZ
-            self._products = dtype, None if is_small else probes(LEADING, widths[0], dtype, device)
+            dtype = chosen or fastest_dtype(like.expand(len(places), *self.matrix))
+            shorter = min(self.matrix[1:])
+            drawn = probes(leading_count(shorter), self.matrix[1], dtype, device)
+            self._products = dtype, drawn if shorter > _WIDEST_NEWTON_SCHULZ else None
             if is_sharded(entry["square"]):
                 curvature = {key: entry[key] for key in curvature_keys}
                 self._exchange = Exchange(plan.sharding, first, curvature, len(places))

@@ -48,8 +48,8 @@ class AutoKFAC(Optimizer):
         lr: AdamW's. AutoKFAC's own step is scaled by `min(limit * lr / peak, lr / 1e-3)`, where
             `limit` is measured and `peak` is the highest rate so far. Up to a rate of 0.1, a step
             is never smaller than AdamW's.
-        betas: Those of Adam's step. A first one below `momentum` lowers that too. None is
-            `(momentum, 0.99)`.
+        betas: Those of Adam's step. A first one below `momentum` lowers that too, and shortens
+            a matrix's step. None is `(momentum, 0.99)`.
         eps: That of Adam's step. None is 1e-8.
         weight_decay: As in AdamW, each step multiplies the weights by `1 - lr * weight_decay`.
         amsgrad: As in AdamW, for Adam's step.
@@ -68,8 +68,8 @@ class AutoKFAC(Optimizer):
         step_multiplier: Scales every step, for larger ones than `lr` can ask for.
         update_freq: The most steps between two refreshes of the eigenbases.
         max_factor_dim: A side of a matrix that is wider than this is not rotated.
-        matmul_dtype: The precision of the products that even out the singular values. By default,
-            large float32 matrices use bfloat16 if the device has it.
+        matmul_dtype: The precision of the products that make a matrix's direction. By default,
+            large stacks of float32 matrices use bfloat16 if the device has it.
         skip: Modules, module types or name globs whose parameters take Adam's step. This and the
             next two need the net.
         only: The same, or names of parameters. All others take Adam's step.

@@ -73,7 +73,7 @@ class Scalars(NamedTuple):
 
 
 # `turning` starts high, so that a run has its full momentum for the first descent.
-FIRST_SCALARS = dict.fromkeys(Scalars._fields, 0.0) | {"calm": 1.0, "turning": 2.0}
+FIRST_SCALARS = dict.fromkeys(Scalars._fields, 0.0) | {"calm": 1.0, "turning": 1.4}
 
 
 def matrix_shape(parameter: Tensor) -> tuple[int, int, int] | None:

@@ -22,17 +22,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ekfac.optim.autokfac.state import DEFAULTS, Scalars, matrix_shape
+from ekfac.optim.autokfac.state import DEFAULTS, Scalars, is_vocabulary, matrix_shape
 from ekfac.optim.groups import Group
 
-_WARM_UP = 10  # In steps.
+_WARM_UP = 6  # In steps.
 _HORIZON = 75  # The decay is 1 / √(1 + step / this).
 
 _GAIN = 0.07  # A matrix's full step, as a fraction of the usual size of its weights.
+# The scale that sets a step is the usual one for the fan-in. It follows weights that are smaller
+# down to the first of these fractions of it, and is never below the second fraction of theirs.
+_LEAST_OF_USUAL, _LEAST_OF_OWN = 0.25, 0.2
 _LEAST_FAN_IN = 32  # A first layer with a handful of inputs would otherwise take huge steps.
 # The full rate of a vector, and the highest of a lookup table. A table that starts at torch's unit
 # variance needs a high rate to leave its random start.
-_VECTOR_RATE, _TABLE_RATE = 0.05, 0.15
+_VECTOR_RATE, _TABLE_RATE = 0.03, 0.15
 _ADAM_GAIN = 5  # Adam's steps are several times smaller than its learning rate.
 
 _TRUST = 20  # A step may change the loss this many times as much as the last matrix's part does.
@@ -42,15 +45,15 @@ _NARROW_HEAD, _WIDE_HEAD = 160, 400
 _LEAST_LIMIT = 1 / 16  # The last matrix need not be the head, so the estimate may not stall a run.
 
 # Noise gives the gradient a cosine near 0 with the momentum, and jumping across a valley one near
-# -1. Below this times the root of the momentum's weight, the step shrinks, and above that it grows
-# back. The threshold is -0.7 by default. A script that asks for less momentum gets more caution.
-_OVERSHOOT = -0.78
+# -1. Below this cosine the step shrinks, and above it the step grows back.
+_OVERSHOOT = -0.63
 _CALMING_RATE = 0.05  # The change in the logarithm of `calm`, for each step and unit of cosine.
 _CALMEST = 1e-4
 _LONGEST_MEMORY = 4  # In a calm run, the momentum's memory grows by up to this factor.
 # At a power of 0 a matrix's rows are whitened as strongly as its columns, and at -1 not at all. The
-# rows' weak directions hold mostly noise, so the power is near 0 only where `calm` shows none.
-_NOISY_ROW_POWER = -0.56
+# rows' weak directions are the first to drown in noise. So the power is this for pure noise, and
+# rises to 0 as the mean cosine falls to -0.35, which it does with large batches.
+_NOISY_ROW_POWER, _QUIET_TURNING = -0.8, 0.35
 
 # Momentum pays by cancelling oscillation, which shows as a negative cosine. Without any, as in
 # fine-tuning on small batches, it only makes the step stale, and in a GAN it feeds cycles. So a
@@ -58,11 +61,14 @@ _NOISY_ROW_POWER = -0.56
 # The momentum itself is kept as usual, as in quasi-hyperbolic momentum (Ma and Yarats 2019).
 _CLEAR_TURNING, _LEAST_MOMENTUM = 0.1, 0.25
 _TURNING_GAIN = 0.03  # The weight of a new cosine in `turning`.
+# A script asks for a low first beta because its target moves, as a GAN's does. Short steps suit
+# that, so a matrix's step shrinks by this power of the fraction of `momentum` that is left.
+_CAUTION = 2
 _ADAMW_BETA2 = 0.999  # That of the AdamW whose step is the floor, unless `betas` is given.
 
 # Whitened steps hold the weights up against decay less well than Adam's do. So where a step at the
 # peak rate removes over this fraction of a matrix, its steps grow with the decay, up to threefold.
-_STRONG_DECAY, _CAP = 1e-3, 3
+_STRONG_DECAY, _MOST_SUPPORT = 1e-3, 3
 
 _SMALL_GROUP = 0.05  # As a fraction of the weights.
 _RESTART = 0.01  # A rate that falls to this fraction of the last one starts a new peak.
@@ -86,7 +92,6 @@ class Options(NamedTuple):
         decay: The fraction of the weights that weight decay removes.
         beta1: The weight of the old momentum.
         adapts: 1 if `beta1` rises as the run calms down, and 0 if the user's `betas` set it.
-        overshoot: The cosine below which the step shrinks.
         sign: -1 to maximise, and otherwise 1.
         pull: The norm of the penalty against overfitting as a fraction of the gradient's, times
             `sign`.
@@ -100,7 +105,6 @@ class Options(NamedTuple):
     beta1: Any
     adapts: Any
     beta2: Any
-    overshoot: Any
     eps: Any
     sign: Any
     pull: Any
@@ -110,8 +114,7 @@ class Options(NamedTuple):
 class Coefficients(NamedTuple):
     """The numbers that one step multiplies by, as vectors over the parameters.
 
-    The first three are the `numbers` of `update.matrix_direction`. The gains, `rate` and `pull`
-    are 0 for a parameter that does not take the step.
+    The gains, `rate` and `pull` are 0 for a parameter that does not take the step.
 
     Attributes:
         taken: 1 if the parameter has a gradient that is not all zero, and the step is finite.
@@ -124,7 +127,6 @@ class Coefficients(NamedTuple):
     """
 
     taken: Tensor
-    calm: Tensor
     row_power: Tensor
     nesterov: Tensor
     momentum_gain: Tensor
@@ -187,17 +189,19 @@ def group_options(groups: Sequence[Group], weights: Sequence[int], step: int) ->
             floor = scaled * (peak < _HIGHEST_ADAMW_RATE) * group["has_floor"]
             peak = _larger(peak, shared[group["cohort"]])
             relative, strength = scaled / peak, peak * group["weight_decay"] / _STRONG_DECAY
-            support = (_larger(strength, 1) / _larger(strength / _CAP, 1)) ** group["has_floor"]
+            if group["has_floor"]:  # This clamps `strength`, which may be a number or a tensor.
+                support = _larger(strength, 1) / _larger(strength / _MOST_SUPPORT, 1)
         decay = lr * group["weight_decay"]
         # A first beta may lower a matrix's momentum, as GANs want. AdamW's 0.9 would cost steps.
         is_default = (beta1, beta2) == DEFAULTS["betas"]
         momentum = group["momentum"] if is_default else min(group["momentum"], beta1)
         sign = -1 if group["maximize"] else 1
-        rest = _OVERSHOOT * momentum**0.5, max(group["eps"], _TINY), sign
+        rest = max(group["eps"], _TINY), sign
         pull = sign * _STANDARD_ERRORS / math.sqrt(group["steps_per_epoch"] or math.inf)
         betas = momentum if is_default else beta1, is_default, beta2
         found.append(Options(relative, highest, floor, decay, *betas, *rest, 0, 0))
-        relative, floor = relative * support, floor * support
+        caution = (momentum / group["momentum"]) ** _CAUTION if group["momentum"] else 1
+        relative, highest, floor = relative * support * caution, highest * caution, floor * support
         betas = momentum, momentum == group["momentum"], _ADAMW_BETA2 if is_default else beta2
         found.append(Options(relative, highest, floor, decay, *betas, *rest, pull, 1))
     return found
@@ -228,8 +232,11 @@ def full_size(parameter: Tensor, weight_norm: float, is_matrix: bool) -> float:
     usual = max(shape[2], _LEAST_FAN_IN) ** -0.5
     # torch draws weights uniformly from ±1 / √fan_in. This is the bound that these would have.
     bound = weight_norm * math.sqrt(3 / parameter.numel())
-    size = _GAIN * max(min(max(bound, usual / 4), usual), bound / 2.5)
-    return size if is_matrix else min(_ADAM_GAIN * size, _TABLE_RATE)
+    size = _GAIN * max(min(max(bound, _LEAST_OF_USUAL * usual), usual), _LEAST_OF_OWN * bound)
+    # A vocabulary is often the head too, and then all its rows move the outputs in every step.
+    if is_matrix or is_vocabulary(parameter):
+        return size
+    return min(_ADAM_GAIN * size, _TABLE_RATE)
 
 
 def trust_excess(falls: Sequence[float], fan_ins: Sequence[int]) -> float:
@@ -300,11 +307,11 @@ def begin_step(state: Scalars, options: Options, norms: Tensor, finite: Tensor) 
     # Adam's bias corrections go into its rate and its eps. A matrix's step is normalised anyway.
     root, rate = second.sqrt_(), torch.maximum(own, floor)
     rate *= (root / first).pow_(1 - options.is_matrix).mul_(options.sign).mul_(taken)
+    noisiness = (1 + _QUIET_TURNING - state.turning).div_(_QUIET_TURNING).clamp_(0, 1)
     pull = options.pull * norms / state.weight_norm
     return Coefficients(
         taken,
-        state.calm,
-        state.calm * _NOISY_ROW_POWER,
+        noisiness.mul_(_NOISY_ROW_POWER),
         kept.mul_(beta1),
         momentum_gain.mul_(taken),
         square_gain,
@@ -330,5 +337,5 @@ def end_step(
     # These add up to 1, or to 0 if no matrix has taken the step. Then nothing changes.
     weights = F.normalize(used.taken * options.is_matrix, p=1, dim=0, eps=1)
     state.turning.lerp_((1 - cosines).dot(weights), weights.sum().mul_(_TURNING_GAIN))
-    change = cosines.sub_(options.overshoot).dot(weights).mul_(_CALMING_RATE).exp_()
+    change = cosines.sub_(_OVERSHOOT).dot(weights).mul_(_CALMING_RATE).exp_()
     state.calm.mul_(change).clamp_(_CALMEST, 1)

@@ -7,11 +7,12 @@ For a matrix with Nesterov momentum N, scaled to unit norm, and with eigenbases 
 
     P = Lᵀ N R
     V ← 0.95 V + 0.05 P²
-    H = (V + damping)^-¼ × (the mean of each row of V + damping)^(0.14 calm)
+    H = (V + damping)^-¼ × (the mean of each row of V + damping)^(0.2 noisiness)
     direction = L (orthogonalise(P ∘ H) ∘ H) Rᵀ,  scaled to a root mean square of 1
 
 V is EKFAC's eigenvalue correction (George et al. 2018), used under a square root as in SOAP (Vyas
-et al. 2024). The orthogonalisation is a short form of Muon's (Jordan et al. 2024).
+et al. 2024). The orthogonalisation is a short form of Muon's (Jordan et al. 2024). `noisiness`
+runs from 0 to 1, and `step_size` measures it.
 """
 
 import math
@@ -32,9 +33,7 @@ from ekfac.optim.autokfac.step_size import Coefficients, Options
 from ekfac.optim.groups import exact
 
 _SQUARE_GAIN = 0.05  # The weight of a new square in a matrix's second moments.
-# As a fraction of the mean second moment. It falls with `calm`, because a run that overshoots has
-# little noise, and so its weak directions can be trusted.
-_DAMPING = 3e-3
+_DAMPING = 3e-3  # As a fraction of the mean second moment.
 
 
 class Work(NamedTuple):
@@ -107,7 +106,8 @@ def _step_stack(
         # `pull` is 0 for these parameters, so it serves as their zeros without a kernel.
         direction, measured = _adam_direction(packed, gradient, c), (c.pull[:, 0],) * 2
     else:
-        nesterov, numbers = torch.lerp(gradient, momentum, c.nesterov), coefficients[:3, :, 0].T
+        nesterov = torch.lerp(gradient, momentum, c.nesterov)
+        numbers = torch.cat([c.taken, c.row_power], 1)
         direction = stack.on_whole_matrices(matrix_direction, nesterov, packed, numbers)
         slope = torch.bmm(gradient[:, None], direction[:, :, None]).flatten()
         measured = slope, torch.linalg.vector_norm(momentum, dim=1)
@@ -135,33 +135,34 @@ def matrix_direction(nesterov: Tensor, curvature: Curvature, numbers: Tensor) ->
 
     Args:
         nesterov: The Nesterov momenta, (count, rows, columns), which are overwritten.
-        numbers: For each matrix, the first three `Coefficients`, (count, 3, 1).
+        numbers: For each matrix, `taken` and `row_power` of `Coefficients`, (count, 2, 1).
     """
-    elements, (taken, calm, row_power) = nesterov.shape[1] * nesterov.shape[2], numbers.chunk(3, 1)
+    elements, (taken, row_power) = nesterov.shape[1] * nesterov.shape[2], numbers.chunk(2, 1)
     rotated = curvature.observe(nesterov, taken)
-    scale = rotated * rotated
+    scale = (rotated * rotated).to(nesterov.dtype)
     curvature.square.lerp_(scale, taken * _SQUARE_GAIN)
 
     # The momentum has unit norm, so the mean second moment is 1 / elements.
-    torch.add(curvature.square, calm, alpha=_DAMPING / elements, out=scale)
+    torch.add(curvature.square, _DAMPING / elements, out=scale)
     scale.mul_(scale.mean(2, keepdim=True).pow_(row_power)).rsqrt_().rsqrt_()  # This is 1 / H.
-    direction = _orthogonalised(rotated.div_(scale), curvature).div_(scale)
+    scale = scale.to(rotated.dtype)
+    direction = _orthogonalised(rotated.div_(scale), curvature.probes).div_(scale)
     del scale
 
     for basis in curvature.bases:
         direction = basis.rotate(direction, back=True)
+    direction = direction.to(nesterov.dtype)
     norm = torch.linalg.vector_norm(direction, dim=(1, 2), keepdim=True)
     return direction.div_(norm.clamp_(min=least_norm(norm.dtype)).div_(math.sqrt(elements)))
 
 
-def _orthogonalised(x: Tensor, curvature: Curvature) -> Tensor:
+def _orthogonalised(x: Tensor, probes: Tensor | None) -> Tensor:
     """Evens out the singular values of (count, rows, columns)."""
-    rows, columns, dtype, probes = *x.shape[1:], curvature.matmul_dtype, curvature.probes
+    rows, columns = x.shape[1:]
     if min(rows, columns) == 1:
         return x
     if probes is not None:
         return flatten_leading(x, probes)
-    narrow = x.to(dtype)
     if rows <= columns:
-        return matmul(orthogonaliser(matmul(narrow, narrow.mT)), narrow).to(x.dtype)
-    return matmul(narrow, orthogonaliser(matmul(narrow.mT, narrow))).to(x.dtype)
+        return matmul(orthogonaliser(matmul(x, x.mT)), x)
+    return matmul(x, orthogonaliser(matmul(x.mT, x)))
