@@ -104,8 +104,8 @@ def calls_in_a_step(make, contestant):
     return sum(python_calls(stepper.step) for stepper in steppers)
 
 
-def milliseconds(make, contestant, device, steps=100):
-    """The mean over the second hundred steps, under bfloat16 autocast."""
+def milliseconds(make, contestant, device, steps=32):
+    """The mean over `steps` steps that follow as many others, under bfloat16 autocast."""
     net = make().to(device)
     steppers, call = CONTESTANTS[contestant](net), torch.autocast(device.type, torch.bfloat16)(net)
     for _ in range(2):

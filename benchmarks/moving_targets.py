@@ -13,6 +13,7 @@ import timing
 import torch
 import torch.nn.functional as F
 from other_models import perceptron
+from rules import RULES, without
 from search import tune
 from torch import nn
 from torch.distributions import Categorical
@@ -162,13 +163,15 @@ def compare(run, options, seeds):
 def main():
     parser = timing.parser(__doc__)
     parser.add_argument("--run", nargs="+", choices=RUNS, default=list(RUNS))
+    parser.add_argument("--without", choices=RULES, help="a rule to take out of AutoKFAC")
     parser.add_argument("--seeds", type=int, default=10)
     arguments = parser.parse_args()
     timing.prepare(arguments.threads)
     torch.set_default_device(arguments.device)
     rows = []
     for title in arguments.run:
-        lr, scores = compare(*RUNS[title], arguments.seeds)
+        with without(arguments.without):
+            lr, scores = compare(*RUNS[title], arguments.seeds)
         cells = (f"{statistics.mean(s):.3g} ({min(s):.3g} to {max(s):.3g})" for s in scores)
         rows.append([title, lr, *cells])
     print(timing.table(["Run", "Adam's rate", "Adam", "AutoKFAC", "swap"], rows))

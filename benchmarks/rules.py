@@ -52,9 +52,11 @@ RULES = {
     "trust-region": Rule([(step_size, "_LEAST_LIMIT", 1)]),
     "wide-head": Rule([(step_size, "_WIDE_HEAD", 0)]),
     "small-weights": Rule([(step_size, "_LEAST_OF_USUAL", 1)]),
-    "large-weights": Rule([(step_size, "_LEAST_OF_OWN", 0)]),
+    "large-weights": Rule(
+        [(step_size, "_LEAST_OF_OWN", 0), (step_size, "_LARGE_VECTOR", math.inf)]
+    ),
     "least-fan-in": Rule([(step_size, "_LEAST_FAN_IN", 1)]),
-    "table-rate": Rule([(step_size, "_TABLE_RATE", step_size._VECTOR_RATE)]),
+    "table-rate": Rule([(step_size, "_HIGHEST_RATE", step_size._VECTOR_RATE)]),
     "vocabulary": Rule([(step_size, "is_vocabulary", never)]),
     "calm": Rule([(step_size, "_CALMEST", 1)]),
     "calm-memory": Rule([(step_size, "_LONGEST_MEMORY", 1)]),

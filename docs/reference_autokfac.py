@@ -14,12 +14,17 @@ def noise(*sizes):
     return torch.randn(sizes, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
 
 
+def leading(width):
+    """Returns how many directions are estimated of a wide side."""
+    return 16 if width <= 512 else 32
+
+
 class Side:
-    """An orthonormal basis for the rows or the columns. A wide side learns 32 directions of it."""
+    """An orthonormal basis for the rows or the columns. A wide side learns only a part of it."""
 
     def __init__(self, width):
-        self.kept = width if width <= 64 else 32
-        start = torch.eye(width) if width <= 64 else noise(32, width).double().T
+        self.kept = width if width <= 64 else leading(width)
+        start = torch.eye(width) if width <= 64 else noise(self.kept, width).double().T
         self.basis = qr(start, mode="complete").Q
         self.factor = torch.zeros(width, width)  # It is written in the basis.
 
@@ -42,10 +47,11 @@ def orthogonalise(x):
         for _ in range(2):
             values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
         return left * values @ right
-    once = noise(32, len(x)).double() @ x  # A Nyström estimate of x xᵀ, from 32 probes.
+    probes = leading(min(x.shape))
+    once = noise(probes, len(x)).double() @ x  # This gives a Nyström estimate of x xᵀ.
     twice = once @ x.T
-    small = twice.norm() * once @ once.T / (72 * math.sqrt(32)) + twice @ twice.T
-    small += 1e-5 * small.diagonal().mean() * torch.eye(32)
+    small = twice.norm() * once @ once.T / (72 * math.sqrt(probes)) + twice @ twice.T
+    small += 1e-5 * small.diagonal().mean() * torch.eye(probes)
     return x - 11 / 12 * twice.T @ solve(small, twice @ x)
 
 
@@ -66,11 +72,11 @@ class Matrix:
         for side, square in ((self.left, self.square), (self.right, self.square.T)):
             square[: side.kept] = side.refresh().square().T @ square[: side.kept]
 
-    def direction(self, nesterov, calm):
+    def direction(self, nesterov, noisiness):
         rotated = self.observe(nesterov)
         self.square.lerp_(rotated.square(), 0.05)
-        damped = self.square + 0.003 * calm / self.square.numel()
-        scale = damped**-0.25 * damped.mean(1, keepdim=True) ** (0.14 * calm)
+        damped = self.square + 0.003 / self.square.numel()
+        scale = damped**-0.25 * damped.mean(1, keepdim=True) ** (0.2 * noisiness)
         direction = self.left.basis @ (orthogonalise(rotated * scale) * scale) @ self.right.basis.T
         return direction / direction.square().mean().sqrt()
 
@@ -83,14 +89,16 @@ class ReferenceAutoKFAC:
         self.matrices = {p: Matrix(*p.flatten(1).shape) for p in self.parameters if p.ndim > 1}
         self.momentum = {p: torch.zeros_like(p) for p in self.parameters}
         self.square = {p: torch.zeros_like(p) for p in self.parameters}  # Adam's.
-        self.size = dict.fromkeys(self.parameters, 0.05)
-        self.steps, self.peak, self.excess, self.calm, self.turning = 0, 0.0, 0.0, 1.0, 2.0
+        self.size = {}
+        self.steps, self.peak, self.excess, self.calm, self.turning = 0, 0.0, 0.0, 1.0, 1.4
 
     def refresh(self):
+        for p in self.parameters:  # This is a vector's size. A matrix's follows.
+            self.size[p] = min(0.03 * max(math.sqrt(p.square().mean()) / 2, 1), 0.15)
         falls = []  # How far each matrix's full step lowers the loss, to first order.
         for p, matrix in self.matrices.items():
             usual, bound = max(p[0].numel(), 32) ** -0.5, math.sqrt(3 * p.square().mean())
-            self.size[p] = 0.07 * max(min(max(bound, usual / 4), usual), bound / 2.5)
+            self.size[p] = 0.07 * max(min(max(bound, usual / 4), usual), bound / 5)
             falls.append(self.size[p] * self.momentum[p].norm() * matrix.square.sqrt().sum())
             for _ in range(1 if self.steps else 2):
                 matrix.refresh(p.grad.flatten(1))
@@ -105,7 +113,7 @@ class ReferenceAutoKFAC:
             self.refresh()
         self.steps = t = self.steps + 1
         self.peak, limit = max(self.peak, self.lr), 1 / min(max(self.excess, 1), 16)
-        pace = min(t / 10, 1) / math.sqrt(1 + (t - 1) / 75) * self.calm
+        pace = min(t / 6, 1) / math.sqrt(1 + (t - 1) / 75) * self.calm
         beta, cosines = 1 - 0.2 * max(math.sqrt(self.calm), 0.25), []
         for p in self.parameters:
             gradient, momentum, square = p.grad, self.momentum[p], self.square[p]
@@ -121,13 +129,15 @@ class ReferenceAutoKFAC:
                 floor = (like_adamw**1.25 + like_adamw**3) * support
             momentum.lerp_(gradient, 1 - beta)
             square.lerp_(gradient.square(), 1 - beta2)
-            own = self.size[p] * pace * self.lr * min(support * limit / self.peak, 1000)
             floor = floor * self.lr * (self.peak < 0.11)
+            share = limit if floor else limit * support
+            own = self.size[p] * pace * self.lr * min(share / self.peak, 1000)
             if p in self.matrices:
                 # A step that is far above its floor uses momentum only to cancel oscillation.
                 kept = min(max(0.25, 0.25 + 7.5 * (self.turning - 1), floor / own), 1)
                 nesterov = torch.lerp(gradient, momentum, kept * beta).flatten(1)
-                direction = self.matrices[p].direction(nesterov, self.calm).view_as(p)
+                noisiness = min(max((1.35 - self.turning) / 0.35, 0), 1)
+                direction = self.matrices[p].direction(nesterov, noisiness).view_as(p)
                 direction *= gradient != 0
             else:
                 direction = momentum / (1 - beta**t) / ((square / (1 - beta2**t)).sqrt() + 1e-8)
@@ -135,4 +145,4 @@ class ReferenceAutoKFAC:
         # A gradient that points against the momentum shows that the last step overshot.
         cosine = sum(cosines) / len(cosines)
         self.turning += 0.03 * (1 - cosine - self.turning)
-        self.calm = min(max(self.calm * math.exp(0.05 * (cosine + 0.78 * 0.8**0.5)), 1e-4), 1)
+        self.calm = min(max(self.calm * math.exp(0.05 * (cosine + 0.63)), 1e-4), 1)

@@ -140,6 +140,8 @@ def test_other_parameters_take_adams_step(options, where):
     """At this rate the floor sets their step, so it is AdamW's exactly."""
     net = nn.Sequential(nn.Embedding(6, 5), nn.LayerNorm((2, 5)), nn.PReLU(), Recurrent(5, 4))
     net.phase = nn.Parameter(torch.randn(3, 2, dtype=torch.complex128))
+    for layer in net[:2]:  # The own rate of larger weights would be above the floor.
+        nn.init.normal_(layer.weight, std=0.3)
     twin, batches = copy.deepcopy(net), torch.randint(6, (6, 8, 2))
     in_call, in_group = (options, {}) if where == "call" else ({}, options)
     groups = [{"params": net.parameters()} | in_group]

@@ -157,14 +157,35 @@ def test_a_matrix_that_joins_late_comes_to_step_as_the_others_did():
     optimizer.load_state_dict(optimizer.state_dict())
 
 
-def test_a_low_first_beta_calms_the_steps_sooner():
-    """A GAN's script asks for one. These gradients swing, but not enough for the default."""
-    gradients, calm = torch.randn(100, 30, 20) + 1.8 * alternating(100), []
-    for betas in (None, (0.5, 0.999)):
-        optimizer = AutoKFAC([weight := nn.Parameter(torch.zeros(30, 20))], betas=betas)
-        last_steps(optimizer, weight, gradients)
-        calm.append(optimizer.stats()["calm"])
-    assert calm[1] < 0.9 * calm[0]
+@pytest.mark.parametrize(("first", "fraction"), [(0.95, 1), (0.8, 1), (0.6, 0.5625), (0.4, 0.25)])
+def test_a_low_first_beta_shortens_a_matrix_step(first, fraction):
+    """A GAN's script asks for one. The steps are far above their floor."""
+    gradients, sizes = torch.randn(8, 30, 20), []
+    for betas in (None, (first, 0.999)):
+        weight = nn.Parameter(torch.eye(30, 20))
+        optimizer = AutoKFAC([weight], betas=betas, weight_decay=0)
+        for weight.grad in gradients:
+            before = weight.detach().clone()
+            optimizer.step()
+        sizes.append((weight - before).norm())
+    close(sizes[1], fraction * sizes[0])
+
+
+@pytest.mark.parametrize(("value", "rate"), [(0, 0.03), (2, 0.03), (6, 0.09), (1000, 0.15)])
+def test_a_large_vectors_rate_keeps_up_with_it(value, rate):
+    vector = nn.Parameter(torch.full([5], float(value)))
+    vector.grad = torch.ones(5)
+    AutoKFAC([vector], weight_decay=0, eps=0).step()
+    close(value - vector.detach(), torch.full([5], rate / 6))  # The warm-up takes six steps.
+
+
+def test_a_vocabulary_takes_smaller_steps_than_a_small_table():
+    net = nn.ModuleList(nn.Embedding(rows, 128) for rows in (100, 9000))
+    before = [nn.init.constant_(table.weight, 1).clone() for table in net]
+    sum(table.weight.sum() for table in net).backward()
+    AutoKFAC(net, weight_decay=0, eps=0).step()
+    small, large = ((old - table.weight).mean() for old, table in zip(before, net, strict=True))
+    close(small, 5 * large)
 
 
 def test_steps_are_proportional_to_a_schedulers_rate():

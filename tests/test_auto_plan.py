@@ -30,6 +30,7 @@ from torch import nn
 
 from ekfac.capture.hooks import TRACEABLE
 from ekfac.optim import AutoKFAC
+from ekfac.optim.autokfac.state import FIRST_SCALARS
 
 recent_compiler = pytest.mark.skipif(not TRACEABLE, reason="needs the compiler of torch 2.13")
 ORDINARY = 5  # after this many steps, the next three are no refresh
@@ -134,7 +135,9 @@ def test_a_parameter_without_a_gradient_keeps_its_place_and_its_state():
     assert (weights(net[4]) != others).all()
 
 
-def test_mixed_dtypes_step_as_they_would_apart():
+def test_mixed_dtypes_step_as_they_would_apart(monkeypatch):
+    # The layers share their mean cosine. From this start, it changes none of the first steps.
+    monkeypatch.setitem(FIRST_SCALARS, "turning", 2.0)
     dtypes = torch.float64, torch.float32, torch.bfloat16, torch.float16
     net = nn.ModuleList(nn.Linear(5, 3, dtype=dtype) for dtype in dtypes)
     twins = copy.deepcopy(net)

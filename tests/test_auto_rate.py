@@ -199,7 +199,8 @@ def test_the_multiplier_gives_larger_steps():
 
 
 @pytest.mark.parametrize(("first", "momentum"), [(0.0, 0.0), (0.5, 0.5), (0.95, 0.8)])
-def test_a_first_beta_only_lowers_the_matrices_momentum(first, momentum):
+def test_a_first_beta_lowers_the_matrices_momentum(first, momentum, monkeypatch):
+    monkeypatch.setattr("ekfac.optim.autokfac.step_size._CAUTION", 0)
     net = nn.Linear(5, 3, bias=False)
     close(
         first_change(partial(AutoKFAC, betas=(first, 0.9)), net, steps=6),

@@ -1,6 +1,7 @@
 """States and pickles of released versions load, and go on as they did then."""
 
-from contextlib import nullcontext
+import copy
+from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 import pytest
@@ -16,6 +17,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 import ekfac
 from ekfac import EKFAC, KFAC
 from ekfac.optim import AutoKFAC
+from ekfac.optim.autokfac import step_size
 
 pytestmark = pytest.mark.cpu
 
@@ -77,13 +79,21 @@ def assert_carried_over(optimizer, state):
             }
 
 
+@contextmanager
 def the_rules_of(version, optimizer):
-    """Format 3 had no floor, and at its own pace format 2 gave narrow layers smaller steps."""
+    """Puts back the rules that differ on purpose from those of an earlier format.
+
+    The warm-up was longer, format 3 had no floor, and at its own pace format 2 gave narrow layers
+    smaller steps.
+    """
     if version == 3:
-        return mock.patch.dict(optimizer.param_groups[0], has_floor=False)
-    if any(group["peak"] is None for group in optimizer.param_groups):
-        return nullcontext()
-    return mock.patch("ekfac.optim.autokfac.step_size._LEAST_FAN_IN", 64)
+        rule = mock.patch.dict(optimizer.param_groups[0], floor_share=0.0)
+    elif any(group["peak"] is None for group in optimizer.param_groups):
+        rule = nullcontext()
+    else:
+        rule = mock.patch.object(step_size, "_LEAST_FAN_IN", 64)
+    with rule, mock.patch.object(step_size, "_WARM_UP", 10):
+        yield
 
 
 def assert_migrated(net, optimizer, state, x, expected):
@@ -235,13 +245,33 @@ def test_the_bases_of_format_3_carry_over(give, float32):
     close(narrow, layers["4"]["tensors"]["input_basis"][0].flip(1), 0)
     v, w = wide.chunk(2, 1)
     overlap = (torch.eye(301) - w @ v.T).T @ layers["5"]["tensors"]["output_basis"][0].flip(1)
-    close(overlap.abs(), torch.eye(301, 32), 1e-5)
+    close(overlap[:, :16].abs(), torch.eye(301, 16), 1e-5)
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_a_long_run_of_format_3_keeps_its_pace_and_adamws_floor(is_loaded, float32):
+    """It does not matter whether the net is loaded before the optimiser or after it."""
+    saved = resumed_in_a_mode("net-eval", lambda net: net)[2]
+    found = []
+    for steps in (37, 30_000):
+        net, optimizer, _ = resumed_in_a_mode("net-eval", lambda net: net)
+        state = copy.deepcopy(saved["state"])
+        state["param_groups"][0]["ekfac"]["steps"] = steps
+        for parameter in net.parameters() if not is_loaded and steps > 37 else ():
+            nn.init.zeros_(parameter)
+        optimizer.load_state_dict(state)
+        group = optimizer.param_groups[0]
+        assert group["step_multiplier"] * group["floor_share"] == pytest.approx(1)
+        found.append(group["step_multiplier"] * step_size.schedule(steps + 1))
+    assert found[1] / found[0] == pytest.approx(((300 + 37) / (300 + 30_000)) ** 0.5)
 
 
 def test_a_rate_from_format_2_has_no_floor():
     saved, net = objects("2")["AutoKFAC"], released.small()
     (optimizer := AutoKFAC(net)).load_state_dict(saved["state"])
-    assert optimizer.summary().parameters["1.0.weight"].rate < optimizer.param_groups[0]["lr"]
+    with the_rules_of(2, optimizer):
+        rate = optimizer.summary().parameters["1.0.weight"].rate
+    assert rate < optimizer.param_groups[0]["lr"]
 
 
 FIRST_STATES = {

@@ -28,7 +28,7 @@ def converted(
         ours = present[min(place, len(present) - 1)]
         group = {key: ours[key] for key in _NOT_ADAMWS}
         group |= {"amsgrad": False, "maximize": False, "capturable": False}
-        group |= {"peak": 0.0, "last_lr": 0.0, "announced": 0.0, "has_floor": True}
+        group |= {"peak": 0.0, "last_lr": 0.0, "announced": 0.0, "floor_share": 1.0}
         groups.append(group | {key: item for key, item in theirs.items() if key not in _KERNELS})
         for index in theirs["params"]:
             if entry := saved["state"].get(index):

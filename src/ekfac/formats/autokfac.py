@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from ekfac.distributed.shards import full_tensor
 from ekfac.formats import adamw
@@ -43,6 +44,8 @@ Group = dict[str, Any]
 _OWN_RATE, _TODAYS_RATE = 0.007, 1e-3
 _ADAM_SIZE = 4.0  # Adam's rate, as a multiple of a group's number.
 _MATRIX, _ADAM = 1, 2  # Format 4's values of "rule".
+_OLD_WARM_UP, _OLD_HORIZON = 10, 300  # The steps decayed as 1 / √(1 + step / horizon).
+_OLD_GROWTH = 0.07 * math.sqrt(3) / 4  # A full step was at least this part of the weights' size.
 _FACTOR_TRACE = 5.0  # An old factor counts as much as this many new gradients.
 _SINCE_FORMAT_2 = {
     **{"betas": (0.8, 0.99), "eps": 1e-8, "step_multiplier": 1.0},
@@ -63,6 +66,18 @@ class Eigen(NamedTuple):
     vectors: Tensor
 
 
+class StepRule(NamedTuple):
+    """What sets the size of a matrix's step today.
+
+    Attributes:
+        full_size: Gives the size of a full step, from the parameter and the norm of its weights.
+        schedule: Gives the warm-up and decay at a step.
+    """
+
+    full_size: Callable[[Tensor, float], float]
+    schedule: Callable[[int], float]
+
+
 class Migrated(NamedTuple):
     """A state in format 4, whose entries lack what the old format did not have.
 
@@ -79,14 +94,13 @@ def migrated(
     present: Sequence[Group],
     names: Sequence[str],
     net: nn.Module | None,
-    full_size: Callable[[Tensor, float], float],
+    rule: StepRule,
 ) -> Migrated | None:
     """Converts a state of an earlier format, or of AdamW. For any other, it returns None.
 
     Args:
         present: The groups of the optimiser that loads it.
         names, net: The names of their parameters and their net, if those are known.
-        full_size: Gives the size of a matrix's full step today, from the norm of its weights.
     """
     saved = _unflattened(read(saved, {}), present)
     today = {"version": 4, "kind": "AutoState", "update_freq": None, "order": ()}
@@ -103,7 +117,7 @@ def migrated(
     if shared.get("kind") != "AutoState":
         return None
     entries = read(saved["state"], each({}))
-    if "has_floor" in groups[0] or any("clock" in entry for entry in entries.values()):
+    if "floor_share" in groups[0] or any("clock" in entry for entry in entries.values()):
         raise ValueError(
             "this is only a part of an earlier release's state, as torch.distributed.checkpoint "
             "loads it into today's keys. To open it whole, convert the folder with "
@@ -120,11 +134,15 @@ def migrated(
     if shared["version"] < 3:
         _upgrade_groups(groups, shared)
     for group, now in zip(groups, present, strict=False):
+        matrices, floor_share = _matrices(now["params"], own, rule), 0.0
         if shared["version"] < 3 and group["peak"] is None:
             had_net = shared["version"] == 1 or any(shared["rows"].values())
-            multiplier = _multiplier(now["params"], own, net if had_net else None, full_size)
-            group["step_multiplier"] = multiplier
-        group.update(last_lr=0.0, announced=0.0, has_floor=shared["version"] == 3)
+            group["step_multiplier"] = _multiplier(matrices, net if had_net else None, rule)
+        else:
+            ratio = _ratio_of_steps(matrices, shared["steps"], rule)
+            group["step_multiplier"] = number("step_multiplier", group["step_multiplier"]) * ratio
+            floor_share = (shared["version"] == 3) / ratio  # The floor stays at AdamW's step.
+        group.update(last_lr=0.0, announced=0.0, floor_share=floor_share)
         group["steps_per_epoch"] = now["steps_per_epoch"]
 
     given = [name for group in groups for name in group.get("param_names", ())]
@@ -268,7 +286,7 @@ def _upgrade_groups(groups: list[Group], shared: Mapping[str, Any]) -> None:
     peak, pace = max([_OWN_RATE, *rates]), shared["pace"]
     # The weight decay was scaled by the fraction of a full step that the run had reached.
     reached = pace["calm"] / min(max(pace["excess"], 1), 32)
-    reached /= math.sqrt(1 + max(shared["steps"], 9) / 300)
+    reached /= math.sqrt(1 + max(shared["steps"], _OLD_WARM_UP - 1) / _OLD_HORIZON)
     for group in groups:
         group.update(_SINCE_FORMAT_2, peak=None, cohort=1)
     for group in own:
@@ -276,12 +294,45 @@ def _upgrade_groups(groups: list[Group], shared: Mapping[str, Any]) -> None:
         group["weight_decay"] = number("weight_decay", group.get("weight_decay")) * reached
 
 
-def _multiplier(
-    parameters: Sequence[Tensor],
-    entries: Mapping[Tensor, Mapping[str, Any]],
-    net: nn.Module | None,
-    full_size: Callable[[Tensor, float], float],
-) -> float:
+class _Matrix(NamedTuple):
+    """A matrix's number of weights, its fan-in, its root mean square and its full step today."""
+
+    weights: int
+    fan_in: int
+    spread: float
+    size: float
+
+
+def _matrices(
+    parameters: Sequence[Tensor], entries: Mapping[Tensor, Mapping[str, Any]], rule: StepRule
+) -> list[_Matrix]:
+    """Measures the parameters that stepped as matrices.
+
+    It reads their saved averages, since the net may not have been loaded yet.
+    """
+    found = []
+    for parameter in parameters:
+        entry = entries.get(parameter, {})
+        if not is_lazy(parameter) and parameter.ndim > 1 and entry and "square" not in entry:
+            weight = full_tensor(entry.get("average", parameter.detach()))
+            total, norm = weight.numel(), float(weight.float().norm())
+            size = rule.full_size(parameter, norm)
+            found.append(_Matrix(total, total // len(weight), norm / math.sqrt(total), size))
+    return found
+
+
+def _ratio_of_steps(matrices: Sequence[_Matrix], steps: int, rule: StepRule) -> float:
+    """Returns a group's steps at its own pace in formats 2 and 3, over today's.
+
+    They decayed more slowly then, and followed large weights more closely.
+    """
+    then = sum(m.weights * max(m.size, _OLD_GROWTH * m.spread) ** 2 for m in matrices)
+    now, steps = sum(m.weights * m.size**2 for m in matrices), max(steps, _OLD_WARM_UP - 1)
+    slower = (1 + steps / _OLD_HORIZON) ** -0.5 / rule.schedule(steps + 1)
+    return slower * (math.sqrt(then / now) if now else 1)
+
+
+def _multiplier(matrices: Sequence[_Matrix], net: nn.Module | None, rule: StepRule) -> float:
     """Returns the multiplier that keeps the steps of a group whose rate was a number.
 
     A matrix's step had a root mean square of that number. Given the net, it was less for a wide
@@ -289,15 +340,9 @@ def _multiplier(
     """
     kinds = [base.__name__ for m in (net.modules() if net else ()) for base in type(m).__mro__]
     gain = 1 if any(name == "Sigmoid" or _NORM.search(name) for name in kinds) else 1 / 3
-    then = now = 0.0
-    for parameter in parameters:
-        entry = entries.get(parameter, {})
-        if parameter.ndim > 1 and entry and "square" not in entry:
-            weight = full_tensor(entry.get("average", parameter.detach()))
-            size = gain * min(1, math.sqrt(256 / weight[0].numel())) if net else 1
-            then += weight.numel() * size**2
-            now += weight.numel() * full_size(parameter, float(weight.float().norm())) ** 2
-    ratio = math.sqrt(then / now) if now else _ADAM_SIZE / full_size(torch.empty(1), 0)
+    then = sum(m.weights * (gain**2 * min(1, 256 / m.fan_in) if net else 1) for m in matrices)
+    now = sum(m.weights * m.size**2 for m in matrices)
+    ratio = math.sqrt(then / now) if now else _ADAM_SIZE / rule.full_size(torch.empty(1), 0)
     return ratio * _TODAYS_RATE
 
 

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from ekfac.linalg.precision import working_dtype
 from ekfac.linalg.products import matmul
 
 # One Newton-Schulz step maps a singular value s to a s + b s³ + c s⁵. The coefficients are
@@ -36,7 +35,8 @@ def flatten_leading(x: Tensor, probes: Tensor) -> Tensor:
     With S the Nyström estimate of X Xᵀ from a few probes, and c the knee, X becomes
     (floor + (1 - floor) c (S + c)⁻¹) X. That costs m n times the probes, not m² n.
     """
-    once, exact = matmul(probes.expand(x.shape[0], -1, -1), x), working_dtype(x.dtype)
+    once = matmul(probes.expand(x.shape[0], -1, -1), x)
+    exact = torch.promote_types(x.dtype, torch.float32)
     once, twice = once.to(exact), matmul(once, x.mT).to(exact)
     # Its norm is that of X Xᵀ, which is what Newton-Schulz takes for the largest square.
     small = (once @ once.mT).mul_(torch.linalg.matrix_norm(twice, keepdim=True))

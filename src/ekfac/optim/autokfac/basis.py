@@ -57,7 +57,7 @@ class Basis(NamedTuple):
     def observe(self, rotated: Tensor) -> None:
         """Adds matrices, which are already in the basis, to the factor."""
         x = rotated if self.is_left else rotated.mT
-        self.factor.add_(torch.bmm(x, x[:, : self.factor.shape[2]].mT))
+        self.factor.baddbmm_(x, x[:, : self.factor.shape[2]].mT)
 
     def refresh(self, square: Tensor) -> bool:
         """Moves to the eigenvectors of the factor, and returns whether that succeeded.

@@ -58,20 +58,23 @@ class Curvature(NamedTuple):
     matmul_dtype: torch.dtype
     probes: Tensor | None
 
-    def observe(self, matrices: Tensor, taken: Tensor) -> Tensor:
+    def observe(self, matrices: Tensor, taken: Tensor) -> tuple[Tensor, Tensor]:
         """Scales matrices to unit norm, adds them to the factors, and returns them rotated.
 
         The scaling makes the curvature independent of the scale of the loss. It overwrites
-        `matrices`, and those whose `taken` is 0 become zeros.
+        `matrices`, and those whose `taken` is 0 become zeros. The result comes twice: in
+        `matmul_dtype`, and in the dtype of the state. The two may be one tensor.
         """
         norms = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
         rotated = matrices.mul_(taken / norms.clamp_(min=least_norm(norms.dtype)))
         rotated = rotated.to(self.matmul_dtype)
         for basis in self.bases:
             rotated = basis.rotate(rotated)
+        # In bfloat16, the factors' rounding errors would choose the basis of the weak directions.
+        precise = rotated if rotated.dtype == matrices.dtype else matrices.copy_(rotated)
         for basis in self.bases:
-            basis.observe(rotated)
-        return rotated
+            basis.observe(precise)
+        return rotated, precise
 
 
 class Tensors(NamedTuple):

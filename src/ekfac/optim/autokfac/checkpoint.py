@@ -81,8 +81,8 @@ def checked(optimizer: Optimizer, run: Run, saved: Any) -> saving.Checked:
     labels = run.names(optimizer) if model and model.names else {}
     names = [labels[parameter] for _, parameter in members(optimizer) if labels]
     net = model.net if model and is_built(model.net) else None
-    full_size = partial(step_size.full_size, is_matrix=True)
-    old = formats.migrated(saved, optimizer.param_groups, names, net, full_size)
+    rule = formats.StepRule(partial(step_size.full_size, is_matrix=True), step_size.schedule)
+    old = formats.migrated(saved, optimizer.param_groups, names, net, rule)
     saved = saved if old is None else old.state
     schema = {
         **{"steps": count, "order": listed(text), "evaluating": flag},
@@ -164,8 +164,8 @@ def _read_checksums(where: str, saved: Any) -> dict[str, int | None]:
 
 
 def _checked_group(group: Group) -> Group:
-    history = dict.fromkeys(("last_lr", "announced"), _checked_number)
-    schema = history | {"peak": optional(_checked_number), "cohort": count, "has_floor": flag}
+    history = dict.fromkeys(("last_lr", "announced", "floor_share"), _checked_number)
+    schema = history | {"peak": optional(_checked_number), "cohort": count}
     return validated(read(group, schema, "a group"))
 
 

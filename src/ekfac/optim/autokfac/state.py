@@ -33,8 +33,9 @@ from ekfac.options import Settings, number
 # What None stands for. Groups hold numbers, because schedulers and loggers take `betas` apart.
 DEFAULTS: dict[str, Any] = {"lr": 1e-3, "betas": (0.8, 0.99), "eps": 1e-8}
 
-# What a group remembers of its rate. `step_size.track_peaks` explains the keys.
-NO_HISTORY = {"peak": 0.0, "last_lr": 0.0, "announced": 0.0, "cohort": 0, "has_floor": True}
+# What a group remembers of its rate. `step_size.track_peaks` explains the keys. `floor_share`
+# scales the floor, and is below 1 only in a run that goes on from an earlier format.
+NO_HISTORY = {"peak": 0.0, "last_lr": 0.0, "announced": 0.0, "cohort": 0, "floor_share": 1.0}
 
 # A matrix is undecided, and takes Adam's step, until a refresh has seen a gradient of it.
 UNDECIDED, MATRIX, ADAM = range(3)
@@ -72,7 +73,7 @@ class Scalars(NamedTuple):
     turning: Tensor
 
 
-# `turning` starts high, so that a run has its full momentum for the first descent.
+# `turning` starts as in a run with little noise, so that the first descent has its full momentum.
 FIRST_SCALARS = dict.fromkeys(Scalars._fields, 0.0) | {"calm": 1.0, "turning": 1.4}
 
 

@@ -7,7 +7,7 @@ The root mean square of a matrix's step, or the learning rate of Adam's step, is
 times `step_multiplier`. `size` follows from the parameter's fan-in, `schedule` is a warm-up and a
 decay that needs no horizon, `calm` falls while the steps overshoot, and `limit` is the trust
 region. So a schedule of `lr` keeps its shape, and a rate that was tuned for AdamW does no harm.
-Against a strong weight decay, a matrix's steps are up to three times as large.
+Against a strong weight decay, a matrix's floor is up to three times as high.
 
 The host works out what follows from the groups' options. The device does the rest, for all
 parameters at once, so that a step reads nothing back. A rate may itself be a tensor on the device.
@@ -33,10 +33,12 @@ _GAIN = 0.07  # A matrix's full step, as a fraction of the usual size of its wei
 # down to the first of these fractions of it, and is never below the second fraction of theirs.
 _LEAST_OF_USUAL, _LEAST_OF_OWN = 0.25, 0.2
 _LEAST_FAN_IN = 32  # A first layer with a handful of inputs would otherwise take huge steps.
-# The full rate of a vector, and the highest of a lookup table. A table that starts at torch's unit
-# variance needs a high rate to leave its random start.
-_VECTOR_RATE, _TABLE_RATE = 0.03, 0.15
-_ADAM_GAIN = 5  # Adam's steps are several times smaller than its learning rate.
+# The full rate of a vector, and the root mean square from which that grows with the vector.
+_VECTOR_RATE, _LARGE_VECTOR = 0.03, 2
+# A lookup table's full rate is this multiple of a matrix's full step. Adam's steps are several
+# times smaller than its rate, and a table of unit variance has far to go from its random start.
+_TABLE_GAIN = 5
+_HIGHEST_RATE = 0.15  # No full rate of Adam's step is above this.
 
 _TRUST = 20  # A step may change the loss this many times as much as the last matrix's part does.
 # Between these numbers of inputs, the last matrix's part counts less by their square. The form is
@@ -67,7 +69,7 @@ _CAUTION = 2
 _ADAMW_BETA2 = 0.999  # That of the AdamW whose step is the floor, unless `betas` is given.
 
 # Whitened steps hold the weights up against decay less well than Adam's do. So where a step at the
-# peak rate removes over this fraction of a matrix, its steps grow with the decay, up to threefold.
+# peak rate removes over this fraction of a matrix, its floor grows with the decay, up to threefold.
 _STRONG_DECAY, _MOST_SUPPORT = 1e-3, 3
 
 _SMALL_GROUP = 0.05  # As a fraction of the weights.
@@ -86,7 +88,7 @@ class Options(NamedTuple):
     """What a step needs of a group's options. On the device, each is a vector over parameters.
 
     Attributes:
-        relative_rate: `lr / peak`, which the trust region scales. Strong weight decay raises it.
+        relative_rate: `lr / peak`, which the trust region scales.
         highest_rate: `lr / 0.001`.
         floor: The rate of the AdamW whose step is the floor, or 0.
         decay: The fraction of the weights that weight decay removes.
@@ -186,10 +188,10 @@ def group_options(groups: Sequence[Group], weights: Sequence[int], step: int) ->
         if peak is None:  # Its steps are in proportion to its rate alone.
             highest, relative, floor = highest / schedule(step), highest / _TINY**0.5, 0 * scaled
         else:
-            floor = scaled * (peak < _HIGHEST_ADAMW_RATE) * group["has_floor"]
+            floor = scaled * (peak < _HIGHEST_ADAMW_RATE) * group["floor_share"]
             peak = _larger(peak, shared[group["cohort"]])
             relative, strength = scaled / peak, peak * group["weight_decay"] / _STRONG_DECAY
-            if group["has_floor"]:  # This clamps `strength`, which may be a number or a tensor.
+            if group["floor_share"]:  # This clamps `strength`, which may be a number or a tensor.
                 support = _larger(strength, 1) / _larger(strength / _MOST_SUPPORT, 1)
         decay = lr * group["weight_decay"]
         # A first beta may lower a matrix's momentum, as GANs want. AdamW's 0.9 would cost steps.
@@ -201,7 +203,10 @@ def group_options(groups: Sequence[Group], weights: Sequence[int], step: int) ->
         betas = momentum if is_default else beta1, is_default, beta2
         found.append(Options(relative, highest, floor, decay, *betas, *rest, 0, 0))
         caution = (momentum / group["momentum"]) ** _CAUTION if group["momentum"] else 1
-        relative, highest, floor = relative * support * caution, highest * caution, floor * support
+        # The support lifts the floor, or the step itself where there is no floor.
+        own_support = 1 + (support - 1) * (floor == 0)
+        relative, highest = relative * own_support * caution, highest * caution
+        floor = floor * support
         betas = momentum, momentum == group["momentum"], _ADAMW_BETA2 if is_default else beta2
         found.append(Options(relative, highest, floor, decay, *betas, *rest, pull, 1))
     return found
@@ -228,7 +233,8 @@ def full_size(parameter: Tensor, weight_norm: float, is_matrix: bool) -> float:
     are far larger than usual keep up with them.
     """
     if (shape := matrix_shape(parameter)) is None:
-        return _VECTOR_RATE
+        growth = weight_norm / math.sqrt(max(parameter.numel(), 1)) / _LARGE_VECTOR
+        return min(_VECTOR_RATE * max(growth, 1), _HIGHEST_RATE)
     usual = max(shape[2], _LEAST_FAN_IN) ** -0.5
     # torch draws weights uniformly from ±1 / √fan_in. This is the bound that these would have.
     bound = weight_norm * math.sqrt(3 / parameter.numel())
@@ -236,7 +242,7 @@ def full_size(parameter: Tensor, weight_norm: float, is_matrix: bool) -> float:
     # A vocabulary is often the head too, and then all its rows move the outputs in every step.
     if is_matrix or is_vocabulary(parameter):
         return size
-    return min(_ADAM_GAIN * size, _TABLE_RATE)
+    return min(_TABLE_GAIN * size, _HIGHEST_RATE)
 
 
 def trust_excess(falls: Sequence[float], fan_ins: Sequence[int]) -> float:
@@ -293,7 +299,7 @@ def begin_step(state: Scalars, options: Options, norms: Tensor, finite: Tensor) 
     state.step.add_(taken)
 
     memory = state.calm.sqrt().clamp_(min=1 / _LONGEST_MEMORY).pow_(options.adapts)
-    kept = (state.turning - 1).mul_((1 - _LEAST_MOMENTUM) / _CLEAR_TURNING).add_(_LEAST_MOMENTUM)
+    kept = _by_turning(state.turning, _LEAST_MOMENTUM, 1, _CLEAR_TURNING)
     # With less momentum, more of a step is noise. So a step near its floor keeps its momentum, or
     # it would make less progress than AdamW's. `fmax` ignores the 0 / 0 of a rate of zero.
     kept = torch.fmax(kept, floor / own).clamp_(_LEAST_MOMENTUM, 1)
@@ -307,11 +313,11 @@ def begin_step(state: Scalars, options: Options, norms: Tensor, finite: Tensor) 
     # Adam's bias corrections go into its rate and its eps. A matrix's step is normalised anyway.
     root, rate = second.sqrt_(), torch.maximum(own, floor)
     rate *= (root / first).pow_(1 - options.is_matrix).mul_(options.sign).mul_(taken)
-    noisiness = (1 + _QUIET_TURNING - state.turning).div_(_QUIET_TURNING).clamp_(0, 1)
+    row_power = _by_turning(state.turning, _NOISY_ROW_POWER, 0, _QUIET_TURNING)
     pull = options.pull * norms / state.weight_norm
     return Coefficients(
         taken,
-        noisiness.mul_(_NOISY_ROW_POWER),
+        row_power.clamp_(_NOISY_ROW_POWER, 0),
         kept.mul_(beta1),
         momentum_gain.mul_(taken),
         square_gain,
@@ -320,6 +326,12 @@ def begin_step(state: Scalars, options: Options, norms: Tensor, finite: Tensor) 
         options.decay * finite,
         pull.nan_to_num_(0, 0, 0),
     )
+
+
+def _by_turning(turning: Tensor, for_noise: float, for_swings: float, gap: float) -> Tensor:
+    """Returns the line that is `for_noise` at a `turning` of 1, and `for_swings` at 1 + `gap`."""
+    slope = (for_swings - for_noise) / gap
+    return torch.rsub(turning, for_noise - slope, alpha=-slope)  # This takes a single kernel.
 
 
 def end_step(

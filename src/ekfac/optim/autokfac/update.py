@@ -34,6 +34,7 @@ from ekfac.optim.groups import exact
 
 _SQUARE_GAIN = 0.05  # The weight of a new square in a matrix's second moments.
 _DAMPING = 3e-3  # As a fraction of the mean second moment.
+_MATRIX_FIELDS = slice(2)  # `taken` and `row_power`, which come first in `Coefficients`.
 
 
 class Work(NamedTuple):
@@ -107,7 +108,7 @@ def _step_stack(
         direction, measured = _adam_direction(packed, gradient, c), (c.pull[:, 0],) * 2
     else:
         nesterov = torch.lerp(gradient, momentum, c.nesterov)
-        numbers = torch.cat([c.taken, c.row_power], 1)
+        numbers = coefficients[_MATRIX_FIELDS, :, 0].T
         direction = stack.on_whole_matrices(matrix_direction, nesterov, packed, numbers)
         slope = torch.bmm(gradient[:, None], direction[:, :, None]).flatten()
         measured = slope, torch.linalg.vector_norm(momentum, dim=1)
@@ -138,8 +139,8 @@ def matrix_direction(nesterov: Tensor, curvature: Curvature, numbers: Tensor) ->
         numbers: For each matrix, `taken` and `row_power` of `Coefficients`, (count, 2, 1).
     """
     elements, (taken, row_power) = nesterov.shape[1] * nesterov.shape[2], numbers.chunk(2, 1)
-    rotated = curvature.observe(nesterov, taken)
-    scale = (rotated * rotated).to(nesterov.dtype)
+    rotated, precise = curvature.observe(nesterov, taken)
+    scale = precise * precise
     curvature.square.lerp_(scale, taken * _SQUARE_GAIN)
 
     # The momentum has unit norm, so the mean second moment is 1 / elements.
