@@ -1,4 +1,4 @@
-"""Six kinds of workload that were fixed before AutoKFAC's present recipe was tuned.
+"""More workloads. `workloads.py` says which of them are set aside from AutoKFAC's tuning.
 
 Each has its model, and any data and loss of its own.
 """

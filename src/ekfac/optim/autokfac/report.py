@@ -96,6 +96,7 @@ def figures(optimizer: Optimizer, run: Run) -> dict[str, float]:
     (steps, skipped), plan, names = run.counts(optimizer), run.plan, _all_names(optimizer, run)
     found, limit, calm, pull, weights = dict[str, float](), 1.0, 1.0, 0.0, 0
     if plan is not None:
+        # The pull and the rates are negative where a group maximises.
         first, largest = plan.members[0].entry, step_size.Options(*plan.options).pull.abs().max()
         limit, calm, pull = read_together([trust_limit(first["excess"]), first["calm"], largest])
         norms = read_together([member.entry["weight_norm"] for member in plan.members])
