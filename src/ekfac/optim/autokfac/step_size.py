@@ -66,6 +66,7 @@ _TURNING_GAIN = 0.03  # The weight of a new cosine in `turning`.
 # A script asks for a low first beta because its target moves, as a GAN's does. Short steps suit
 # that, so a matrix's step shrinks by this power of the fraction of `momentum` that is left.
 _CAUTION = 2
+_CURVATURE_GAIN = 0.05  # The weight of a new square in a matrix's second moments.
 _ADAMW_BETA2 = 0.999  # That of the AdamW whose step is the floor, unless `betas` is given.
 
 # Whitened steps hold the weights up against decay less well than Adam's do. So where a step at the
@@ -121,6 +122,7 @@ class Coefficients(NamedTuple):
     Attributes:
         taken: 1 if the parameter has a gradient that is not all zero, and the step is finite.
         row_power: The power of each row's mean that a matrix's second moments are multiplied by.
+        curvature_gain: The weight of a new square in a matrix's second moments.
         nesterov: The weight of the momentum, against the gradient, in a matrix's step.
         momentum_gain, square_gain: The weights of the new gradient in the two moments.
         rate: The multiple of the direction that is subtracted from the weights.
@@ -130,6 +132,7 @@ class Coefficients(NamedTuple):
 
     taken: Tensor
     row_power: Tensor
+    curvature_gain: Tensor
     nesterov: Tensor
     momentum_gain: Tensor
     square_gain: Tensor
@@ -318,6 +321,7 @@ def begin_step(state: Scalars, options: Options, norms: Tensor, finite: Tensor) 
     return Coefficients(
         taken,
         row_power.clamp_(_NOISY_ROW_POWER, 0),
+        taken * _CURVATURE_GAIN,
         kept.mul_(beta1),
         momentum_gain.mul_(taken),
         square_gain,

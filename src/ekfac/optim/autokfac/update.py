@@ -32,9 +32,8 @@ from ekfac.optim.autokfac.state import Scalars
 from ekfac.optim.autokfac.step_size import Coefficients, Options
 from ekfac.optim.groups import exact
 
-_SQUARE_GAIN = 0.05  # The weight of a new square in a matrix's second moments.
 _DAMPING = 3e-3  # As a fraction of the mean second moment.
-_MATRIX_FIELDS = slice(2)  # `taken` and `row_power`, which come first in `Coefficients`.
+_MATRIX_FIELDS = slice(3)  # The `Coefficients` that `matrix_direction` needs come first.
 
 
 class Work(NamedTuple):
@@ -69,7 +68,7 @@ def _update(work: Work) -> None:
     columns = torch.stack(coefficients).index_select(1, plan.order)[..., None].split(plan.counts, 1)
     measured, mask = [], finite.int()
     for stack, own, packed in zip(plan.stacks, columns, tensors.packed, strict=True):
-        gradient = _masked(stack.gradients(tensors), mask)
+        gradient = _masked(stack.gradients(tensors), mask, is_copy=len(stack.places) > 1)
         measured.append(_step_stack(stack, packed, gradient, own.to(gradient)))
         del gradient
 
@@ -81,9 +80,14 @@ def _update(work: Work) -> None:
         average.after_step(averages, taken)
 
 
-def _masked(rows: Tensor, mask: Tensor) -> Tensor:
-    """Returns a copy, or zeros if `mask` is 0. It multiplies the bits, since NaN times 0 is NaN."""
-    return (rows.flatten().view(torch.int32) * mask.to(rows.device)).view(rows.dtype).view_as(rows)
+def _masked(rows: Tensor, mask: Tensor, is_copy: bool) -> Tensor:
+    """Returns a copy, or zeros if `mask` is 0. It multiplies the bits, since NaN times 0 is NaN.
+
+    Rows that are a copy already are masked in place. On a CPU, the first touch of a large new
+    tensor costs more than several passes over an old one, so a step reuses memory where it can.
+    """
+    bits, mask = rows.flatten().view(torch.int32), mask.to(rows.device)
+    return (bits.mul_(mask) if is_copy else bits * mask).view(rows.dtype).view_as(rows)
 
 
 def _step_stack(
@@ -110,10 +114,10 @@ def _step_stack(
         nesterov = torch.lerp(gradient, momentum, c.nesterov)
         numbers = coefficients[_MATRIX_FIELDS, :, 0].T
         direction = stack.on_whole_matrices(matrix_direction, nesterov, packed, numbers)
-        slope = torch.bmm(gradient[:, None], direction[:, :, None]).flatten()
-        measured = slope, torch.linalg.vector_norm(momentum, dim=1)
+        products = gradient.mul_(direction)
+        measured = products.sum(1), torch.linalg.vector_norm(momentum, dim=1)
         # The rotations mix entries, and would otherwise move those whose gradient is held at zero.
-        direction.mul_(gradient.ne_(0))
+        direction.mul_(products.ne_(0))
 
     weights.addcmul_(weights, c.decay, value=-1).addcmul_(direction, c.rate, value=-1)
     if "master" in packed:
@@ -136,12 +140,13 @@ def matrix_direction(nesterov: Tensor, curvature: Curvature, numbers: Tensor) ->
 
     Args:
         nesterov: The Nesterov momenta, (count, rows, columns), which are overwritten.
-        numbers: For each matrix, `taken` and `row_power` of `Coefficients`, (count, 2, 1).
+        numbers: For each matrix, `taken`, `row_power` and `curvature_gain`, (count, 3, 1).
     """
-    elements, (taken, row_power) = nesterov.shape[1] * nesterov.shape[2], numbers.chunk(2, 1)
+    taken, row_power, gain = numbers.chunk(3, 1)
+    elements = nesterov.shape[1] * nesterov.shape[2]
     rotated, precise = curvature.observe(nesterov, taken)
-    scale = precise * precise
-    curvature.square.lerp_(scale, taken * _SQUARE_GAIN)
+    scale = precise * precise if precise is rotated else precise.mul_(precise)
+    curvature.square.lerp_(scale, gain)
 
     # The momentum has unit norm, so the mean second moment is 1 / elements.
     torch.add(curvature.square, _DAMPING / elements, out=scale)
@@ -152,7 +157,8 @@ def matrix_direction(nesterov: Tensor, curvature: Curvature, numbers: Tensor) ->
 
     for basis in curvature.bases:
         direction = basis.rotate(direction, back=True)
-    direction = direction.to(nesterov.dtype)
+    if direction.dtype != nesterov.dtype:
+        direction = nesterov.copy_(direction)
     norm = torch.linalg.vector_norm(direction, dim=(1, 2), keepdim=True)
     return direction.div_(norm.clamp_(min=least_norm(norm.dtype)).div_(math.sqrt(elements)))
 
