@@ -3,6 +3,7 @@
 The steps are those in settings.json, which time_to_loss.py has counted. All the runs of a workload
 take turns in one process, so that a busy machine slows them alike. A run that has used up --limit
 stops, and the rest of its steps count at the cost of its later half. Results gather in --out.
+With --memory, it gives each model's size and its peak memory instead.
 """
 
 import statistics
@@ -10,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import timing
+from memory import peak_megabytes
 from optimizers import OPTIMIZERS
 from time_to_loss import SETTINGS, read, store
 from training import Training
@@ -18,6 +20,7 @@ from workloads import HELD_BACK, SET_ASIDE, WORKLOADS
 OURS, PEERS = ["AutoKFAC", "swap"], ["Muon", "SOAP"]
 TURN = 10  # In steps. It is the gap between SOAP's refreshes.
 LEAST_TURNS = 2
+WATCHED = 4  # The steps over which memory is watched. Three of them are refreshes.
 SLOW_STEP = 0.01  # In seconds. Jobs whose AdamW step takes longer have a median of their own.
 
 
@@ -51,6 +54,19 @@ def timed(workload, data, records, limit):
     while (behind := min(laps.values(), key=Lap.progress)).progress() < 1:
         behind.take_turn()
     return {name: lap.seconds() for name, lap in laps.items()}
+
+
+def footprint(workload, data, records):
+    """Returns the model's number of weights, and the peak megabytes of AdamW's run and of ours.
+
+    A peak is that of all tensors, with the model's and without the data set's.
+    """
+
+    def train(name):
+        Lap(workload, data, name, records[name], limit=None).run.advance(WATCHED)
+
+    peaks = [peak_megabytes(partial(train, name), data[0][0].device) for name in ["AdamW", *OURS]]
+    return sum(weight.numel() for weight in workload.model().parameters()), *peaks
 
 
 def gain(seconds, records, name, rivals):
@@ -99,15 +115,30 @@ def median(gains):
     return f"{statistics.median(known):.2f}×" if known else ""
 
 
+def footprints(titles, settings, arguments):
+    """Returns a table with a row for each workload."""
+    rows = []
+    for title in titles:
+        workload = WORKLOADS[title]
+        data = workload.load(arguments.data, arguments.device)
+        count, *peaks = footprint(workload, data, settings[title])
+        rows.append([title, f"{count:,}", *(f"{peak:,.1f}" for peak in peaks)])
+    return timing.table(["Workload", "Weights", "AdamW, MB", *OURS], rows)
+
+
 def main():
     parser = timing.parser(__doc__)
     parser.add_argument("--workload", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--limit", type=float, default=20, help="in seconds, for each run")
+    parser.add_argument("--memory", action="store_true")
     parser.add_argument("--out", type=Path, default=Path("benchmark-results"))
     arguments = parser.parse_args()
     timing.prepare(arguments.threads)
-    arguments.out.mkdir(parents=True, exist_ok=True)
     path, settings = arguments.out / "side_by_side.json", read(SETTINGS)
+    if arguments.memory:
+        print(footprints(arguments.workload, settings, arguments))
+        return
+    arguments.out.mkdir(parents=True, exist_ok=True)
     # The first steps of a process import much of torch, which is no one's training time.
     first = WORKLOADS["tabular"]
     warm = {

@@ -108,6 +108,14 @@ def test_a_run_that_is_cut_short_counts_its_start_once(limit, monkeypatch):
     assert side_by_side.gain(seconds, records, "swap", ["AdamW"]) == 0
 
 
+def test_a_footprint_counts_the_model_and_the_optimisers_state():
+    workload, records = WORKLOADS["tabular"], read(SETTINGS)["tabular"]
+    count, *peaks = side_by_side.footprint(workload, workload.load(None, "cpu"), records)
+    assert count == 9 * 128 + 129 * 128 + 129
+    # Every contestant holds the weights, their gradient and two moments, in float32.
+    assert all(4 * 4 * count < 1e6 * peak < 100 * 4 * count for peak in peaks)
+
+
 def test_the_data_limit_keeps_only_the_first_steps_examples(monkeypatch):
     seen, losses = [], iter([3.0, 2.0, 2.5])
 
