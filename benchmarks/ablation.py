@@ -3,6 +3,9 @@
 A run's steps are interpolated between two evaluations, since most effects are smaller than a rung
 of the race's ladder. One that misses AdamW's loss counts as taking AdamW's steps. With --cost, it
 times steps instead of counting them, so nothing else may be running. Results gather in --out.
+
+With --loss, it prints the held-out loss after AdamW's steps. That suits a run that misses the
+target even with every rule.
 """
 
 import math
@@ -58,6 +61,12 @@ class Trial:
         with without(rule):
             return crossing(loss_after, self.settings["AdamW"]["loss"], first, self.workload.budget)
 
+    def final_loss(self, contestant, rule, seed):
+        steps = self.workload.budget
+        scheduled_for = steps if OPTIMIZERS[contestant].scheduled else None
+        with without(rule):
+            return self.training(contestant, seed, scheduled_for).advance(steps).result().loss
+
     def costs(self, rules):
         """Returns a step's time without each rule, over that with all. The runs take turns."""
         runs, seconds = {rule: self.training("AutoKFAC", 0) for rule in [None, *rules]}, {}
@@ -84,15 +93,34 @@ def row(rule, steps, costs):
     ]
 
 
+def print_losses(arguments):
+    rows, seeds = [], range(arguments.seeds)
+    for title in arguments.workload:
+        final_loss = cache(Trial(title, arguments).final_loss)
+        for rule in arguments.rule:
+            contestant = RULES[rule].contestant
+            losses = (
+                statistics.mean(final_loss(contestant, name, seed) for seed in seeds)
+                for name in (contestant, rule)
+            )
+            rows.append([title, rule, *(f"{loss:.4g}" for loss in losses)])
+    print(timing.table(["Workload", "Rule", "With it", "Without it"], rows))
+
+
 def main():
     parser = timing.parser(__doc__)
     parser.add_argument("--workload", nargs="*", choices=TUNED_ON, default=list(TUNED_ON))
     parser.add_argument("--rule", nargs="+", choices=RULES, default=list(RULES))
     parser.add_argument("--seeds", type=int, default=1)
-    parser.add_argument("--cost", action="store_true")
+    measure = parser.add_mutually_exclusive_group()
+    measure.add_argument("--cost", action="store_true")
+    measure.add_argument("--loss", action="store_true")
     parser.add_argument("--out", type=Path, default=Path("benchmark-results"))
     arguments = parser.parse_args()
     timing.prepare(arguments.threads)
+    if arguments.loss:
+        print_losses(arguments)
+        return
     arguments.out.mkdir(parents=True, exist_ok=True)
     paths = arguments.out / "ablation_steps.json", arguments.out / "ablation_costs.json"
     for title in arguments.workload:

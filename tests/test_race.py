@@ -1,12 +1,14 @@
 """The programs that build on the race: its ablations, its timings and its baselines' routes."""
 
 import math
+from dataclasses import replace
+from types import SimpleNamespace
 
 import optimizers
 import pytest
 import side_by_side
 import torch
-from ablation import crossing
+from ablation import Trial, crossing
 from data_limit import best_loss
 from rules import RULES, without
 from time_to_loss import SETTINGS, read
@@ -32,6 +34,13 @@ def test_every_workload_has_a_record_of_every_contestant():
 def test_a_crossing_is_interpolated(needed, expected):
     found = crossing(lambda steps: -math.log(steps), -math.log(needed), 10, 100)
     assert found == pytest.approx(expected)
+
+
+def test_a_final_loss_differs_only_by_the_rule():
+    trial = Trial("tabular", SimpleNamespace(data=None, device="cpu"))
+    trial.workload = replace(trial.workload, budget=30)
+    whole, again, ablated = (trial.final_loss("AutoKFAC", r, 0) for r in (None, None, "average"))
+    assert whole == again != ablated
 
 
 def weights_after_a_run(rule):
