@@ -83,13 +83,13 @@ def row(rule, steps, costs):
     ratios = {
         title: mean(own[rule]) / mean(own[whole]) for title, own in steps.items() if rule in own
     }
-    seconds = [ratio * costs.get(title, {}).get(rule, 1) for title, ratio in ratios.items()]
-    worst = sorted(ratios, key=ratios.get, reverse=True)[:3]
+    seconds = {title: ratio * costs.get(title, {}).get(rule, 1) for title, ratio in ratios.items()}
+    worst = sorted(seconds, key=seconds.get, reverse=True)[:2]
     return [
         rule,
         len(ratios),
-        *(f"{statistics.median(each):.2f}" for each in (ratios.values(), seconds)),
-        ", ".join(f"{title} {ratios[title]:.1f}" for title in worst),
+        *(f"{statistics.median(each.values()):.2f}" for each in (ratios, seconds)),
+        ", ".join(f"{title} {seconds[title]:.2f}" for title in worst),
     ]
 
 
@@ -142,7 +142,7 @@ def main():
                     )
     steps, costs = map(read, paths)
     measured = [rule for rule in RULES if any(rule in own for own in steps.values())]
-    header = ["Without", "Workloads", "Steps", "Seconds", "The most steps"]
+    header = ["Without", "Workloads", "Steps", "Seconds", "The most seconds"]
     print(timing.table(header, [row(rule, steps, costs) for rule in measured]))
 
 
