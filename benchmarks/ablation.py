@@ -57,7 +57,9 @@ class Trial:
             run = start(steps) if OPTIMIZERS[contestant].scheduled else unscheduled()
             return run.advance(steps).result().loss
 
-        first = self.settings[contestant]["budget"] / GAP**2
+        # One seed can be well ahead of the race's median. Early evaluations of one run are cheap.
+        rungs = 2 if OPTIMIZERS[contestant].scheduled else 5
+        first = self.settings[contestant]["budget"] / GAP**rungs
         with without(rule):
             return crossing(loss_after, self.settings["AdamW"]["loss"], first, self.workload.budget)
 
