@@ -237,12 +237,20 @@ def zero_redundancy(folder):
 
     with pytest.raises(ValueError, match="ZeroRedundancyOptimizer"):
         ZeroRedundancyOptimizer(mlp().parameters(), SGLD, lr=1e-3, num_data=100)
-    # Each rank's trust region is of its own parameters, so the rate is one that it cannot limit.
-    options, batches = {"lr": 1e-5, "step_multiplier": 10}, data(EXAMPLES, 5)
-    twin = copy.deepcopy(net := mlp())
-    stepper = ZeroRedundancyOptimizer(net.parameters(), AutoKFAC, **options)
-    expected = run_alone(twin, AutoKFAC(twin, **options), batches)
-    close(run_together(DistributedDataParallel(net), stepper, batches), expected)
+    twin, batches = copy.deepcopy(net := mlp()), data(EXAMPLES, 5)
+    stepper = ZeroRedundancyOptimizer(net.parameters(), AutoKFAC, lr=1e-3)
+    # Each rank measures the trust region and the noise on its own share of the parameters. So the
+    # twin has an optimiser for each share.
+    names = {parameter: name for name, parameter in net.named_parameters()}
+    shares = [None] * dist.get_world_size()
+    dist.all_gather_object(shares, [names[p] for p in stepper.optim.param_groups[0]["params"]])
+    optimizers = [AutoKFAC(map(twin.get_parameter, share), lr=1e-3) for share in shares]
+    for x in batches:
+        twin.zero_grad()
+        loss_of(twin(x)).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+    close(run_together(DistributedDataParallel(net), stepper, batches), weights(twin))
 
 
 def rank_zero_saves_alone_under_ddp(mode, folder):
