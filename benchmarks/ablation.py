@@ -17,7 +17,6 @@ import timing
 from optimizers import OPTIMIZERS
 from rules import RULES, without
 from time_to_loss import SETTINGS, read, store
-from training import Training
 from workloads import TUNED_ON
 
 GAP = 1.25  # The ratio between the steps of two evaluations.
@@ -45,8 +44,7 @@ class Trial:
 
     def training(self, contestant, seed, budget=None):
         settings = self.settings["AdamW"]["settings"] if contestant == "swap" else {}
-        build = partial(OPTIMIZERS[contestant].build, **settings)
-        return Training(self.workload, self.data, build, seed, budget)
+        return OPTIMIZERS[contestant].training(self.workload, self.data, settings, seed, budget)
 
     def steps(self, contestant, rule, seed):
         """A scheduled contestant needs a run for each evaluation, and the other only one."""
@@ -65,9 +63,8 @@ class Trial:
 
     def final_loss(self, contestant, rule, seed):
         steps = self.workload.budget
-        scheduled_for = steps if OPTIMIZERS[contestant].scheduled else None
         with without(rule):
-            return self.training(contestant, seed, scheduled_for).advance(steps).result().loss
+            return self.training(contestant, seed, steps).advance(steps).result().loss
 
     def costs(self, rules):
         """Returns a step's time without each rule, over that with all. The runs take turns."""

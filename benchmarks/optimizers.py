@@ -13,7 +13,7 @@ from unittest import mock
 import peers
 import torch
 from torch import nn
-from training import WARM_UP
+from training import WARM_UP, Training
 
 from ekfac import EKFAC, KFAC
 from ekfac.linalg.products import has_bfloat16, matmul
@@ -137,6 +137,11 @@ class Contestant(NamedTuple):
     start: dict  # where the search for its settings begins
     scheduled: bool = True  # otherwise one run gives every budget
     tuned_as: str | None = None  # the contestant whose settings it takes, in place of a search
+
+    def training(self, workload, data, settings, seed, budget):
+        """Starts a run. Only a scheduled contestant is told its budget."""
+        build = partial(self.build, **settings)
+        return Training(workload, data, build, seed, budget if self.scheduled else None)
 
 
 OPTIMIZERS = {

@@ -14,7 +14,6 @@ import timing
 from memory import peak_megabytes
 from optimizers import OPTIMIZERS
 from time_to_loss import SETTINGS, read, store
-from training import Training
 from workloads import HELD_BACK, SET_ASIDE, WORKLOADS
 
 OURS, PEERS = ["AutoKFAC", "swap"], ["Muon", "SOAP"]
@@ -28,9 +27,8 @@ class Lap:
     """One contestant's run, and its steps and seconds after each turn."""
 
     def __init__(self, workload, data, name, record, limit):
-        contestant, self.steps, self.limit = OPTIMIZERS[name], record["budget"], limit
-        build = partial(contestant.build, **record["settings"])
-        self.run = Training(workload, data, build, 0, self.steps if contestant.scheduled else None)
+        self.steps, self.limit = record["budget"], limit
+        self.run = OPTIMIZERS[name].training(workload, data, record["settings"], 0, self.steps)
         self.marks = []
 
     def progress(self):
@@ -63,7 +61,8 @@ def footprint(workload, data, records):
     """
 
     def train(name):
-        Lap(workload, data, name, records[name], limit=None).run.advance(WATCHED)
+        settings, budget = records[name]["settings"], records[name]["budget"]
+        OPTIMIZERS[name].training(workload, data, settings, 0, budget).advance(WATCHED)
 
     peaks = [peak_megabytes(partial(train, name), data[0][0].device) for name in ["AdamW", *OURS]]
     return sum(weight.numel() for weight in workload.model().parameters()), *peaks

@@ -11,14 +11,13 @@ Results gather in --out, so workloads and optimisers can be run one at a time.
 import json
 import statistics
 from dataclasses import asdict
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 import timing
 import torch
 from optimizers import OPTIMIZERS
 from search import ladder, nearest_budget, smallest_budget, tune
-from training import Training
 from workloads import WORKLOADS
 
 SETTINGS = Path(__file__).with_name("settings.json")
@@ -51,9 +50,7 @@ class Race:
 
     def run(self, budget, seed, **settings):
         """With no budget, it stops at the target."""
-        build = partial(self.contestant.build, **settings)
-        horizon = budget if self.contestant.scheduled else None
-        training = Training(self.workload, self.data, build, seed, horizon)
+        training = self.contestant.training(self.workload, self.data, settings, seed, budget)
         if budget is None:
             run = training.first_to_reach(self.target, self.budgets)
         else:

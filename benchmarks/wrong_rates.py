@@ -4,13 +4,11 @@ Each run is on one seed, and has a share of the steps that AdamW was tuned for. 
 --out, so workloads and optimisers can be run one at a time.
 """
 
-from functools import partial
 from pathlib import Path
 
 import timing
 from optimizers import OPTIMIZERS
 from time_to_loss import SETTINGS, read, store
-from training import Training
 from workloads import WORKLOADS
 
 RATES = {"A tenth": lambda lr: lr / 10, "Ten times": lambda lr: lr * 10, "1.0": lambda lr: 1.0}
@@ -18,8 +16,8 @@ PAIR = ["AdamW", "swap"]
 
 
 def final_loss(workload, data, name, lr, steps):
-    build = partial(OPTIMIZERS[name].build, lr=lr)
-    return Training(workload, data, build, 0, steps).advance(steps).result().loss
+    training = OPTIMIZERS[name].training(workload, data, {"lr": lr}, 0, steps)
+    return training.advance(steps).result().loss
 
 
 def main():

@@ -4,7 +4,6 @@ import gzip
 import math
 import struct
 import tarfile
-from functools import partial
 
 import calibration
 import fetch_data
@@ -18,7 +17,6 @@ from optimizers import OPTIMIZERS
 from retraining import Retrained
 from search import ladder, nearest_budget, smallest_budget, tune
 from trained_nets import Trained
-from training import Training
 from workloads import SET_ASIDE, TUNED_ON, WORKLOADS, Workload
 
 pytestmark = [pytest.mark.cpu, pytest.mark.usefixtures("float32")]
@@ -132,9 +130,8 @@ def test_each_model_takes_its_data(name, folder):
 def training(name, budget):
     x = torch.randn(256, 4, generator=torch.Generator().manual_seed(0))
     pair, contestant = (x, x[:, :3].argmax(1)), OPTIMIZERS[name]
-    build = partial(contestant.build, **contestant.start)
     workload = Workload(lambda: torch.nn.Linear(4, 3), 32, budget)
-    return Training(workload, (pair, pair), build, 0, budget if contestant.scheduled else None)
+    return contestant.training(workload, (pair, pair), contestant.start, 0, budget)
 
 
 @pytest.mark.parametrize("name", ["AdamW", "SGD", "KFAC", "EKFAC", "AutoKFAC", "swap"])

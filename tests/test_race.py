@@ -106,7 +106,7 @@ class Metronome:
 
 @pytest.mark.parametrize("limit", [1, 30, 1000])
 def test_a_run_that_is_cut_short_counts_its_start_once(limit, monkeypatch):
-    monkeypatch.setattr(side_by_side, "Training", Metronome)
+    monkeypatch.setattr(optimizers, "Training", Metronome)
     budgets = {"AdamW": 95, "AutoKFAC": 7, "swap": 41, "Muon": 60, "SOAP": 95}
     records = {name: {"settings": {}, "budget": steps} for name, steps in budgets.items()}
     records["SOAP"]["misses"] = True
