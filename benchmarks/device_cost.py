@@ -41,6 +41,8 @@ CONTESTANTS = {
     "KFAC": lambda net: [KFAC(net, update_freq=REFRESH)],
     "EKFAC": lambda net: [EKFAC(net, update_freq=REFRESH)],
     "EKFAC ra": lambda net: [EKFAC(net, update_freq=REFRESH, ra=True)],
+    "KFAC auto": lambda net: [KFAC(net, "auto")],
+    "EKFAC auto": lambda net: [EKFAC(net, "auto")],
     "AutoKFAC": lambda net: [AutoKFAC(net)],
 }
 

@@ -128,6 +128,11 @@ kfac = partial(preconditioned, KFAC, stats_freq=10, alpha=0.5, pi=True)
 ekfac = partial(preconditioned, EKFAC, ra=True)
 
 
+def in_front(kind, base, net, decay, lr):
+    """The README's two lines, added to a script that is otherwise left as it is."""
+    return [kind(net, "auto"), *base(net, decay, lr)]
+
+
 def autokfac(net, decay):
     return [AutoKFAC(net)]
 
@@ -154,6 +159,11 @@ OPTIMIZERS = {
     "KL-SOAP": Contestant(kl_soap, {"lr": 0.008}),
     "KFAC": Contestant(kfac, {"lr": 0.04, "eps": 0.01}),
     "EKFAC": Contestant(ekfac, {"lr": 0.04, "eps": 0.01}),
+    **{
+        f"{kind.__name__}+{name}": Contestant(partial(in_front, kind, base), start, tuned_as=name)
+        for name, base, start in (("SGD", sgd, {"lr": 0.1}), ("AdamW", adamw, {"lr": 0.004}))
+        for kind in (KFAC, EKFAC)
+    },
     "AutoKFAC": Contestant(autokfac, {}, scheduled=False),
     # AdamW's whole script with the class changed, so eval() is not called.
     "swap": Contestant(partial(adamw, kind=AutoKFAC), {"lr": 0.004}, tuned_as="AdamW"),

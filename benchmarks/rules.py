@@ -5,8 +5,9 @@ from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 from unittest import mock
 
-from ekfac.optim.autokfac import averaging, basis, buckets, refresh, step_size, update
-from ekfac.optim.autokfac.basis import Basis
+from ekfac.linalg import eigenbasis
+from ekfac.linalg.eigenbasis import Basis
+from ekfac.optim.autokfac import averaging, buckets, refresh, step_size, update
 
 
 class Rule(NamedTuple):
@@ -36,8 +37,8 @@ STANDARD_BASIS = [
 RULES = {
     "curvature": Rule([*STANDARD_BASIS, (update, "_DAMPING", 1e9)], True),
     "eigenbases": Rule(STANDARD_BASIS, True),
-    "leading-eigenvectors": Rule([(basis, "_WIDEST_WHOLE", 1024)], True),
-    "rare-refreshes": Rule([(refresh, "is_due", lambda steps, _: steps % 4 == 0)], True),
+    "leading-eigenvectors": Rule([(eigenbasis, "_WIDEST_WHOLE", 1024)], True),
+    "rare-refreshes": Rule([(eigenbasis, "is_due", lambda steps, _: steps % 4 == 0)], True),
     "newton-schulz": Rule([(buckets, "_WIDEST_NEWTON_SCHULZ", 0)], True),
     "orthogonalisation": Rule([(update, "_orthogonalised", unchanged)], True),
     "nystrom": Rule([(buckets, "_WIDEST_NEWTON_SCHULZ", math.inf)], True),
@@ -73,6 +74,6 @@ def without(name):
     with ExitStack() as stack:
         for patch in RULES.get(name, Rule([])).patches:
             stack.enter_context(mock.patch.object(*patch))
-        stack.callback(basis.first_vectors.cache_clear)  # It depends on the patches.
-        basis.first_vectors.cache_clear()
+        stack.callback(eigenbasis.first_vectors.cache_clear)  # It depends on the patches.
+        eigenbasis.first_vectors.cache_clear()
         yield

@@ -48,7 +48,11 @@ class Lap:
 def timed(workload, data, records, limit):
     """Returns each contestant's seconds. A peer that misses the target is not timed."""
     names = ["AdamW", *OURS, *(name for name in PEERS if not records[name].get("misses"))]
-    laps = {name: Lap(workload, data, name, records[name], limit) for name in names}
+    return take_turns({name: Lap(workload, data, name, records[name], limit) for name in names})
+
+
+def take_turns(laps):
+    """Runs the laps to their ends, and returns the seconds of each."""
     while (behind := min(laps.values(), key=Lap.progress)).progress() < 1:
         behind.take_turn()
     return {name: lap.seconds() for name, lap in laps.items()}

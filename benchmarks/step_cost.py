@@ -26,11 +26,19 @@ METHODS = {
 }
 
 
+# These choose their own refreshes. Each is set against the peer's method that is most like it.
+OWN_SCHEDULE = {"KFAC auto": "KFAC", "EKFAC auto": "EKFAC ra", "AutoKFAC": None}
+
+
 def with_sgd(library, method, net, update_freq):
     kind, options = METHODS[method]
     preconditioner = getattr(library(), kind)(net, eps=0.1, update_freq=update_freq, **options)
     preconditioner.track.enable()
     return [preconditioner, torch.optim.SGD(net.parameters(), RATE)]
+
+
+def automatic(kind, net, _):
+    return [kind(net, "auto"), torch.optim.SGD(net.parameters(), RATE)]
 
 
 def singd(net, update_freq):
@@ -47,6 +55,8 @@ def singd(net, update_freq):
 CONTESTANTS = {
     "SGD": lambda net, _: [torch.optim.SGD(net.parameters(), RATE)],
     **{method: partial(with_sgd, lambda: ekfac, method) for method in METHODS},
+    "KFAC auto": partial(automatic, ekfac.KFAC),
+    "EKFAC auto": partial(automatic, ekfac.EKFAC),
     "AutoKFAC": lambda net, _: [ekfac.optim.AutoKFAC(net)],
     **{f"trojanzoo {method}": partial(with_sgd, peers.trojanzoo, method) for method in METHODS},
     "SINGD": singd,
@@ -83,15 +93,15 @@ def measure(workload, arguments):
                 raise
             continue
         running[name] = make()
-        # AutoKFAC refreshes more often at first, so it gets longer to settle.
-        running[name].seconds(3 * CYCLE if name == "AutoKFAC" else 2)
+        # An own schedule refreshes more often at first, so it gets longer to settle.
+        running[name].seconds(3 * CYCLE if name in OWN_SCHEDULE else 2)
     rounds = [
         {name: contestant.seconds(CYCLE) for name, contestant in running.items()}
         for _ in range(arguments.rounds)
     ]
-    # AutoKFAC's refreshes are further apart than a cycle, and a median could drop them all.
+    # Its refreshes are further apart than a cycle, and a median could drop them all.
     times = {
-        name: (statistics.mean if name == "AutoKFAC" else statistics.median)(
+        name: (statistics.mean if name in OWN_SCHEDULE else statistics.median)(
             r[name] for r in rounds
         )
         for name in running
@@ -101,7 +111,8 @@ def measure(workload, arguments):
         if name not in times:
             rows.append([name, "crashes", "", "", ""])
             continue
-        peer, overhead = times.get(f"trojanzoo {name}"), times[name] - times["SGD"]
+        peer = times.get(f"trojanzoo {OWN_SCHEDULE.get(name, name)}")
+        overhead = times[name] - times["SGD"]
         versus = f"{overhead / (peer - times['SGD']):.2f}" if peer else ""
         step, ratio = 1000 * times[name] / CYCLE, times[name] / times["SGD"]
         rows.append([name, f"{step:.1f}", f"{ratio:.2f}", versus, f"{peaks[name]:.0f}"])

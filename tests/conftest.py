@@ -6,6 +6,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from ekfac.layers import registry
+from ekfac.precondition.states import automatic
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -35,6 +36,13 @@ def seeded_float64():
     torch.set_default_dtype(torch.float64)
     yield
     torch.set_default_dtype(torch.float32)
+
+
+@pytest.fixture(autouse=True)
+def short_ramp(monkeypatch):
+    """Has eps="auto" act from the first step, or the short runs of the tests would not see it."""
+    monkeypatch.setattr(automatic, "_PLAIN_STEPS", 0)
+    monkeypatch.setattr(automatic, "_RAMP_STEPS", 3)
 
 
 @pytest.fixture

@@ -110,6 +110,49 @@ class Oracle:
         return [self.Q @ (self.Q / (table + self.eps)).T for table in self.tables]
 
 
+class AutomaticOracle:
+    """The same for eps="auto", with sides that are narrow enough to keep all eigenvectors."""
+
+    REFRESHES = (0, 1, 2, 4, 8, 16, 24, 32, 48, 64)
+
+    def __init__(self, kind, ramp=(0, 3), one_hot=False, update_freq=None, max_factor_dim=8192):
+        self.kind, self.ramp, self.one_hot, self.widest = kind, ramp, one_hot, max_factor_dim
+        self.refreshes = range(0, 1000, update_freq) if update_freq else self.REFRESHES
+        self.steps = 0
+
+    def step(self, rows):
+        gradient, factors = rows.examples.mean(0), [moment(rows.g), moment(rows.a)]
+        if not self.steps:
+            self.sums = [torch.zeros_like(factor) for factor in factors]
+            self.bases = [torch.eye(len(factor)) for factor in factors]
+            self.values = [torch.ones(len(factor)) for factor in factors]
+            self.table = torch.ones(gradient.numel())
+        if self.steps in self.refreshes:
+            old = kron(*self.bases)
+            for side, factor in enumerate(factors):
+                self.refresh(side, factor / factor.trace())
+            self.table = (kron(*self.bases).T @ old).square() @ self.table
+        self.steps += 1
+        rotated = gradient.flatten() @ (Q := kron(*self.bases))
+        self.table = 0.95 * self.table + 0.05 * (rotated**2 / rotated.square().mean() + 0.1)
+        product = kron(*(values + 0.1 for values in self.values))
+        curvature = product if self.kind == "KFAC" else self.table
+        share = min(max(self.steps - self.ramp[0], 0) / self.ramp[1], 1)
+        result = Q @ (rotated * curvature ** (-0.5 * share))
+        result *= gradient.flatten().abs() > 1e-14
+        return (result * gradient.norm() / result.norm()).view(gradient.shape)
+
+    def refresh(self, side, factor):
+        new = old = self.bases[side]
+        if len(factor) <= self.widest and not (self.one_hot and side == 1):
+            ties = old * 1e-5 * torch.linspace(2, 1, len(factor)) @ old.T
+            total = self.sums[side] + factor + ties
+            new, self.sums[side] = torch.linalg.eigh(total)[1].flip(1), 0.6 * total
+        carried = (new.T @ old).square() @ self.values[side]
+        self.values[side] = 0.6 * carried + 0.4 * len(factor) * (new.T @ factor @ new).diag()
+        self.bases[side] = new
+
+
 def eigen(factor):
     if torch.equal(factor, factor.diag().diag()):
         return factor.diag(), torch.eye(len(factor))

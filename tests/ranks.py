@@ -45,6 +45,7 @@ from ekfac.curvature.index.records import RecordFile
 from ekfac.distributed.shards import local
 from ekfac.messages import EkfacWarning, NumericalWarning
 from ekfac.optim import SGLD, AutoKFAC
+from ekfac.precondition.states import automatic
 
 EXAMPLES = 24
 MODES = METHODS | {
@@ -54,6 +55,8 @@ MODES = METHODS | {
     "ekfac-likelihood": partial(EKFAC, eps=EPS, likelihood=lambda y: len(y) * loss_of(y)),
     "kfac-sharded": partial(METHODS["kfac-running"], shard_state=True, max_fisher_norm=0.1),
     "ra-sharded": partial(METHODS["ekfac-ra"], shard_state=True),
+    "kfac-auto-norms": partial(METHODS["kfac-auto"], include=nn.LayerNorm),
+    "ekfac-auto-sharded": partial(METHODS["ekfac-auto"], shard_state=True),
     "auto": AutoKFAC,
     "auto-sharded": partial(AutoKFAC, shard_state=True, steps_per_epoch=4),
     "auto-bare": lambda net, **options: AutoKFAC(net.parameters(), **options),
@@ -883,6 +886,7 @@ def main(rank, size, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
     torch.set_default_dtype(torch.float64)
+    automatic._PLAIN_STEPS, automatic._RAMP_STEPS = 0, 3  # As in conftest.py.
     warnings.filterwarnings("error", category=EkfacWarning)
     store = (folder / f"store-{size}").as_uri()
     dist.init_process_group("gloo", store, timedelta(seconds=30), size, rank)

@@ -39,15 +39,25 @@ class AutoStep:
         return getattr(self.optimizer, name)
 
 
-METHODS = {
+NUMERIC = {
     "kfac": partial(KFAC, eps=EPS, update_freq=2),
     "kfac-running": partial(KFAC, eps=EPS, update_freq=3, alpha=0.4, pi=True),
     "ekfac": partial(EKFAC, eps=EPS, update_freq=2),
     "ekfac-ra": partial(EKFAC, eps=EPS, update_freq=3, ra=True),
 }
+METHODS = NUMERIC | {
+    "kfac-auto": partial(KFAC, eps="auto"),
+    "ekfac-auto": partial(EKFAC, eps="auto"),
+}
+every_numeric_method = pytest.mark.parametrize("method", NUMERIC.values(), ids=NUMERIC)
 every_method = pytest.mark.parametrize("method", METHODS.values(), ids=METHODS)
 CLASSES = METHODS | {"auto": AutoStep}
 every_class = pytest.mark.parametrize("method", CLASSES.values(), ids=CLASSES)
+
+
+def if_numeric(method, **options):
+    """Returns the options, or none for the automatic mode, which would refuse them."""
+    return {} if method.keywords["eps"] == "auto" else options
 
 
 def mlp(activation=nn.Tanh):

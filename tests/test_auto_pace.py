@@ -13,6 +13,7 @@ from support import (
     data,
     every_method,
     gradients,
+    if_numeric,
     loss_of,
     mlp,
     run,
@@ -217,7 +218,8 @@ def test_autokfacs_stats():
 @every_method
 def test_a_preconditioners_stats(method):
     net = nn.Sequential(nn.LayerNorm(5), mlp())
-    preconditioner, layer = method(net, max_fisher_norm=0.1), net[1][2]
+    options, layer = if_numeric(method, max_fisher_norm=0.1), net[1][2]
+    preconditioner = method(net, **options | {"update_freq": 2})
     for x in [torch.full((4, 5), math.nan), *data(16, 5, steps=2)]:
         net.zero_grad()
         backward(net, x)

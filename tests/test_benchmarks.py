@@ -134,7 +134,7 @@ def training(name, budget):
     return contestant.training(workload, (pair, pair), contestant.start, 0, budget)
 
 
-@pytest.mark.parametrize("name", ["AdamW", "SGD", "KFAC", "EKFAC", "AutoKFAC", "swap"])
+@pytest.mark.parametrize("name", ["AdamW", "SGD", "KFAC", "EKFAC", "EKFAC+SGD", "AutoKFAC", "swap"])
 def test_a_run_learns(name):
     run = training(name, 400)
     assert run.advance(200).result().loss > run.advance(400).result().loss

@@ -11,6 +11,7 @@ from support import (
     convnet,
     data,
     every_method,
+    if_numeric,
     mlp,
     through_a_file,
     train,
@@ -25,14 +26,15 @@ from ekfac import EKFAC, KFAC
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_resumes_bit_for_bit(method, stop, dtype):
     def build(net):
-        return method(net, stats_freq=2, include=nn.GroupNorm, likelihood="categorical")
+        options = if_numeric(method, stats_freq=2)
+        return method(net, include=nn.GroupNorm, likelihood="categorical", **options)
 
     net = nn.Sequential(nn.GroupNorm(1, 2), convnet()).to(dtype)
     batches = [x.to(dtype) for x in data(16, 2, 4, 4, steps=8)]
     preconditioner = build(net)
     if stop:
         train(net, preconditioner, batches[:stop])
-    preconditioner.eps = 0.02
+    preconditioner.eps = "auto" if preconditioner.eps == "auto" else 0.02
     saved, twin = preconditioner.state_dict(), copy.deepcopy(net)
     expected = train(net, preconditioner, batches[stop:])
     resumed = build(twin)

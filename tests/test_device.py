@@ -7,7 +7,7 @@ import pytest
 import torch
 from device_cost import kernels_and_waits
 from large_models import GPT2
-from support import backward, close, data, every_method, mlp, train
+from support import backward, close, data, every_method, if_numeric, mlp, train
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -117,6 +117,7 @@ def test_stacked_layers_solve_as_they_would_alone(method, options, monkeypatch):
     parts = (make(4, 4) for _ in range(3) for make in (nn.Linear, lambda n, _: nn.LayerNorm(n)))
     net, batches = nn.Sequential(*(m for part in parts for m in (part, nn.Tanh()))), data(16, 3, 4)
     twin = copy.deepcopy(net)
+    options = if_numeric(method, **options) if "max_fisher_norm" in options else options
     together = train(net, method(net, **options), batches)
     for name in ("_CPU_ELEMENTS", "_ACCELERATOR_ELEMENTS"):
         monkeypatch.setattr(f"ekfac.precondition.stacks.{name}", 0)

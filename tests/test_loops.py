@@ -13,7 +13,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from loops import LOOPS, penalty_after_zero_grad, with_penalty
-from oracle import Oracle, gradient_of, rows_of
+from oracle import AutomaticOracle, Oracle, gradient_of, rows_of
 from support import (
     EPS,
     METHODS,
@@ -27,6 +27,7 @@ from support import (
     every_method,
     gradients,
     hooks_on,
+    if_numeric,
     loss_of,
     mlp,
     train,
@@ -113,7 +114,8 @@ def test_drawn_sequences_of_events(events, name):
     torch.manual_seed(len(events))
     layer = nn.Linear(3, 2)
     plain, method = copy.deepcopy(layer), METHODS[name]
-    preconditioner, oracle = method(layer), Oracle(method.func.__name__, **method.keywords)
+    preconditioner, kind = method(layer), method.func.__name__
+    oracle = AutomaticOracle(kind) if name.endswith("auto") else Oracle(kind, **method.keywords)
     in_grad = []
     for event in [*events, "backward", "step"]:
         x = torch.randn(int(torch.randint(3, 7, ())), 2, 3, requires_grad=True)
@@ -150,14 +152,17 @@ def relative_error(actual, expected):
 def test_low_precision(method, how, dtype, float32, device):
     net, batches = convnet(), data(64, 2, 4, 4)
     twin = copy.deepcopy(net)
-    preconditioner = method(net, eps=0.1, matmul_dtype=dtype if how == "products" else None)
+    options = (
+        {"eps": 0.1, "matmul_dtype": dtype} if how == "products" else if_numeric(method, eps=0.1)
+    )
+    preconditioner, options["matmul_dtype"] = method(net, **options), None
     if how == "model":
         net.to(dtype)
 
     # step() is inside the autocast region too, as it is in careless loops.
     with torch.autocast(device.type, dtype, enabled=how == "autocast", cache_enabled=False):
         actual = train(net, preconditioner, [x.to(net[0].weight.dtype) for x in batches])
-    error = relative_error(actual, train(twin, method(twin, eps=0.1), batches))
+    error = relative_error(actual, train(twin, method(twin, **options), batches))
     assert 0 < error < 15 * torch.finfo(dtype).eps
     assert actual.dtype == net[0].weight.dtype
     for layer in preconditioner.state_dict()["layers"].values():

@@ -37,7 +37,7 @@ def test_early_gram_matrices_give_the_same_factors(loop, ignore_padding, monkeyp
         )
         collector.arm(index.blocks, early=early)
         LOOPS[loop](own, x)
-        taken = collector.take(index.blocks, {p: p.grad for p in own.parameters()})
+        taken = collector.take(index.blocks, {id(p): p.grad for p in own.parameters()})
         return [batch.factors() for batch in taken.batches.values()]
 
     close(factors(early=True), factors(early=False))
@@ -118,7 +118,7 @@ def test_stats_examples_is_checked(name, bad):
         METHODS[name](mlp(), stats_examples=bad)
 
 
-@pytest.mark.parametrize("contestant", ["KFAC", "EKFAC ra", "AutoKFAC"])
+@pytest.mark.parametrize("contestant", ["KFAC", "EKFAC ra", "EKFAC auto", "AutoKFAC"])
 def test_memory_does_not_grow_with_accumulation(contestant):
     few, many = (peak_bytes(partial(GPT2, 64, 1, 500, 256), contestant, n) for n in (3, 6))
     assert many < 1.001 * few

@@ -238,12 +238,14 @@ def test_an_expert_takes_its_rows_as_positions(kind, share):
 
 
 @pytest.mark.parametrize("shape", [(4,), (1, 4)])
-def test_position_embeddings_that_all_examples_share_are_refused(shape):
+def test_position_embeddings_that_all_examples_share_keep_their_gradient(shape):
     net = nn.ModuleList([nn.Embedding(4, 5), nn.Linear(5, 3)])
     preconditioner = EKFAC(net, EPS, include=nn.Embedding)
     loss_of(net[1](net[0](torch.arange(4).view(shape)) + torch.randn(9, 4, 5))).backward()
-    with pytest.raises(ValueError, match="all examples share one call of layer '0'"):
+    raw = gradients(net[0])
+    with pytest.warns(UserWarning, match="all examples share one call of layer '0'"):
         preconditioner.step()
+    close(gradients(net[0]), raw, 0)
 
 
 @pytest.mark.parametrize("form", ["module", "type", "glob", "parent"])

@@ -21,8 +21,8 @@ from support import (
 from torch import nn
 
 from ekfac import EKFAC, KFAC, BaseKFAC, EKFACState, KFACState
+from ekfac.linalg.eigenbasis import is_due
 from ekfac.optim import SGLD
-from ekfac.optim.autokfac.refresh import is_due
 
 
 @pytest.mark.parametrize(("kind", "base"), [(KFAC, KFACState), (EKFAC, EKFACState)])
@@ -115,7 +115,8 @@ def ask_everything(net, stepper):
     stepper.state_dict()
     copy.deepcopy(stepper)
     if isinstance(stepper, BaseKFAC):
-        stepper.curvature()
+        if stepper.eps != "auto":
+            stepper.curvature()
         stepper.calc_grad([torch.ones_like(p) for p in net.parameters()])
 
 

@@ -11,7 +11,7 @@ from support import (
     close,
     convnet,
     data,
-    every_method,
+    every_numeric_method,
     gradients,
     mlp,
     run,
@@ -26,7 +26,7 @@ from ekfac import EKFAC, KFAC
 from ekfac.optim import SGLD, sgld
 
 
-@every_method
+@every_numeric_method
 def test_without_noise_it_is_preconditioned_descent(method):
     net = nn.Sequential(nn.LayerNorm(5), mlp())
     twin, batches = copy.deepcopy(net), data(16, 5)

@@ -30,7 +30,8 @@ from ekfac.optim import AutoKFAC
 
 pytestmark = [pytest.mark.cpu, pytest.mark.usefixtures("float32")]
 
-OPTIONS = {"eps": 0.01, "update_freq": 4, "ra": True}
+NUMERIC = {"eps": 0.01, "update_freq": 4, "ra": True}
+OPTIONS = {"sgd": NUMERIC, "fused": NUMERIC, "automatic": {"eps": "auto"}}  # By the model's kind.
 BATCH, PARTS, STEPS, CLIP = 8, 2, 6, 0.3
 HALF = {"full": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -66,7 +67,8 @@ def plain_loop(model, precision, clip):
     model = copy.deepcopy(model)
     optimizer, half = model.configure_optimizers(), HALF[precision]
     scaler = torch.amp.GradScaler("cpu", 1024, enabled=precision == "fp16")
-    preconditioner = None if model.kind == "auto" else EKFAC(model, scaler=scaler, **OPTIONS)
+    options = OPTIONS.get(model.kind)
+    preconditioner = options and EKFAC(model, scaler=scaler, **options)
     for index, batch in enumerate(DataLoader(examples(), BATCH), start=1):
         with torch.autocast("cpu", half, enabled=bool(half)):
             loss = model(**batch)["loss"]
@@ -88,7 +90,11 @@ def plain_loop(model, precision, clip):
 
 @pytest.mark.parametrize(
     ("kind", "precision"),
-    [*((kind, name) for kind in ("sgd", "auto") for name in HALF), ("fused", "fp16")],
+    [
+        *((kind, name) for kind in ("sgd", "auto") for name in HALF),
+        ("fused", "fp16"),
+        ("automatic", "fp16"),
+    ],
 )
 def test_lightning(kind, precision, tmp_path):
     clip = None if kind == "fused" else "after"
@@ -99,7 +105,7 @@ def test_lightning(kind, precision, tmp_path):
             scaler = torch.amp.GradScaler("cpu", 1024) if precision == "fp16" else None
             plugins = MixedPrecision("16-mixed" if scaler else "bf16-mixed", "cpu", scaler)
         callbacks = [ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)]
-        callbacks += [] if kind == "auto" else [LightningCallback(EKFAC, **OPTIONS)]
+        callbacks += [] if kind == "auto" else [LightningCallback(EKFAC, **OPTIONS[kind])]
         trainer = lightning.Trainer(
             accelerator="cpu",
             max_epochs=2,
@@ -128,7 +134,7 @@ class InOrder(transformers.Trainer):
         return torch.utils.data.SequentialSampler(self.train_dataset)
 
 
-@pytest.mark.parametrize("kind", ["sgd", "auto"])
+@pytest.mark.parametrize("kind", ["sgd", "automatic", "auto"])
 @pytest.mark.parametrize(
     ("precision", "clip"), [("full", "before"), ("bf16", None), ("fp16", None), ("fp16", "before")]
 )
@@ -153,7 +159,7 @@ def test_hugging_face(kind, precision, clip, tmp_path):
             arguments,
             train_dataset=examples(),
             optimizers=(model.configure_optimizers(), None),
-            callbacks=[] if kind == "auto" else [TrainerCallback(EKFAC, **OPTIONS)],
+            callbacks=[] if kind == "auto" else [TrainerCallback(EKFAC, **OPTIONS[kind])],
         )
         if precision == "fp16":  # Accelerate makes a scaler only for accelerators
             trainer.accelerator.scaler = torch.amp.GradScaler("cpu", 1024)
@@ -328,7 +334,7 @@ def test_hugging_face_resumes_from_a_just_in_time_checkpoint(tmp_path):
     def made(folder, *callbacks, **given):
         torch.manual_seed(0)
         arguments = hugging_face_arguments(folder, optim="sgd", learning_rate=0.01, **given)
-        callbacks = [TrainerCallback(partial(EKFAC, **OPTIONS)), *callbacks]
+        callbacks = [TrainerCallback(partial(EKFAC, **NUMERIC)), *callbacks]
         return InOrder(Model("sgd"), arguments, train_dataset=examples(), callbacks=callbacks)
 
     handler = signal.getsignal(signal.SIGTERM)
@@ -375,7 +381,7 @@ class Adversaries(lightning.LightningModule):
 
 
 def test_two_callbacks_in_one_lightning_trainer(tmp_path):
-    makers = [lambda m: KFAC(m.generator, alpha=0.5), lambda m: EKFAC(m.critic, **OPTIONS)]
+    makers = [lambda m: KFAC(m.generator, alpha=0.5), lambda m: EKFAC(m.critic, **NUMERIC)]
     model, loader = Adversaries(), DataLoader(examples()[: BATCH * STEPS], BATCH)
     twin = copy.deepcopy(model)
     preconditioners, optimizers = [make(twin) for make in makers], twin.configure_optimizers()

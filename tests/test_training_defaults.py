@@ -117,5 +117,5 @@ def test_a_compiled_net_is_checked_too():
     net = Wired(also_directly, body=nn.Linear(5, 5), head=mlp())
     preconditioner = EKFAC(net, EPS)
     backward(torch.compile(net, backend="aot_eager"), torch.randn(8, 5))
-    with pytest.raises(ValueError, match="layer 'body' directly"):
+    with pytest.warns(UserWarning, match="layer 'body' directly"):
         preconditioner.step()

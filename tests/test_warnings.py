@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 import warnings
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -9,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Wired, backward, close, data, gradients, loss_of, mlp, train
+from support import Wired, backward, close, data, every_method, gradients, loss_of, mlp, train
 from torch import nn
 from zoo import Recurrent
 
@@ -36,8 +37,7 @@ def shared_row(net, x):
     return net.head(x + net.body(torch.ones(1, 5)).tanh())
 
 
-@pytest.mark.parametrize("how", ["step", "fit"])
-@pytest.mark.parametrize(
+every_missed_gradient = pytest.mark.parametrize(
     ("forward", "message"),
     [
         (also_directly, "directly"),
@@ -45,17 +45,42 @@ def shared_row(net, x):
         (shared_row, "all examples share|apart"),
     ],
 )
-def test_a_gradient_that_the_hooks_miss(forward, message, how):
+
+
+@every_missed_gradient
+def test_fit_refuses_a_gradient_that_the_hooks_miss(forward, message):
     def use(**options):
         net, batches = Wired(forward, body=nn.Linear(5, 5), head=mlp()), data(16, 5)
-        if how == "step":
-            return train(net, KFAC(net, **options), batches)
         return fit(net, [(x,) for x in batches], lambda y, _: loss_of(y), progress=False, **options)
 
     with pytest.raises(ValueError, match=message) as caught:
         use()
     assert "layer 'body'" in str(caught.value)
     assert not said(lambda: use(skip="body"))
+
+
+@every_method
+@every_missed_gradient
+def test_training_keeps_a_gradient_that_the_hooks_miss(method, forward, message):
+    net, batches = Wired(forward, body=nn.Linear(5, 5), head=mlp()), data(16, 5)
+    twin, preconditioner = copy.deepcopy(net), method(net)
+    with pytest.warns(UserWarning, match=message) as caught:
+        found = train(net, preconditioner, batches)
+    assert ["layer 'body'" in str(warning.message) for warning in caught] == [True]
+    assert re.search(message, preconditioner.summary().skipped["body.weight"])
+    close(found, train(twin, method(twin, skip="body"), batches))
+
+
+@every_method
+def test_gradients_that_opacus_has_privatised_are_refused(method):
+    preconditioner = method(net := mlp())
+    backward(net, torch.randn(8, 5))
+    for parameter in net.parameters():
+        parameter.grad_sample = parameter.grad.expand(8, *parameter.shape)
+    raw = gradients(net)
+    with pytest.raises(ValueError, match="undo the privacy"):
+        preconditioner.step()
+    close(gradients(net), raw, 0)
 
 
 @pytest.mark.parametrize("derivative", [torch.autograd.grad, torch.func.grad])
@@ -69,7 +94,7 @@ def test_a_loss_on_derivatives_is_named_unless_it_is_a_small_penalty(derivative,
         (loss_of(net(x)) + weight * slope.square().mean()).backward()
 
     net = mlp()
-    with pytest.raises(ValueError, match="derivatives") if weight > 1 else nullcontext():
+    with pytest.warns(UserWarning, match="derivatives") if weight > 1 else nullcontext():
         assert train(net, KFAC(net), data(16, 5), physical).isfinite().all()
 
 

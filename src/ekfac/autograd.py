@@ -127,6 +127,11 @@ def version(tensor: Tensor) -> int:
     return int(tensor._version)
 
 
+def versions(tensors: list[Tensor]) -> list[int]:
+    """Returns the `version` of each tensor."""
+    return [tensor._version for tensor in tensors]
+
+
 def renew_hooks(leaf: Tensor) -> None:
     """`swap_tensors` leaves a leaf its tables of hooks, which autograd then no longer reads."""
     for table in ("_backward_hooks", "_post_accumulate_grad_hooks"):

@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any, Literal, TypedDict, TypeVar
 
@@ -59,9 +59,9 @@ class OptimizerOptions(TypedDict, total=False):
 class Settings:
     """A checked set of options. Use `dataclasses.replace` to change one."""
 
-    eps: float = 0.1
+    eps: Any = 0.1  # A number, or "auto".
     sua: bool = False
-    update_freq: int = 1
+    update_freq: int | None = None
     alpha: float = 1.0
     constraint_norm: bool = False
     pi: bool = False
@@ -91,12 +91,19 @@ class Settings:
                 "EKFAC-pytorch is a keyword here: write pi=... for KFAC, or ra=... for EKFAC"
             )
         cleaned: dict[str, Any] = {
-            "eps": number("eps", self.eps, above=0),
             "alpha": number("alpha", self.alpha, at_most=1, above=None if self.ra else 0),
             "skip": _patterns("skip", self.skip),
             "include": _patterns("include", self.include),
         }
-        for name in ("update_freq", "stats_freq", "max_factor_dim"):
+        if self.is_automatic:
+            self._check_automatic()
+        elif isinstance(self.eps, str):
+            raise TypeError(f'eps must be a number or "auto", not {self.eps!r}')
+        else:
+            cleaned |= {"eps": number("eps", self.eps, above=0), "update_freq": 1}
+        if self.update_freq is not None:
+            cleaned["update_freq"] = integer("update_freq", self.update_freq)
+        for name in ("stats_freq", "max_factor_dim"):
             cleaned[name] = integer(name, getattr(self, name))
         for name in ("sua", "constraint_norm", "pi", "ra", "batch_first", "ignore_padding"):
             if getattr(self, name) not in (True, False):
@@ -120,6 +127,34 @@ class Settings:
         self._check_choices()
         for name, value in cleaned.items():
             object.__setattr__(self, name, value)
+
+    @property
+    def is_automatic(self) -> bool:
+        """Whether `eps` is "auto"."""
+        return isinstance(self.eps, str) and self.eps == "auto"
+
+    def changed(self, **options: Any) -> "Settings":
+        """Returns a checked copy with other options, for a preconditioner that already exists."""
+        if "eps" in options and (str(options["eps"]) == "auto") != self.is_automatic:
+            raise ValueError(
+                f"eps cannot change from {self.eps!r} to {options['eps']!r}, since the automatic "
+                "mode keeps another kind of state: make a new preconditioner"
+            )
+        return replace(self, **options)
+
+    def _check_automatic(self) -> None:
+        """Refuses the options that the automatic mode would have to ignore."""
+        for names, reason in (
+            (("alpha", "stats_freq"), "chooses its own running averages"),
+            (("constraint_norm", "max_fisher_norm"), "keeps the norm of the raw gradient"),
+            (("sua", "matmul_dtype"), "makes only thin products with a wide factor"),
+        ):
+            for name in names:
+                if getattr(self, name) != getattr(Settings, name):
+                    raise ValueError(
+                        f'eps="auto" {reason}, so it takes no {name}: '
+                        f"leave {name} out, or give eps a number"
+                    )
 
     def _check_choices(self) -> None:
         dtype, group = self.matmul_dtype, self.process_group

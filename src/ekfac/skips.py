@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
-from ekfac.distributed.shards import local
+from ekfac.distributed.shards import local, local_parts
 from ekfac.linalg.precision import overflow_ratio
 from ekfac.messages import NumericalWarning, listed, warn
 
@@ -53,4 +53,5 @@ def _cause(gradients: Gradients) -> str:
 
 def gradient_overflow_ratio(gradients: Iterable[Tensor]) -> list[Tensor]:
     """`overflow_ratio` of this rank's part of some gradients, sparse or not."""
-    return overflow_ratio(g.coalesce().values() if g.is_sparse else local(g) for g in gradients)
+    dense = [g.coalesce().values() if g.is_sparse else g for g in gradients]
+    return overflow_ratio(local_parts(dense))

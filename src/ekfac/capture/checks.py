@@ -2,11 +2,10 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ekfac.layers.block import Block
 from ekfac.messages import NumericalWarning, listed, warn
-
-_OR_SKIP = "or name the layers in skip="
 
 
 @dataclass
@@ -17,22 +16,41 @@ class Findings:
     broadcast: set[Block] = field(default_factory=set)  # all examples share a call
     differentiated: set[Block] = field(default_factory=set)  # a loss may hold their derivatives
 
-    def messages(self) -> list[str]:
-        kinds = {
-            "the loss depends on derivatives through {}, and that part of the gradient is missing "
-            f"from the curvature: train with AutoKFAC, {_OR_SKIP}": self.differentiated,
-            "the net uses the parameters of {} directly as well, and that part of the gradient is "
-            f"missing from the curvature: call the module each time, {_OR_SKIP}": (
-                self.direct - self.differentiated
+    def faults(self) -> list["Fault"]:
+        """Returns each kind of fault that was found. A block is listed under one kind only."""
+        direct = self.direct - self.differentiated
+        found = [
+            Fault(
+                self.differentiated,
+                "the loss depends on derivatives through {}, and that part of the gradient is "
+                "missing from the curvature",
+                "train with AutoKFAC",
             ),
-            "all examples share one call of {}, so the curvature is of their summed gradient: "
-            f"expand the input to one row for each example, {_OR_SKIP}": self.broadcast,
-        }
-        return [
-            message.format(listed("layer", sorted(block.name for block in blocks)))
-            for message, blocks in kinds.items()
-            if blocks
+            Fault(
+                direct,
+                "the net uses the parameters of {} directly as well, and that part of the "
+                "gradient is missing from the curvature",
+                "call the module each time",
+            ),
+            Fault(
+                self.broadcast - direct - self.differentiated,
+                "all examples share one call of {}, so the curvature is of their summed gradient",
+                "expand the input to one row for each example",
+            ),
         ]
+        return [fault for fault in found if fault.blocks]
+
+
+class Fault(NamedTuple):
+    """Why some blocks can have no curvature. `cause` has a `{}` where their names go."""
+
+    blocks: set[Block]
+    cause: str
+    fix: str
+
+    def describe(self) -> str:
+        """Returns the cause, with the names of the layers."""
+        return self.cause.format(listed("layer", sorted(block.name for block in self.blocks)))
 
 
 def warn_of_failures(blocks: Iterable[Block]) -> None:

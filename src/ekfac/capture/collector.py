@@ -124,14 +124,14 @@ class FactorCollector:
     def take(
         self,
         blocks: list[Block],
-        gradients: Mapping[Tensor, Tensor],
+        gradients: Mapping[int, Tensor],
         flags: Callable[[], list[bool]] = list,
         check: Callable[[Findings | None], list[str]] = lambda _: [],
     ) -> Taken | None:
         """The blocks' batches. None if there is no gradient, or if anything is not finite.
 
         As a rule it waits for the device once. `flags` is asked after that, and so is `check`,
-        whose faults are raised on every rank.
+        whose faults are raised on every rank. `gradients` is keyed by the `id` of the parameter.
         """
         ranks, log = self.join(), self.log
         with record_function("ekfac.check"):
@@ -144,7 +144,7 @@ class FactorCollector:
                 faults.append(fault)
         calls = (call for block in recording.rows for call in log.calls(block))
         undrawn = any(call.sampled is None and not call.summed for call in calls)
-        moving = {b: gradients[b.weight] for b in self.index.in_use() if b.weight in gradients}
+        moving = self.index.select(gradients)
         pooled = pool(
             *(ranks, self.index.blocks, recording.examples, recording.measured, rows),
             flags=[
@@ -185,9 +185,7 @@ class FactorCollector:
         log = self.log
 
         def recorded() -> Recording:
-            return Recording(
-                log.passes, filter(self._is_usable, blocks if log.passes else ()), log.sums
-            )
+            return Recording(log.passes, log.measurable(blocks), log.sums)
 
         log.forget_removed()
         recording, calls, own = recorded(), log.size, gradient_overflow_ratio(gradients)
@@ -198,11 +196,6 @@ class FactorCollector:
             answers = read_together(recording.questions())
         rows, has_sums = recording.answered(answers)
         return recording, rows, finite and has_sums
-
-    def _is_usable(self, block: Block) -> bool:
-        """Whether every call of the block that is in `.grad` was recorded and is unharmed."""
-        calls = self.log.calls(block)
-        return bool(calls) and all(call.intact for call in calls)
 
     def gain(self, examples: float) -> float:
         """What turns a recorded output gradient into that of an example's own loss."""

@@ -6,32 +6,30 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, compress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ekfac.autograd import after_backward, retains_graph, version
+from ekfac.autograd import after_backward, retains_graph, versions
 from ekfac.capture.examples import count
-from ekfac.distributed.shards import is_sharded, local, managed_by_fsdp2
+from ekfac.distributed.shards import is_sharded, local, local_parts, managed_by_fsdp2
 from ekfac.layers.block import Block
 from ekfac.linalg.precision import norms_of, read_together
 from ekfac.options import Settings
 from ekfac.statistics.calls import Call, Pass, Sums, add_to
 
+GradientMark = tuple[int, int, weakref.ref[torch.UntypedStorage]]
 
-class GradientMark:
-    """Tells whether a `.grad` is as it was, without keeping it alive or reading it."""
 
-    def __init__(self, gradient: Tensor) -> None:
-        # `swap_tensors` refuses a tensor that has a weak reference.
-        self._storage = weakref.ref(local(gradient).untyped_storage())
-        self._identity = id(gradient), version(gradient)
+def marks_of(gradients: list[Tensor]) -> list[GradientMark]:
+    """Returns a mark for each gradient. A later mark equals it only if the gradient is as it was.
 
-    def holds_for(self, gradient: Tensor | None) -> bool:
-        if gradient is None or (id(gradient), version(gradient)) != self._identity:
-            return False
-        return self._storage() is local(gradient).untyped_storage()
+    A mark neither reads its gradient nor keeps it alive.
+    """
+    # `swap_tensors` refuses a tensor that has a weak reference, so the storage gets it.
+    storages = map(weakref.ref, map(Tensor.untyped_storage, local_parts(gradients)))
+    return list(zip(map(id, gradients), versions(gradients), storages, strict=True))
 
 
 @dataclass
@@ -79,7 +77,8 @@ class PassLog:
         self.passes: list[Pass] = []
         self.sums: dict[Block, Sums] = {}
         self.backlog: dict[Block, Backlog] = {}
-        self._blocks: dict[Block, None] = {}  # that the passes have calls of, in order
+        # The blocks that the passes have calls of, in order, and whether FSDP2 manages each.
+        self._blocks: dict[Block, bool] = {}
         self._measured = self._next_number = 0
         self._backward: Backward | None = None
         self._shards: list[nn.Parameter] = []  # sharded weights that hold the passes' gradient
@@ -95,6 +94,17 @@ class PassLog:
     def size(self) -> int:
         """Falls whenever calls are dropped."""
         return sum(len(entry.calls) for entry in self.passes)
+
+    def measurable(self, blocks: Iterable[Block]) -> list[Block]:
+        """Returns the blocks whose calls in `.grad` were all recorded, and are unharmed."""
+        recorded = {
+            call.block
+            for entry in self.passes
+            for calls in entry.calls.values()
+            for call in calls
+            if call.x is not None or call.summed
+        }
+        return [b for b in blocks if b in recorded and all(c.intact for c in self.calls(b))]
 
     def calls(self, block: Block) -> list[Call]:
         return [call for entry in self.passes for call in entry.calls.get(block, ())]
@@ -140,7 +150,7 @@ class PassLog:
             call.final = backward.final
             if call.pass_token is None:
                 entry.add(call)
-                self._blocks[call.block] = None
+                self._blocks[call.block] = managed_by_fsdp2(call.block.layers[0].module)
             if (gradient := backward.gradients.pop(call)) is not None:
                 call.add_gradient(gradient)
         self._mark(backward.reached)
@@ -171,10 +181,12 @@ class PassLog:
     def forget_cleared(self) -> None:
         """Drops the calls whose gradient `zero_grad` has removed."""
         self.forget_removed()
-        marks = ((block, self._marks.get(block)) for block in self._plain_blocks())
-        touched = [b for b, mark in marks if not (mark and mark.holds_for(b.weight.grad))]
+        gradients = self._plain_gradients()
+        marks = zip(gradients, marks_of(list(gradients.values())), strict=True)
+        touched = [block for block, mark in marks if mark != self._marks.get(block)]
         if touched:
-            self._drop(self.passes, set(compress(touched, _are_zero(touched).tolist())))
+            are_zero = _are_zero([gradients[block] for block in touched]).tolist()
+            self._drop(self.passes, set(compress(touched, are_zero)))
             self._mark(touched)
 
     def settle(self, more: Sequence[Tensor] = ()) -> list[float]:
@@ -184,7 +196,7 @@ class PassLog:
         doubts, self._doubts = self._doubts, []
         values = iter(read_together([doubt.until for doubt in doubts] + list(more)))
         for doubt in doubts:
-            ends = {block: next(values) for block in doubt.places}
+            ends = dict(zip(doubt.places, values, strict=False))
             for end in set(ends.values()) - {0}:
                 void = [entry for entry in self.passes if entry.number < end]
                 self._drop(void, {block for block in ends if ends[block] == end})
@@ -195,16 +207,17 @@ class PassLog:
         if self._shards and not _hold_gradient(self._shards):
             self._shards = []
             self._drop(self.passes, set(self._blocks))
-        gone = {b for b in self._plain_blocks() if b.weight.grad is None or b.weight.grad.is_sparse}
+        gone = {b for b, grad in self._plain_gradients().items() if grad is None or grad.is_sparse}
         self._drop(self.passes, gone)
 
     def forget(self, blocks: Collection[Block]) -> None:
         self._drop(self.passes, blocks)
 
     def _doubt(self) -> None:
-        if not (blocks := self._plain_blocks()):
+        if not (gradients := self._plain_gradients()):
             return
-        places, zero = {block: place for place, block in enumerate(blocks)}, _are_zero(blocks)
+        places = {block: place for place, block in enumerate(gradients)}
+        zero = _are_zero(list(gradients.values()))
         if not self._doubts or self._doubts[-1].places != places:
             self._doubts.append(_Doubt(places, torch.zeros_like(zero, dtype=torch.float32)))
         self._doubts[-1].until.masked_fill_(zero, self._next_number)
@@ -213,7 +226,8 @@ class PassLog:
 
     def _mark(self, blocks: Iterable[Block]) -> None:
         gradients = ((block, block.weight.grad) for block in blocks)
-        self._marks |= {b: GradientMark(g) for b, g in gradients if not (g is None or g.is_sparse)}
+        dense = {block: g for block, g in gradients if not (g is None or g.is_sparse)}
+        self._marks.update(zip(dense, marks_of(list(dense.values())), strict=True))
 
     def _drop(self, passes: list[Pass], blocks: Collection[Block]) -> None:
         if not blocks:
@@ -222,7 +236,9 @@ class PassLog:
             for call in chain.from_iterable(entry.calls.pop(block, ()) for block in blocks):
                 call.pass_token = call.gy = None
         self.passes = [entry for entry in self.passes if entry.calls]
-        self._blocks = {block: None for entry in self.passes for block in entry.calls}
+        self._blocks = {
+            block: self._blocks[block] for entry in self.passes for block in entry.calls
+        }
         self._measured = sum(entry.measured for entry in self.passes)
         self._doubts = self._doubts if self.passes else []
         self.backlog = {b: each for b, each in self.backlog.items() if b in self._blocks}
@@ -247,14 +263,15 @@ class PassLog:
         self._measured = self._next_number = 0
         self.guessed = self.repeated = self._may_repeat = False
 
-    def _plain_blocks(self) -> list[Block]:
-        """Those in the passes whose `.grad` FSDP2 does not manage."""
-        return [block for block in self._blocks if not managed_by_fsdp2(block.layers[0].module)]
+    def _plain_gradients(self) -> dict[Block, Any]:
+        """Returns the weight's `.grad` for each block in the passes that FSDP2 does not manage."""
+        return {b: b.weight.grad for b, is_managed in self._blocks.items() if not is_managed}
 
 
-def _are_zero(blocks: list[Block]) -> Tensor:
+@torch.no_grad()
+def _are_zero(gradients: list[Tensor]) -> Tensor:
     # Squares could underflow.
-    return norms_of([local(block.weight.grad).detach() for block in blocks], 1) == 0
+    return norms_of(local_parts(gradients), 1) == 0
 
 
 def _void(sums: Sums, condition: Tensor) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import fields
+from itertools import compress
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -42,13 +43,12 @@ def pool(
     for block in blocks:
         mine += [*rows.get(block, (0, 0)), block.hook_fault is not None, block in marked]
     totals, first = ranks.add_numbers(mine), 4 + len(flags)
-    counts, marked = {}, set()
+    counts = {}
+    marked = set(compress(blocks, totals[first + 3 :: 4]))
     for block, start in zip(blocks, range(first, len(mine), 4), strict=True):
-        output_rows, input_rows, given_up, is_marked = totals[start : start + 4]
-        if is_marked:
-            marked.add(block)
+        output_rows, input_rows, given_up = totals[start : start + 3]
         if given_up:
-            block.give_up("it is not a plain linear map on another rank")
+            block.give_up("another rank could not take its statistics")
         elif output_rows and totals[1]:
             counts[block] = Counts(totals[1], output_rows, input_rows)
     agree = totals[2] ** 2 >= ranks.size * totals[3] * (1 - 1e-12)  # so they have no variance

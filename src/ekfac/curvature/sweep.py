@@ -95,8 +95,9 @@ class Sweep:
     def _check(self, forward: Forward) -> None:
         self._is_checked, findings, self.watch.findings = True, self.watch.findings, None
         if findings is not None:
-            for message in replace(findings, broadcast=set()).messages():
-                raise ValueError(message.replace("train with AutoKFAC, or ", ""))
+            for found in replace(findings, broadcast=set()).faults():
+                fix = "" if found.blocks is findings.differentiated else f"{found.fix}, or "
+                raise ValueError(f"{found.describe()}: {fix}name the layers in skip=")
             self._note_shared(findings.broadcast)
         if self._reads_output and (fault := misuse.of_output(forward.prediction())):
             raise ValueError(fault)

@@ -20,6 +20,19 @@ def local(tensor: Any) -> Tensor:
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
+def any_sharded(tensors: Iterable[Any]) -> bool:
+    """Tells whether any of the tensors is sharded, without a Python call for each."""
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and any(
+        issubclass(kind, module.DTensor) for kind in set(map(type, tensors))
+    )
+
+
+def local_parts(tensors: list[Tensor]) -> list[Tensor]:
+    """Returns `local` of each tensor."""
+    return list(map(local, tensors)) if any_sharded(tensors) else tensors
+
+
 def full_tensor(tensor: Any) -> Tensor:
     """All of a tensor. If it is sharded, every rank must ask."""
     if not is_sharded(tensor):

@@ -1,6 +1,6 @@
 """The blocks of a net, kept in line with it as it changes."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from itertools import chain
 from operator import attrgetter, is_, methodcaller
 from typing import Any
@@ -26,9 +26,16 @@ class LayerIndex:
     Attributes:
         blocks: It is changed in place, so others may hold on to it.
         retired: The blocks that the last change took away. They come back if it is undone.
-        revision: Grows whenever a module or a parameter is replaced, added or removed.
+        revision: Grows whenever a module or a parameter is replaced, added or removed, and
+            whenever a parameter is frozen, thawed, resized, cast or moved.
+        parameters: The net's parameters.
+        weights: The weight of each block that is trained and has its final shape. Like
+            `parameters`, it is as `follow` last found it outside a forward pass.
         lost: The names of layers that a change left without a block, until they are reported.
     """
+
+    _has_lazy: bool
+    _forms: list[Any] | None  # What was last seen of each parameter.
 
     def __init__(
         self, net: nn.Module, settings: Settings, layer_types: registry.Registry | None = None
@@ -40,12 +47,19 @@ class LayerIndex:
         reshard(self.net.modules())
         self.rediscover(strict=True)
         self._structure = self._look_closely()
+        self._follow_parameters()
 
     def named_parameters(self) -> Iterable[tuple[str, Tensor]]:
         return self.net.named_parameters()
 
     def in_use(self) -> list[Block]:
-        return [block for block in self.blocks if not (block.skip_reason or is_lazy(block.weight))]
+        """Returns the blocks that a step preconditions. `follow` must have been called."""
+        return [block for block in self.weights if not block.hook_fault]
+
+    def select(self, tensors: Mapping[int, Tensor]) -> dict[Block, Tensor]:
+        """Returns the weight's entry, by its `id`, for each block in use that has one."""
+        keys = zip(self.weights, map(id, self.weights.values()), strict=True)
+        return {b: tensors[key] for b, key in keys if key in tensors and not b.hook_fault}
 
     @property
     def device(self) -> torch.device:
@@ -75,13 +89,28 @@ class LayerIndex:
         """Returns whether the blocks have changed. It is quick if nothing has."""
         if in_forward and self._is_sharded:  # FSDP2 shows other parameters then
             return False
-        if not in_forward:
-            reshard(self._modules)
+        if in_forward:
+            return self._follow_modules(in_forward)
+        reshard(self._modules)
+        has_changed = self._follow_modules(in_forward)
+        self._follow_parameters()
+        return has_changed
+
+    def _follow_parameters(self) -> None:
+        # Reading a lazy parameter's shape is an error.
+        forms = None if self._has_lazy else list(map(_FORM, self.parameters))
+        if forms is not None and forms == self._forms:
+            return
+        self.revision, self._forms = self.revision + 1, forms
+        self._has_lazy = any(map(is_lazy, self.parameters))
+        trained = (block for block in self.blocks if not block.weight_fault)
+        self.weights = {block: block.weight for block in trained if not is_lazy(block.weight)}
+
+    def _follow_modules(self, in_forward: bool) -> bool:
         if are_same(self._glance(), self._contents):
             return False
         if not in_forward:
             reshard(self.net.modules())
-        self.revision += 1
         before, self._structure = self._structure, self._look_closely()
         if self._structure == before:  # parameters were swapped, and layers look those up
             return False
@@ -98,6 +127,9 @@ class LayerIndex:
         self._modules = [m for m in self.net.modules() if not isinstance(m, torch.jit.ScriptModule)]
         self._contents = self._glance()
         self._is_sharded = any(map(managed_by_fsdp2, self._modules))
+        self.parameters = list(self.net.parameters())
+        self._has_lazy = any(map(is_lazy, self.parameters))
+        self._forms = None
         first: dict[int, int] = {}
         return [
             (name, module, [(key, first.setdefault(id(p), len(first))) for key, p in parameters])
@@ -140,6 +172,7 @@ class LayerIndex:
 # These run at every step, so they leave the looping to C.
 _CHILDREN, _PARAMETERS = attrgetter("_modules"), attrgetter("_parameters")
 _VALUES = methodcaller("values")
+_FORM = attrgetter("requires_grad", "shape", "dtype", "device", "__class__")
 
 
 def contents(tables: Sequence[Any]) -> list[Any]:

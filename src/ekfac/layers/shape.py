@@ -126,6 +126,10 @@ class Shape:
             index = index * size + size // 2
         return index
 
+    def rows(self, start: int | None) -> slice | None:
+        """Returns this map's rows of a parameter that packs several maps, or else None."""
+        return None if start is None else slice(start, start + self.outputs)
+
     def part(self, tensor: Tensor, start: int | None) -> Tensor:
         """This map's rows of a parameter."""
-        return tensor if start is None else tensor.narrow(0, start, self.outputs)
+        return tensor if start is None else tensor[self.rows(start)]

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ekfac.linalg.batching import bins
 from ekfac.process_wide import ProcessWide
 
 # Where torch 2.9 and later keep the precision of float32 products. Older ones have one setting.
@@ -96,7 +95,9 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
 def norms_of(tensors: Sequence[Tensor], order: float = 2) -> Tensor:
     """Each tensor's norm, as a vector on the first one's device. There must be one or more."""
     found: dict[int, Tensor] = {}
-    for indices in bins(range(len(tensors)), lambda i: (tensors[i].device, tensors[i].dtype)):
+    kinds = [(tensor.device, tensor.dtype) for tensor in tensors]
+    for kind in dict.fromkeys(kinds):
+        indices = [index for index, other in enumerate(kinds) if other == kind]
         alike = [tensors[index] for index in indices]
         # The norm of float16 values would overflow long before float32 statistics do.
         wide = torch.float32 if alike[0].dtype == torch.float16 else None
@@ -113,7 +114,7 @@ def overflow_ratio(*kinds: Iterable[Tensor], order: float = 2) -> list[Tensor]:
     That is, if squares of products, with one term from each kind of tensor, sum without
     overflow. With an infinite `order` the tensors are such sums already.
     """
-    lists = ([tensor for tensor in kind if tensor.numel()] for kind in kinds)
+    lists = ([tensor for tensor in kind if 0 not in tensor.shape] for kind in kinds)
     totals = [norms_of(tensors, order).norm(order) + 1 for tensors in lists if tensors]
     if not totals:
         return []

@@ -115,6 +115,11 @@ class SGLD(Optimizer):
         if (estimator := self._estimator) is None:
             return
         settings = estimator.settings
+        if settings.is_automatic:
+            raise ValueError(
+                'SGLD cannot use a preconditioner with eps="auto", which rescales the drift by the '
+                "gradient's size, so that no noise matches it: give eps a number"
+            )
         if settings.constraint_norm or settings.max_fisher_norm is not None:
             raise ValueError(
                 "SGLD cannot use a preconditioner with constraint_norm or max_fisher_norm: they "
@@ -214,17 +219,17 @@ class SGLD(Optimizer):
             pull *= group["prior_precision"] / self._num_data
             if parameter.grad is not None:
                 pull += parameter.grad
-            drift[parameter] = pull.mul_(group["lr"] ** 0.5)
+            drift[id(parameter)] = pull.mul_(group["lr"] ** 0.5)
             white = normal(pull.shape, pull, self._generator)
             # torch shares a unit variance between the real and the imaginary part.
-            noise[parameter] = split_like(white * 2**0.5 if white.is_complex() else white, pull)
+            noise[id(parameter)] = split_like(white * 2**0.5 if white.is_complex() else white, pull)
         if self._estimator is not None:
-            stacks = singly(self._estimator.states, (b for b in blocks if b.weight in drift))
+            stacks = singly(self._estimator.states, (b for b in blocks if id(b.weight) in drift))
             rewrite(stacks, drift, solve, symmetric=True)
             rewrite(stacks, noise, self._shape_noise)
         for group, parameter in moving:
             spread = (2 * group["temperature"] / self._num_data) ** 0.5
-            change = local(noise[parameter]).mul_(spread).sub_(local(drift[parameter]))
+            change = local(noise[id(parameter)]).mul_(spread).sub_(local(drift[id(parameter)]))
             if parameter.itemsize != 2:
                 local(parameter).add_(change, alpha=group["lr"] ** 0.5)
                 continue

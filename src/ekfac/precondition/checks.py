@@ -37,11 +37,14 @@ class Checks:
         self._index = index
         self._unrecorded: dict[Block, Tensor] = {}  # the share of `.grad` that no call explains
         self._as_left: dict[Block, Tensor] = {}  # a sample of `.grad`, as backward left it
+        self._pending: list[str] = []  # warnings, which wait until the step is sure to be taken
+        self._reported: set[str] = set()  # the reasons for skipping that have their own warning
         self._probe: ScaleProbe | None = None
         self._scale_checked, self._unmeasured = False, set[Block]()
 
     def end_pass(self, collector: FactorCollector, ended: Pass) -> None:
-        if not self._scale_checked and ended.last and ended.last.weight.grad is not None:
+        is_checked = self._scale_checked or collector.settings.is_automatic
+        if not is_checked and ended.last and ended.last.weight.grad is not None:
             self._probe = ScaleProbe(ended.last)
         findings = collector.findings
         if findings is None or collector.settings.likelihood:  # whose statistics are not the loss's
@@ -50,7 +53,7 @@ class Checks:
             if is_sharded(block.weight) or block.weight.grad is None or block.weight.grad.is_sparse:
                 continue
             self._as_left[block] = _sample(block.weight.grad)
-            intact = all(call.x is not None and call.cut is None for call in calls)
+            intact = all(c.x is not None and c.cut is None and not c.grams for c in calls)
             is_all = intact and len(collector.log.passes) == 1
             if is_all and block in findings.differentiated and _is_a_product(block):
                 with full_precision():
@@ -60,18 +63,19 @@ class Checks:
         self, collector: FactorCollector, states: Iterable[BaseState], findings: Findings | None
     ) -> list[str]:
         """What would make the step wrong."""
-        log, found = collector.log, [self._of_loss_scale(collector.settings, states)]
+        log = collector.log
+        found = [self._of_privacy(), self._of_loss_scale(collector.settings, states)]
         if findings is not None:
             # Under FSDP2 the ranks would have to agree on the extra call.
             if not any(map(is_sharded, self._index.net.parameters())):
                 collector.recorder.model_hooks.walk_uncompiled(self._index.net, self._index.device)
-            found += self._weighed(findings, collector.settings).messages()
-        if log.guessed:
+            self._give_up(self._weighed(findings, collector.settings))
+        if log.guessed and not collector.settings.is_automatic:
             found.append(
                 "the layers saw batches of different sizes, so the number of examples is not "
                 "known: call the net as a whole, or pass examples="
             )
-        if log.repeated:
+        if log.repeated and not collector.settings.is_automatic:
             found.append(
                 "reentrant checkpointing cannot tell a second backward pass through a graph from "
                 "a new batch: pass use_reentrant=False to checkpoint()"
@@ -83,6 +87,27 @@ class Checks:
                 "it can give no statistics: give the layer a clone"
             )
         return [message for message in found if message]
+
+    def _of_privacy(self) -> str | None:
+        """Opacus marks the parameters whose `.grad` it clips and adds noise to."""
+        if not any("grad_sample" in weight.__dict__ for weight in self._index.weights.values()):
+            return None
+        return (
+            "the net's gradients are privatised by Opacus, but the curvature comes from the raw "
+            "activations, so it would undo the privacy: remove the preconditioner, and use "
+            "AutoKFAC(net.parameters()) as the optimiser, which sees only the gradients"
+        )
+
+    def _give_up(self, findings: Findings) -> None:
+        """Leaves their plain gradients to the layers that can have no right curvature."""
+        for fault in findings.faults():
+            self._reported.add(reason := fault.cause.format("the layer"))
+            for block in fault.blocks:
+                block.give_up(reason)
+            self._pending.append(
+                f"{fault.describe()}. The plain gradient is kept there. To change that, "
+                f"{fault.fix}. To silence this warning, name the layers in skip="
+            )
 
     def _weighed(self, findings: Findings, settings: Settings) -> Findings:
         """Those that matter."""
@@ -107,6 +132,7 @@ class Checks:
     def warn(self, collector: FactorCollector, is_first: bool) -> None:
         """Of what leaves the step right, but is perhaps not what was meant."""
         messages = self._of_replaced_gradients() + self._of_coverage() if is_first else []
+        messages, self._pending = self._pending + messages, []
         if lost := self._index.lost:
             self._index.lost = []
             messages.append(
@@ -138,7 +164,7 @@ class Checks:
         modules, tables, others = dict(net.named_modules()), dict[str, int](), dict[str, int]()
         for name, parameter in net.named_parameters():
             asked = skipped.get(name, "skip=").startswith(("skip=", "only=", "it is tied to"))
-            if not asked and parameter.grad is not None:
+            if not (asked or skipped[name] in self._reported) and parameter.grad is not None:
                 is_table = hasattr(module_of(name, modules), "num_embeddings")
                 (tables if is_table else others)[name] = parameter.numel()
         weights = {p for b in self._index.in_use() for p in (b.weight, b.bias) if p is not None}

@@ -1,9 +1,8 @@
 """The running estimate of a net's curvature, by any method that a state describes."""
 
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,11 +16,13 @@ from ekfac.layers.block import Block
 from ekfac.layers.index import LayerIndex
 from ekfac.layers.registry import Registry
 from ekfac.layers.shape import Shape
+from ekfac.linalg.eigenbasis import is_due
 from ekfac.options import Settings
 from ekfac.precondition.checks import NO_STATISTICS, Checks
 from ekfac.precondition.refresh import learn
 from ekfac.precondition.solve import observe, precondition
 from ekfac.precondition.stacks import StackCache, States, Tensors
+from ekfac.precondition.states.automatic import LONGEST_GAP, AutomaticEKFACState, AutomaticKFACState
 from ekfac.precondition.states.base import BaseState, with_data
 from ekfac.precondition.states.ekfac import EKFACState
 from ekfac.precondition.states.kfac import KFACState
@@ -34,13 +35,17 @@ from ekfac.store.layer_store import LayerStore
 
 # Written out, so that saved state does not depend on what the classes are called.
 _KINDS = {BaseState: "BaseState", KFACState: "KFACState", EKFACState: "EKFACState"}
+_AUTOMATIC: dict[type[BaseState], type[BaseState]] = {
+    KFACState: AutomaticKFACState,
+    EKFACState: AutomaticEKFACState,
+}
 
 
 class Step(NamedTuple):
     """A step whose gradients are there and are finite."""
 
-    gradients: dict[Tensor, Tensor]  # by parameter
-    ready: list[Block]  # those that have a gradient, and can solve
+    gradients: dict[int, Tensor]  # by the `id` of their parameter
+    ready: dict[Block, Tensor]  # the weight's gradient, for the blocks that have one and can solve
     weight: float  # for `observe_gradient`; 0 if the step does not learn
 
 
@@ -61,11 +66,18 @@ class Estimator(LayerStore[StateData]):
         layer_types: Registry | None = None,
         seed: int | None = None,
     ) -> None:
+        if settings.is_automatic and state_type not in _AUTOMATIC:
+            raise ValueError(
+                f'eps="auto" is a mode of KFAC and EKFAC, which {state_type.__name__} does not '
+                "have: give eps a number"
+            )
         index = LayerIndex(net, settings, layer_types)
         if layer_types is None:  # which a pickle gives, and nothing in that is refused
             index.require_blocks()
         self.net, self.state_type, self.tracking = index.net, state_type, True
-        self.kind = _KINDS.get(state_type, state_type.__name__) + "(ra=True)" * settings.ra
+        self.kind = _KINDS.get(state_type, state_type.__name__)
+        self.kind += '(eps="auto")' if settings.is_automatic else "(ra=True)" * settings.ra
+        self._method = _AUTOMATIC[state_type] if settings.is_automatic else state_type
         self.states: dict[Block, BaseState] = {}  # of retired blocks too
         self.by_key: dict[Any, BaseState] = {}
         self._checks, self._gradients_agree = Checks(index), True
@@ -73,9 +85,7 @@ class Estimator(LayerStore[StateData]):
         super().__init__(index, settings, seed)
 
     def new_data(self, block: Block) -> StateData:
-        kind = (
-            self.state_type.for_norm_layers() if block.description.elementwise else self.state_type
-        )
+        kind = self._method.for_norm_layers() if block.description.elementwise else self._method
         self.states[block] = kind()
         return self.states[block].layer_data
 
@@ -88,14 +98,13 @@ class Estimator(LayerStore[StateData]):
 
     def configure(self, settings: Settings) -> None:
         for block, data in self.data.items():
-            data.settings, data.latest = (
-                settings,
-                partial(_latest, weakref.ref(self.collector), block),
-            )
+            data.settings, data.steps = settings, partial(_steps, weakref.ref(self))
+            if not settings.is_automatic:  # That mode lets go of the tensors during the pass.
+                data.latest = partial(_latest, weakref.ref(self.collector), block)
         super().configure(settings)
 
     def change(self, **options: Any) -> None:
-        self.configure(replace(self.settings, **options))
+        self.configure(self.settings.changed(**options))
 
     def layout(self, block: Block, shape: Shape) -> Layout:
         trial = StateData()
@@ -113,17 +122,22 @@ class Estimator(LayerStore[StateData]):
         state = self.states[block]
         return bool(self.settings.shard_state) and state.stackable and not state.remeasured()
 
-    def solving_rank(self, block: Block) -> int | None:
-        """None if every rank must solve, as for a state that does not tell how it changes."""
-        state = self.states[block]
-        tells = state.stackable and (state.observed or not state.wants_gradients())
-        return (
-            self.owner(block) if self.ranks.size > 1 and tells and self._gradients_agree else None
-        )
+    def _solving_ranks(self, blocks: Iterable[Block]) -> dict[Block, int | None]:
+        """Returns the rank that solves for each block, or None if every rank must.
+
+        All must for a state that does not tell how its gradients change it.
+        """
+        ranks = dict[Block, int | None].fromkeys(blocks)
+        for block in ranks if self.ranks.size > 1 and self._gradients_agree else ():
+            state = self.states[block]
+            if state.stackable and (state.observed or not state.wants_gradients()):
+                ranks[block] = self.owner(block)
+        return ranks
 
     def solve(self, step: Step, rewrites: bool = True) -> None:
         """Shows the gradients to the states that learn from them, and `rewrites` them."""
-        stacks = self._stacks.stacks(step.ready, step.gradients, self.solving_rank)
+        solvers = self._solving_ranks(step.ready)
+        stacks = self._stacks.stacks(solvers, step.gradients, self.index.revision)
         if rewrites:
             precondition(self.ranks, stacks, step.gradients, self.settings, step.weight)
         else:
@@ -131,7 +145,7 @@ class Estimator(LayerStore[StateData]):
         # What the solvers have learnt goes to the others who keep it.
         owned: list[tuple[int, Tensor]] = []
         for block in step.ready if self.ranks.size > 1 and step.weight else ():
-            state, rank = self.states[block], self.solving_rank(block)
+            state, rank = self.states[block], solvers[block]
             if rank is not None and state.wants_gradients() and not self.is_private(block):
                 owned += [(rank, state.tensors[name]) for name in state.observed]
         self.ranks.broadcast(owned)
@@ -140,7 +154,10 @@ class Estimator(LayerStore[StateData]):
 
     def due(self, forced: bool = False) -> set[Block]:
         """The blocks that the coming step refreshes, if it has their statistics."""
-        all_are = forced or self.steps % self.settings.update_freq == 0
+        gap = self.settings.update_freq
+        all_are = forced or (
+            is_due(self.steps, LONGEST_GAP) if gap is None else self.steps % gap == 0
+        )
         return {block for block, data in self.data.items() if all_are or data.needs_refresh}
 
     def arm(self) -> None:
@@ -151,6 +168,9 @@ class Estimator(LayerStore[StateData]):
         recording = [
             b for b in self.data if b in due or self.states[b].wants_statistics(stats_step)
         ]
+        if self.settings.is_automatic:  # It needs only factors, and no number of examples.
+            self.collector.arm(recording, early=True)
+            return
         counting = any(not block.skip_reason for block in recording) or any(
             self.states[block].wants_gradients() for block in self.data
         )
@@ -196,7 +216,7 @@ class Estimator(LayerStore[StateData]):
 
     @contextmanager
     def step(
-        self, learns: bool = True, force: bool = False, parameters: Iterable[Tensor] | None = None
+        self, learns: bool = True, force: bool = False, parameters: Sequence[Tensor] | None = None
     ) -> Iterator[Step | None]:
         """Takes in the recorded passes. Yields None if there is no gradient, or a bad batch.
 
@@ -204,8 +224,9 @@ class Estimator(LayerStore[StateData]):
         """
         collector = self.collector
         collector.follow()
-        parameters = self.net.parameters() if parameters is None else parameters
-        gradients = {p: p.grad for p in parameters if p.grad is not None}
+        parameters = self.index.parameters if parameters is None else parameters
+        keyed = zip(map(id, parameters), parameters, strict=True)
+        gradients = {key: p.grad for key, p in keyed if p.grad is not None}
 
         def flags() -> list[bool]:
             return [force, any(self.states[block].remeasured() for block in collector.log.sums)]
@@ -224,15 +245,13 @@ class Estimator(LayerStore[StateData]):
                 for data in self.data.values():
                     data.scratch.clear()
 
-    def _learn(self, taken: Taken, gradients: dict[Tensor, Tensor], learns: bool) -> Step:
+    def _learn(self, taken: Taken, gradients: dict[int, Tensor], learns: bool) -> Step:
         self.assign_owners(taken)
         self._gradients_agree, (forced, has_tables) = taken.gradients_agree, taken.flags
         is_recording = learns and self.tracking and not self.collector.closed
         has_curvature = taken.batches or any(data.ready for data in self.data.values())
         if is_recording and taken.with_gradient and not has_curvature:
-            present = [
-                local(gradients[b.weight]) for b in taken.with_gradient if b.weight in gradients
-            ]
+            present = map(local, self.index.select(gradients).values())
             if self.ranks.add_numbers([any(gradient.any() for gradient in present)])[0]:
                 raise ValueError(
                     "no layer has statistics, so nothing would be preconditioned. " + NO_STATISTICS
@@ -251,17 +270,26 @@ class Estimator(LayerStore[StateData]):
             self._paused_by = None
             self.warn()
         weight = taken.examples if learns else 0
-        if weight and self.settings.loss_reduction == "sum":
+        if self.settings.is_automatic:  # Its gradients are normalised, and no example is counted.
+            weight = is_recording
+        elif weight and self.settings.loss_reduction == "sum":
             weight = self.ranks.size**2 / weight
         return Step(gradients, self.ready_among(self.states, gradients), weight)
 
-    def ready_among(self, states: States, gradients: Tensors) -> list[Block]:
-        """The blocks that have a gradient and can solve. Those that cannot get a warning."""
-        blocks = [block for block in self.index.in_use() if block.weight in gradients]
-        for block in blocks:
-            if not states[block].layer_data.ready:
-                self._checks.no_statistics(self.collector, block, gradients[block.weight])
-        return [block for block in blocks if states[block].layer_data.ready]
+    def ready_among(self, states: States, gradients: Tensors) -> dict[Block, Tensor]:
+        """Returns the weight's gradient for each block that can solve. The others get a warning."""
+        ready = {}
+        for block, gradient in self.index.select(gradients).items():
+            if states[block].layer_data.ready:
+                ready[block] = gradient
+            else:
+                self._checks.no_statistics(self.collector, block, gradient)
+        return ready
+
+
+def _steps(reference: weakref.ref[Estimator]) -> int:
+    estimator = reference()
+    return 0 if estimator is None else estimator.steps
 
 
 def _latest(reference: weakref.ref[FactorCollector], block: Block) -> Latest | None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from operator import attrgetter
-from typing import Any, Generic, Self, TypeVar, Unpack
+from typing import Any, Generic, Literal, Self, TypeVar, Unpack
 
 from torch import Tensor, nn
 
@@ -21,6 +21,9 @@ from ekfac.options import Options, Settings, known, spelled_out
 from ekfac.precondition.estimator import Estimator
 from ekfac.precondition.solve import precondition
 from ekfac.precondition.stacks import Stack, singly
+from ekfac.precondition.states.automatic import (
+    AutomaticState,
+)
 from ekfac.precondition.states.base import BaseState, attributes_of
 from ekfac.precondition.states.ekfac import EKFACState
 from ekfac.precondition.states.fisher import FisherState
@@ -58,7 +61,7 @@ class _TableAlpha(_Option[float]):
     """EKFAC's `alpha`, whose default and range depend on `ra`."""
 
     def __set__(self, instance: "BaseKFAC", value: float | None) -> None:
-        super().__set__(instance, _table_alpha(value, estimator_of(instance).settings.ra))
+        super().__set__(instance, _table_alpha(value, estimator_of(instance).settings))
 
 
 class BaseKFAC:
@@ -69,9 +72,11 @@ class BaseKFAC:
 
     Args:
         net: The model. It is not changed, apart from hooks.
-        eps: The damping that is added to the Fisher matrix.
+        eps: The damping that is added to the Fisher matrix. `KFAC` and `EKFAC` also take
+            `"auto"`, which needs no other option and keeps the optimiser's learning rate valid.
         sua: Treat a convolution's kernel taps as uncorrelated, for a smaller input factor.
-        update_freq: Refresh the decompositions every this many steps.
+        update_freq: Refresh the decompositions every this many steps. None means every step, or
+            with `eps="auto"` a gap that grows from 1 to 64.
         alpha: The weight in running averages. See `KFAC` and `EKFAC`, which differ.
         constraint_norm: Scale the result to a Fisher norm of 1.
         state_type: The method: a subclass of `BaseState`.
@@ -109,14 +114,14 @@ class BaseKFAC:
         track: Whether passes are recorded: `track.enable()`, `track.disable()`, `with track():`.
     """
 
-    eps = _Option[float]()
-    update_freq = _Option[int]()
+    eps = _Option[Any]()  # A number, or "auto".
+    update_freq = _Option[int | None]()
     alpha = _Option[float]()
     max_fisher_norm = _Option[float | None]()
     stats_freq = _Option[int](assignable=False)
     constraint_norm = _Option[bool]()
     sua = _Option[bool](assignable=False)
-    _written = Written((), {})
+    _written = Written({})
 
     @spelled_out(Options)
     def __init__(
@@ -124,7 +129,7 @@ class BaseKFAC:
         net: nn.Module,
         eps: float = 0.1,
         sua: bool = False,
-        update_freq: int = 1,
+        update_freq: int | None = None,
         alpha: float = 1.0,
         constraint_norm: bool = False,
         state_type: type[BaseState] = BaseState,
@@ -174,7 +179,7 @@ class BaseKFAC:
             if step is not None:
                 self._estimator.solve(step, rewrites=update_params)
                 if update_params:
-                    self._written = Written(step.ready, step.gradients)
+                    self._written = Written(step.ready)
 
     @outside_inference_mode()
     def calc_grad(self, grads: Iterable[Tensor | None]) -> list[Any]:
@@ -189,7 +194,7 @@ class BaseKFAC:
                 f"grads has {len(given)} entries, but net.parameters() has {len(named)}: "
                 "give one for each, with None where there is no gradient"
             )
-        copies: dict[Tensor, Tensor] = {}
+        copies: dict[int, Tensor] = {}
         for (name, parameter), grad in zip(named, given, strict=True):
             if grad is not None and grad.shape != parameter.shape:
                 raise ValueError(
@@ -197,11 +202,11 @@ class BaseKFAC:
                     f"{tuple(parameter.shape)}"
                 )
             if grad is not None:
-                copies[parameter] = grad.detach().clone()
+                copies[id(parameter)] = grad.detach().clone()
         with full_precision():
             stacks = singly(states, estimator.ready_among(states, copies))
             precondition(RankGroup(), stacks, copies, estimator.settings)
-        return [copies.get(parameter) for _, parameter in named]
+        return [copies.get(id(parameter)) for _, parameter in named]
 
     @outside_inference_mode()
     def summary(self) -> Summary:
@@ -223,18 +228,19 @@ class BaseKFAC:
             for block in self._written.intact():
                 state = states.get(block)
                 if state is not None and state.layer_data.ready:
-                    inverse = (
-                        state.inverse_spectrum(Decomposer())
-                        if isinstance(state, FisherState)
-                        else None
-                    )
-                    figures |= of_written(Stack(states, [block]), inverse)
+                    undo = state.undo if isinstance(state, FisherState | AutomaticState) else None
+                    figures |= of_written(Stack(states, [block]), undo)
         return figures
 
     @outside_inference_mode()
     def curvature(self) -> Curvature:
         """A snapshot of the present estimate of the Fisher matrix, without damping."""
         estimator, spectra = self._estimator, {}
+        if estimator.settings.is_automatic:
+            raise ValueError(
+                'eps="auto" keeps only the relative curvature within each layer, which is no '
+                "Fisher matrix: measure one with ekfac.fit(), or give eps a number"
+            )
         states = estimator.gathered_states()
         refuse_sua_with_bias(estimator.index.blocks)
         for block in (b for b in estimator.index.in_use() if states[b].layer_data.ready):
@@ -308,6 +314,9 @@ class KFAC(BaseKFAC):
 
         (G + √λ / π I)⁻¹ W (A + √λ π I)⁻¹ / T
 
+    With `eps="auto"` the factors are scaled to a mean eigenvalue of 1 and damped, their inverse
+    square roots are applied, and the result is scaled to the norm of W.
+
     `alpha`, in (0, 1], weighs the **new** batch in the running factors. A new `eps` takes
     effect at the next refresh. The other arguments are those of `BaseKFAC`.
 
@@ -330,9 +339,9 @@ class KFAC(BaseKFAC):
     def __init__(
         self,
         net: nn.Module,
-        eps: float = 0.1,
+        eps: float | Literal["auto"] = 0.1,
         sua: bool = False,
-        update_freq: int = 1,
+        update_freq: int | None = None,
         alpha: float = 1.0,
         constraint_norm: bool = False,
         *,
@@ -351,6 +360,9 @@ class EKFAC(BaseKFAC):
     in that basis, the gradient W becomes
 
         Qg [(Qgᵀ W Qa) / (S + eps)] Qaᵀ
+
+    With `eps="auto"`, S is a running average of the batch's squared gradient with a mean of 1, the
+    divisor is the square root of the damped S, and the result is scaled to the norm of W.
 
     The other arguments are those of `BaseKFAC`.
 
@@ -376,9 +388,9 @@ class EKFAC(BaseKFAC):
     def __init__(
         self,
         net: nn.Module,
-        eps: float = 0.1,
+        eps: float | Literal["auto"] = 0.1,
         sua: bool = False,
-        update_freq: int = 1,
+        update_freq: int | None = None,
         alpha: float | None = None,
         constraint_norm: bool = False,
         *,
@@ -387,15 +399,14 @@ class EKFAC(BaseKFAC):
     ) -> None:
         given = known(options, Options)
         settings = Settings(eps, sua, update_freq, 1.0, constraint_norm, ra=ra, **given)
-        self._estimator = Estimator(
-            net, replace(settings, alpha=_table_alpha(alpha, ra)), EKFACState
-        )
+        settings = replace(settings, alpha=_table_alpha(alpha, settings))
+        self._estimator = Estimator(net, settings, EKFACState)
 
 
-def _table_alpha(alpha: float | None, ra: bool) -> float:
+def _table_alpha(alpha: float | None, settings: Settings) -> float:
     if alpha is None:
-        return 0.75 if ra else 1.0
-    if not ra and alpha != 1:
+        return 0.75 if settings.ra and not settings.is_automatic else 1.0
+    if alpha != 1 and not (settings.ra or settings.is_automatic):
         raise ValueError(
             f"alpha={alpha} weighs a running average, which EKFAC keeps only with ra=True: "
             "pass ra=True, or leave alpha out"

@@ -24,12 +24,11 @@ class _Exchange:
         self.stacks = [stack for stack in stacks if stack.rank in (None, ranks.rank)]
         self._ranks, self._gradients = ranks, gradients
         self._owner_by_parameter = {
-            parameter: stack.rank
+            key: stack.rank
             for stack in stacks
             if stack.rank is not None
-            for block in stack.blocks
-            for parameter in (block.weight, block.bias)
-            if parameter in gradients
+            for key in stack.keys
+            if key in gradients
         }
         owners = {p: r for p, r in self._owner_by_parameter.items() if is_sharded(gradients[p])}
         self._sharded = [gradients[parameter] for parameter in owners]
@@ -70,7 +69,7 @@ def _solve_to_norm(
     """Clips the results to a Fisher norm of `limit`, or if that is None scales them to 1."""
     own, common = zeros  # of the squared norm: this rank's part, and that which every rank has
     gathered = [stack.gather(exchange.work) for stack in exchange.stacks]
-    results: list[tuple[Stack, Tensor, dict[Tensor, Tensor]]] = []
+    results: list[tuple[Stack, Tensor, dict[int, Tensor]]] = []
     with ranks.together([own]):
         for stack, tensors in zip(exchange.stacks, gathered, strict=True):
             if (result := solve(stack, matrix := stack.read(tensors), weight)) is not None:

@@ -9,14 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ekfac.distributed.shards import full_tensor, is_sharded, local, split_like
+from ekfac.distributed.shards import any_sharded, full_tensor, local, split_like
 from ekfac.layers.block import Block
+from ekfac.layers.index import are_same
 from ekfac.linalg.batching import bins, joined
 from ekfac.linalg.precision import working_dtype
 from ekfac.precondition.states.base import BaseState, with_data
 
 States = Mapping[Block, BaseState]
-Tensors = Mapping[Tensor, Tensor]  # by parameter, each in its parameter's shape
+# Each tensor has its parameter's shape. The key is the parameter's `id`, since hashing a tensor
+# takes a Python call.
+Tensors = Mapping[int, Tensor]
 
 # The most weights in a stack. A CPU gains nothing from more, and an accelerator's temporaries
 # have to fit.
@@ -49,6 +52,7 @@ class Stack:
 
     Attributes:
         rank: The one that solves for all, or None if each solves for itself.
+        keys: The `id` of each of the members' parameters.
     """
 
     def __init__(self, states: States, blocks: Sequence[Block], rank: int | None = None) -> None:
@@ -59,7 +63,18 @@ class Stack:
         self._tensors: dict[str, Tensor] = {}
         self._parts: dict[str, tuple[Tensor, ...]] = {}  # what the members hold of each
         self._derived: dict[str, Any] = {}
-        self._derived_from: list[dict[str, Any] | None] = [None] * len(blocks)
+        self._derived_from: list[dict[str, Any]] = []
+        self.find_parameters()
+
+    def find_parameters(self) -> None:
+        """Looks up the members' parameters, which may have been replaced."""
+        pairs = list(zip(self.blocks, self._shapes, strict=True))
+        # Each parameter comes with the member's rows, if it packs several linear maps.
+        self._weights = [(id(b.weight), shape.rows(shape.weight_start)) for b, shape in pairs]
+        self._biases = [
+            (id(b.bias), shape.rows(shape.bias_start)) for b, shape in pairs if shape.bias
+        ]
+        self.keys = list(dict.fromkeys(key for key, _ in self._weights + self._biases))
 
     @property
     def wants_gradients(self) -> bool:
@@ -78,13 +93,11 @@ class Stack:
         members = [state.layer_data for state in self._members]
         if len(members) == 1:
             return self._members[0]
-        if any(
-            data.derived is not old for data, old in zip(members, self._derived_from, strict=True)
-        ):
-            self._derived, self._derived_from = {}, [data.derived for data in members]
+        if not are_same(derived := [data.derived for data in members], self._derived_from):
+            self._derived, self._derived_from = {}, derived
         for name in filter(members[0].tensors.__contains__, self._members[0].decomposed):
             held, parts = [data.tensors[name] for data in members], self._parts.get(name)
-            if parts is None or any(a is not b for a, b in zip(held, parts, strict=True)):
+            if parts is None or not are_same(held, parts):
                 self._tensors[name] = torch.cat(held)
                 self._parts[name] = self.split(self._tensors[name])
                 self._derived.pop(name, None)
@@ -119,10 +132,10 @@ class Stack:
         """Each member's groups."""
         return (tensor,) if len(self.blocks) == 1 else tensor.chunk(len(self.blocks))
 
-    def gather(self, tensors: Tensors) -> dict[Tensor, Tensor]:
+    def gather(self, tensors: Tensors) -> dict[int, Tensor]:
         """The members' full tensors. If they are sharded, every rank must ask."""
-        parameters = dict.fromkeys(p for block in self.blocks for p in (block.weight, block.bias))
-        return {p: full_tensor(tensors[p]) for p in parameters if p in tensors}
+        own = {key: tensors[key] for key in self.keys if key in tensors}
+        return {key: full_tensor(t) for key, t in own.items()} if any_sharded(own.values()) else own
 
     def read(self, gathered: Tensors, symmetric: bool = False) -> Tensor:
         """The matrix, which may be a view. `symmetric` is that of `Shape.read`."""
@@ -139,17 +152,20 @@ class Stack:
                 torch._foreach_copy_(
                     parts, (result if result.is_cpu else result.contiguous()).unbind()
                 )
-        for parameter, full in gathered.items():
-            if is_sharded(target := tensors[parameter]):
+        for key, full in gathered.items():
+            if (target := tensors[key]) is not full:
                 local(target).copy_(local(split_like(full, target)))
 
-    def _views(self, gathered: Tensors) -> tuple[list[Tensor], list[Tensor]]:
-        weights, biases = [], []
-        for block, shape in zip(self.blocks, self._shapes, strict=True):
-            weights.append(shape.part(gathered[block.weight], shape.weight_start))
-            if shape.bias and (bias := gathered.get(block.bias)) is not None:
-                biases.append(shape.part(bias, shape.bias_start))
-        return weights, biases
+    def _views(self, gathered: Tensors) -> list[list[Tensor]]:
+        """Returns the members' parts of the weights' tensors, and those of the biases'."""
+        return [
+            [
+                gathered[key] if rows is None else gathered[key][rows]
+                for key, rows in parameters
+                if key in gathered
+            ]
+            for parameters in (self._weights, self._biases)
+        ]
 
 
 class StackCache:
@@ -158,23 +174,37 @@ class StackCache:
     def __init__(self, states: States) -> None:
         self._states = states
         self._stacks: dict[tuple[Block, ...], Stack] = {}
+        self._sorted_by: object = None
 
     def stacks(
-        self, blocks: Sequence[Block], tensors: Tensors, rank_of: Callable[[Block], int | None]
+        self, ranks: Mapping[Block, int | None], tensors: Tensors, revision: int
     ) -> list[Stack]:
+        """Returns the stacks of some blocks, which come with the rank that solves for each.
+
+        Args:
+            revision: That of the `LayerIndex`, which tells whether any parameter has changed.
+        """
+        data = [self._states[block].layer_data for block in ranks]
+        sorted_by = revision, ranks, list(tensors), [(d.shape, d.positions) for d in data]
+        if sorted_by != self._sorted_by:
+            self._sort(ranks, tensors)
+            self._sorted_by = sorted_by
+        return list(self._stacks.values())
+
+    def _sort(self, ranks: Mapping[Block, int | None], tensors: Tensors) -> None:
         states, old, self._stacks = self._states, self._stacks, {}
         lists = alike(
-            states, blocks, lambda b: (states[b].mean_positions, b.bias in tensors, rank_of(b))
+            states, ranks, lambda b: (states[b].mean_positions, id(b.bias) in tensors, ranks[b])
         )
         for members in map(tuple, lists):
-            rank = rank_of(members[0])
+            rank = ranks[members[0]]
             reusable = members in old and old[members].fits(states, rank)
             self._stacks[members] = old.pop(members) if reusable else Stack(states, members, rank)
+            self._stacks[members].find_parameters()
         if old:
             kept = {block for members in self._stacks if len(members) > 1 for block in members}
             for stack in old.values():
                 stack.release(kept)
-        return list(self._stacks.values())
 
 
 def singly(states: States, blocks: Iterable[Block]) -> list[Stack]:

@@ -48,6 +48,7 @@ class LayerStore(Generic[Data]):
         self.data: dict[Block, Data] = {}
         self._retired: dict[Block, Data] = {}
         self._owners: dict[Block, int] = {}  # empty for a lone rank
+        self._fitted_revision: int | None = None  # of the index, when the data last followed it
         self._failed: list[Block] = []  # in this step's decompositions
         self.collector = FactorCollector(index, settings, seed, self.take_blocks, self.end_pass)
         self.take_blocks()
@@ -159,7 +160,9 @@ class LayerStore(Generic[Data]):
         """Whatever happens inside, the passes are let go and the coming step is armed."""
         with oom_hint(self.index.blocks), full_precision():
             try:
-                self.fit(self.data)
+                if self._fitted_revision != self.index.revision:
+                    self.fit(self.data)
+                    self._fitted_revision = self.index.revision
                 _ = self.ranks
                 yield
             finally:

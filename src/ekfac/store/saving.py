@@ -4,7 +4,6 @@ A pickle names no class of ours that is not public, so the rest is free to chang
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import cache, partial
 from typing import Any, TypeVar
 
@@ -95,7 +94,7 @@ def checked(store: LayerStore[Any], saved: Any) -> dict[str, Any]:
             f"only in the {side}. Use the model, skip= and include= that the state was saved with"
         )
     options = {name: saved["options"][name] for name in _SCHEDULED}
-    settings = read(options, lambda _, options: replace(store.settings, **options))
+    settings = read(options, lambda _, options: store.settings.changed(**options))
     schema = {name: partial(_checked_layer, store, block) for name, block in blocks.items()}
     return read(saved, {"layers": schema}) | {"options": settings}
 

@@ -7,7 +7,7 @@ A step flows through these files:
 - `buckets.py` packs the state of like parameters into stacks, so that one kernel serves many.
 - `step_size.py` turns the groups' options and the measured statistics into each parameter's rate.
 - `update.py` moves the weights. It runs at every step, and never synchronises with the host.
-- `refresh.py` runs ever less often. It updates the eigenbases of `basis.py` and the trust region.
+- `refresh.py` runs ever less often. It updates the eigenbases and the trust region.
 - `sharding.py` divides the work among ranks when the state is sharded.
 
 If the optimiser is given the net, `model.py` reads it and `averaging.py` keeps a weight average.

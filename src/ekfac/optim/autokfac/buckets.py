@@ -17,12 +17,12 @@ from torch.nn.parameter import Parameter, is_lazy
 
 from ekfac.distributed.shards import as_shard, device_of, is_sharded, local
 from ekfac.linalg.batching import bins
+from ekfac.linalg.eigenbasis import Basis, leading_count
 from ekfac.linalg.newton_schulz import least_norm
 from ekfac.linalg.noise import probes
 from ekfac.linalg.precision import working_dtype
 from ekfac.linalg.products import fastest_dtype
 from ekfac.optim.autokfac import step_size
-from ekfac.optim.autokfac.basis import Basis, leading_count
 from ekfac.optim.autokfac.sharding import Exchange, Sharding, added
 from ekfac.optim.autokfac.state import MATRIX, SIDES, Scalars, matrix_shape
 from ekfac.optim.groups import Entry, Group

@@ -19,11 +19,11 @@ from torch.optim import Optimizer
 from ekfac.distributed.shards import full_tensor, is_sharded
 from ekfac.formats import autokfac as formats
 from ekfac.layers.discovery import is_built
+from ekfac.linalg.eigenbasis import Basis
 from ekfac.linalg.precision import working_dtype
 from ekfac.optim import saving
 from ekfac.optim.autokfac import step_size
 from ekfac.optim.autokfac.averaging import WeightAverage, with_average
-from ekfac.optim.autokfac.basis import Basis
 from ekfac.optim.autokfac.run import Run
 from ekfac.optim.autokfac.sharding import Sharding
 from ekfac.optim.autokfac.state import ADAM, SIDES, Scalars, completed, matrix_shape, validated

@@ -22,17 +22,6 @@ _FIRST_ITERATIONS = 2  # The first refresh starts from random directions.
 _TRUST_MEMORY = 0.5  # The weight that the old estimate of the trust region keeps.
 
 
-def is_due(steps: int, update_freq: int) -> bool:
-    """Tells whether a refresh follows so many steps.
-
-    Refreshes are close together while the curvature changes fast. The gap doubles each time that
-    the count of steps has quadrupled, up to `update_freq`.
-    """
-    before, gap = (min(2 << at.bit_length() // 2, update_freq) for at in (steps - 1, steps))
-    # A new gap starts with a refresh, since its first multiple may be over a gap away.
-    return steps <= 2 or gap != before or steps % gap == 0
-
-
 def refresh(work: Work, norms: Tensor, groups: Sequence[Group], is_first: bool) -> list[Tensor]:
     """Refreshes, and returns the parameters whose decomposition failed and whose basis stays.
 

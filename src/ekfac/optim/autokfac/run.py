@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from ekfac.distributed.shards import local
 from ekfac.distributed.unsupported import refuse_deepspeed, refuse_fsdp1
 from ekfac.layers.discovery import without_wrappers
+from ekfac.linalg import eigenbasis
 from ekfac.linalg.precision import read_together
 from ekfac.messages import NumericalWarning, listed, warn
 from ekfac.optim.autokfac import refresh, state
@@ -69,7 +70,8 @@ class Run:
     @property
     def is_due(self) -> bool:
         """Whether the coming step is a refresh, as far as the host knows."""
-        return refresh.is_due(self.steps, self.settings.update_freq)
+        assert self.settings.update_freq is not None
+        return eigenbasis.is_due(self.steps, self.settings.update_freq)
 
     def follow(self, optimizer: Optimizer) -> "Run":
         """Catches up with changes to the net."""

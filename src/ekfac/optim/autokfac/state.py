@@ -25,8 +25,8 @@ import torch
 from torch import Tensor
 
 from ekfac.distributed.shards import full_tensor
+from ekfac.linalg.eigenbasis import basis_columns, first_vectors
 from ekfac.linalg.precision import working_dtype
-from ekfac.optim.autokfac.basis import basis_columns, first_vectors
 from ekfac.optim.groups import Entry, Group
 from ekfac.options import Settings, number
 

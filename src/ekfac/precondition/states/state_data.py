@@ -21,12 +21,17 @@ class Latest(NamedTuple):
 
 
 class StateData(LayerData):
-    """Users subclass states, so all that is between a state and the library lives here instead."""
+    """Users subclass states, so all that is between a state and the library lives here instead.
+
+    Attributes:
+        steps: Returns the number of steps that the preconditioner has learnt from.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.settings = _DEFAULTS
         self.latest: Callable[[], Latest | None] = lambda: None
+        self.steps: Callable[[], int] = lambda: 0
 
     def forget(self) -> None:
         super().forget()

@@ -1,8 +1,9 @@
 """The eigenbasis of one side of a stack of matrices.
 
 For a matrix P, the factor of the right side is a running sum of PᵀP, and that of the left side a
-running sum of P Pᵀ. Their eigenvectors form the Kronecker eigenbasis of EKFAC (George et al. 2018),
-with the factors taken from gradients as in Shampoo (Gupta et al. 2018).
+running sum of P Pᵀ. Their eigenvectors form the Kronecker eigenbasis of EKFAC (George et al. 2018).
+AutoKFAC takes the factors from gradients, as Shampoo does (Gupta et al. 2018). The preconditioners'
+automatic mode takes them from a layer's inputs and output gradients.
 
 A narrow side stores all its eigenvectors. A wide side of width n stores only the k leading ones.
 They are completed to an orthonormal basis by k Householder reflections, Q = I - W Vᵀ, where V and
@@ -59,6 +60,22 @@ class Basis(NamedTuple):
         x = rotated if self.is_left else rotated.mT
         self.factor.baddbmm_(x, x[:, : self.factor.shape[2]].mT)
 
+    def leading_columns(self, factor: Tensor) -> Tensor:
+        """Returns the part of a whole (count, n, n) factor that may be added to `self.factor`."""
+        count, width, kept = self.factor.shape
+        axes = torch.eye(width, kept, dtype=factor.dtype, device=factor.device).repeat(count, 1, 1)
+        columns = self._replace(is_left=True)
+        return columns.rotate(factor @ columns.rotate(axes, back=True))
+
+    def variances(self, factor: Tensor) -> Tensor:
+        """Returns the diagonal, (count, n), that a whole factor has in this basis."""
+        if self.vectors.shape[1] == self.vectors.shape[2]:
+            return (self.vectors * (factor @ self.vectors)).sum(1)
+        # This is the diagonal of (I - V Wᵀ) F (I - W Vᵀ), without another n × n matrix.
+        v, w = self.vectors.chunk(2, -1)
+        fw = factor @ w
+        return factor.diagonal(dim1=1, dim2=2) + (v * (v @ (w.mT @ fw) - 2 * fw)).sum(2)
+
     def refresh(self, square: Tensor) -> bool:
         """Moves to the eigenvectors of the factor, and returns whether that succeeded.
 
@@ -86,6 +103,17 @@ class Basis(NamedTuple):
         is_narrow = eigenvectors.shape[1] == eigenvectors.shape[2]
         self.vectors.copy_(eigenvectors if is_narrow else _reflections(eigenvectors))
         self.factor.zero_().diagonal(dim1=1, dim2=2).copy_(eigenvalues)
+
+
+def is_due(steps: int, longest_gap: int) -> bool:
+    """Tells whether a refresh follows so many steps.
+
+    Refreshes are close together while the curvature changes fast. The gap doubles each time that
+    the count of steps has quadrupled, up to `longest_gap`.
+    """
+    before, gap = (min(2 << at.bit_length() // 2, longest_gap) for at in (steps - 1, steps))
+    # A new gap starts with a refresh, since its first multiple may be over a gap away.
+    return steps <= 2 or gap != before or steps % gap == 0
 
 
 def leading_count(width: int) -> int:
