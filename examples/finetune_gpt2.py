@@ -1,4 +1,4 @@
-"""Fine-tunes distilgpt2 on a text file with EKFAC and SGD.
+"""Fine-tunes distilgpt2 on a text file with EKFAC in front of AdamW.
 
 Needs transformers. Without --text it learns the help texts that ship with Python.
 """
@@ -17,10 +17,10 @@ parser.add_argument(
     "--model", default="distilbert/distilgpt2", help="a name on the hub, or a folder"
 )
 parser.add_argument("--text", type=Path, help="a UTF-8 text file")
-parser.add_argument("--steps", type=int, default=20)
+parser.add_argument("--steps", type=int, default=80)
 parser.add_argument("--device", default="cpu")
 arguments = parser.parse_args()
-BATCH, POSITIONS, HELD_OUT = 8, 64, 16
+BATCH, POSITIONS, HELD_OUT = 4, 64, 16
 
 torch.manual_seed(0)
 try:
@@ -35,10 +35,8 @@ windows = tokens.unfold(0, POSITIONS, POSITIONS).to(arguments.device)
 held_out, training = windows[torch.randperm(len(windows))].tensor_split([HELD_OUT])
 
 model = AutoModelForCausalLM.from_pretrained(arguments.model).to(arguments.device)
-# The loss is a mean over positions, which calls for a small eps. Factors wider than 1,024,
-# the vocabulary's among them, keep only their diagonal, which is what a small CPU can afford.
-preconditioner = EKFAC(model, 1e-4, update_freq=15, ra=True, max_fisher_norm=1, max_factor_dim=1024)
-optimizer = torch.optim.SGD(model.parameters(), 0.002, momentum=0.5)
+preconditioner = EKFAC(model, "auto")
+optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
 print(preconditioner.summary())
 
 
@@ -55,5 +53,5 @@ for step in range(1, arguments.steps + 1):
     model(batch, labels=batch).loss.backward()
     preconditioner.step()
     optimizer.step()
-    if step % 10 == 0 or step == arguments.steps:
+    if step % 20 == 0 or step == arguments.steps:
         report(step)

@@ -111,6 +111,8 @@ CASES = {
     "KFAC-everything": (Everything, lambda net: KFAC(net, update_freq=2, include=NORMS)),
     "EKFAC": (small, lambda net: EKFAC(net, update_freq=10, likelihood="categorical")),
     "EKFAC-ra": (small, lambda net: EKFAC(net, sua=True, update_freq=10, ra=True, skip="1.0")),
+    "KFAC-auto": (small, lambda net: KFAC(net, "auto", include=net[0])),
+    "EKFAC-auto": (lambda: normed(65), lambda net: EKFAC(net, "auto")),
     "EKFAC-subclass": (small, lambda net: Labelled(net, "mine")),
     "BaseKFAC-extended": (mixed, lambda net: BaseKFAC(net, state_type=CountingState)),
     "AutoKFAC": (small, lambda net: AutoKFAC(net, weight_decay=0.1)),
@@ -145,7 +147,8 @@ def unpickled(data):
 def trained(make, build):
     net = make()
     stepper = build(net)
-    for _ in range(3):
+    # The automatic mode reaches its full strength only at step 50.
+    for _ in range(52 if getattr(stepper, "eps", None) == "auto" else 3):
         step(net, stepper, torch.randn(8, 2, 4, 4))
     net.zero_grad()
     return net, stepper

@@ -22,7 +22,7 @@ from ekfac.optim.autokfac import step_size
 pytestmark = pytest.mark.cpu
 
 RELEASES = ["1", "03a2fd9", "e6a5dfa"]
-FORMATS = [*RELEASES, "2", "3", "4"]  # the last three have AutoKFAC's objects alone
+FORMATS = [*RELEASES, "2", "3", "4", "auto"]  # A number has AutoKFAC's objects alone.
 every_release = pytest.mark.parametrize("release", RELEASES)
 
 

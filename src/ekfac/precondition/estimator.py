@@ -198,6 +198,8 @@ class Estimator(LayerStore[StateData]):
 
     def end_pass(self, ended: Pass) -> None:
         self._checks.end_pass(self.collector, ended)
+        if self.settings.is_automatic:
+            self.collector.accumulator.offer(ended)
         if self.collector.log.backlog:
             self.fit(ended.calls)
             due, states = self.due(), {b: self.states[b] for b in ended.calls}
@@ -207,8 +209,9 @@ class Estimator(LayerStore[StateData]):
             ]
             with oom_hint(blocks), record_function("ekfac.statistics"):
                 self.collector.accumulator.add_up(blocks, self._sums_of)
-        # The latest pass waits for the next, since users may ask for `state.x` and `state.gy`.
-        self.collector.accumulator.offer(ended)
+        if not self.settings.is_automatic:
+            # This pass waits for the next, since users may ask for `state.x` and `state.gy`.
+            self.collector.accumulator.offer(ended)
 
     def _sums_of(self, batch: Batch, _: Pass) -> Sums:
         state = self.states[batch.rows.block]
