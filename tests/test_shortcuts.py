@@ -1,6 +1,7 @@
 """Quicker routes that only large layers take give the same numbers."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from support import close, gradients
 from torch import nn
 
 from ekfac import EKFAC, KFAC
+from ekfac.layers import conv
 from ekfac.linalg import products
 from ekfac.linalg.kronecker import Spectrum
 
@@ -46,6 +48,29 @@ def test_padded_rows_change_no_step(method, monkeypatch):
     plain = last_gradients(method, copy.deepcopy(layer), 0.1, batches)
     monkeypatch.setattr(products, "_gains_from_alignment", lambda left, right: left.ndim == 2)
     close(last_gradients(method, layer, 0.1, batches), plain)
+
+
+CONVOLUTIONS = {
+    "plain": {"kernel_size": 3, "padding": 1},
+    "strided": {"kernel_size": (3, 2), "stride": (2, 1), "bias": False},
+    "dilated": {"kernel_size": 3, "dilation": 2, "padding": "same", "padding_mode": "reflect"},
+    "grouped": {"kernel_size": 3, "groups": 2},
+    "depthwise": {"kernel_size": 3, "groups": 16},
+}
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("options", CONVOLUTIONS.values(), ids=CONVOLUTIONS)
+def test_examples_as_groups_of_one_convolution(options, memory_format, monkeypatch):
+    layer = nn.Conv2d(16, 32, **options).float()
+    batches = [
+        x.to(torch.float32, memory_format=memory_format) for x in torch.randn(2, 5, 16, 20, 18)
+    ]
+    with mock.patch.object(conv, "conv2d_weight", wraps=conv.conv2d_weight) as kernel:
+        grouped = last_gradients(EKFAC, copy.deepcopy(layer), 0.1, batches)
+    assert kernel.called
+    monkeypatch.setattr(conv.Conv, "_grouping_is_quicker", lambda *_: False)
+    close(grouped, last_gradients(EKFAC, layer, 0.1, batches), 1e-3)
 
 
 EDITS = {

@@ -6,10 +6,15 @@ from dataclasses import replace
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.grad import conv2d_weight
 
 from ekfac.layers.base import Description, LinearMap, moments
 from ekfac.layers.patches import Window
 from ekfac.linalg.products import gram
+
+# With fewer input channels or output pixels than these, building the patches is as quick as a
+# grouped convolution.
+_LEAST_CHANNELS, _LEAST_PIXELS = 16, 128
 
 
 class Conv(LinearMap):
@@ -39,6 +44,37 @@ class Conv(LinearMap):
     def row_pairs(self, x: Tensor, gy: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         for band, lines in self._window.bands(self._image(x, gy), self._window.taps):
             yield self._rows_of(band), self.output_rows(self._output_lines(gy, lines))
+
+    def example_gradients(self, x: Tensor, gy: Tensor) -> Tensor:
+        if not self._grouping_is_quicker(x, gy):
+            return super().example_gradients(x, gy)
+        # If each example is a group of one wide image, its gradient is a part of that weight's.
+        module, examples, groups = self.module, len(x), self.description.groups
+        gradients: Tensor = conv2d_weight(
+            self._image(x, gy).flatten(0, 2)[None],
+            (examples * gy.shape[1], x.shape[1] // groups, *self.description.kernel),
+            gy.flatten(0, 1)[None],
+            stride=module.stride,
+            dilation=module.dilation,
+            groups=examples * groups,
+        )
+        return gradients.reshape(examples, groups, gy.shape[1] // groups, -1).transpose(0, 1)
+
+    def _grouping_is_quicker(self, x: Tensor, gy: Tensor) -> bool:
+        """Tells whether oneDNN's kernel, which builds no patches, suits this call.
+
+        It is up to twice as fast where the patches are much larger than the gradients.
+        """
+        description = self.description
+        return (
+            x.is_cpu
+            and x.dtype == torch.float32
+            and x.ndim == 4
+            and not (description.transposed or description.sua)
+            and self._window.taps > 1
+            and x.shape[1] >= _LEAST_CHANNELS
+            and gy.shape[2:].numel() >= max(_LEAST_PIXELS, 2 * gy.shape[1] // description.groups)
+        )
 
     def _output_lines(self, gy: Tensor, lines: range) -> Tensor:
         return gy.narrow(2, lines.start, len(lines))
