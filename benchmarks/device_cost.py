@@ -7,6 +7,7 @@ model of the same depth. With --device cuda, steps are timed too.
 """
 
 from functools import partial
+from unittest import mock
 
 import timing
 import torch
@@ -16,6 +17,7 @@ from optimizers import flat_muon
 
 from ekfac import EKFAC, KFAC
 from ekfac.optim import AutoKFAC
+from ekfac.precondition.states import automatic
 
 ORDINARY, REFRESH = 3, 4  # steps that are so for every contestant
 MODELS = {
@@ -117,6 +119,8 @@ def milliseconds(make, contestant, device, steps=32):
     return 1000 * (timing.clock(device) - start) / steps
 
 
+# The automatic mode leaves its first gradients alone, and those steps would count too cheaply.
+@mock.patch.object(automatic, "_PLAIN_STEPS", 0)
 def row(model, contestant, arguments):
     make, narrow = MODELS[model]
     kernels, waits = zip(*kernels_and_waits(make, contestant), strict=True)
