@@ -108,9 +108,8 @@ def main():
         for base in arguments.base:
             count(title, data, base)
             if arguments.time:
-                timed(
-                    title, data, base, limit=0.01
-                )  # A process's first steps import much of torch.
+                # A short run comes first, since a process's first steps import much of torch.
+                timed(title, data, base, limit=0.01)
                 for name, seconds in timed(title, data, base, arguments.limit).items():
                     store(path, title, name, seconds)
     print(*(table(WORKLOADS, base, read(path)) for base in arguments.base), sep="\n\n")

@@ -99,7 +99,7 @@ def measure(workload, arguments):
         {name: contestant.seconds(CYCLE) for name, contestant in running.items()}
         for _ in range(arguments.rounds)
     ]
-    # Its refreshes are further apart than a cycle, and a median could drop them all.
+    # An own schedule's refreshes are over a cycle apart, and a median could drop them all.
     times = {
         name: (statistics.mean if name in OWN_SCHEDULE else statistics.median)(
             r[name] for r in rounds

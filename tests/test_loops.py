@@ -152,10 +152,9 @@ def relative_error(actual, expected):
 def test_low_precision(method, how, dtype, float32, device):
     net, batches = convnet(), data(64, 2, 4, 4)
     twin = copy.deepcopy(net)
-    options = (
-        {"eps": 0.1, "matmul_dtype": dtype} if how == "products" else if_numeric(method, eps=0.1)
-    )
-    preconditioner, options["matmul_dtype"] = method(net, **options), None
+    # Only a number for eps takes `matmul_dtype`.
+    options = {"eps": 0.1} if how == "products" else if_numeric(method, eps=0.1)
+    preconditioner = method(net, matmul_dtype=dtype if how == "products" else None, **options)
     if how == "model":
         net.to(dtype)
 

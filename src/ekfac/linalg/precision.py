@@ -95,6 +95,7 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
 def norms_of(tensors: Sequence[Tensor], order: float = 2) -> Tensor:
     """Each tensor's norm, as a vector on the first one's device. There must be one or more."""
     found: dict[int, Tensor] = {}
+    # This runs at every step, and `bins` would make several Python calls for each tensor.
     kinds = [(tensor.device, tensor.dtype) for tensor in tensors]
     for kind in dict.fromkeys(kinds):
         indices = [index for index, other in enumerate(kinds) if other == kind]

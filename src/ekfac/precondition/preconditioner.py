@@ -21,9 +21,7 @@ from ekfac.options import Options, Settings, known, spelled_out
 from ekfac.precondition.estimator import Estimator
 from ekfac.precondition.solve import precondition
 from ekfac.precondition.stacks import Stack, singly
-from ekfac.precondition.states.automatic import (
-    AutomaticState,
-)
+from ekfac.precondition.states.automatic import AutomaticState
 from ekfac.precondition.states.base import BaseState, attributes_of
 from ekfac.precondition.states.ekfac import EKFACState
 from ekfac.precondition.states.fisher import FisherState
