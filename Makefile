@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test demo api docs package peers
+.PHONY: test gpu demo api docs package peers
 
 test: .venv/dev
 	$(BIN)/ruff check
@@ -9,6 +9,10 @@ test: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 2 tests/accelerator
+
+gpu: .venv/dev
+	$(BIN)/python benchmarks/gpu_report.py $(OPTIONS)
 
 demo: .venv/demo
 	$(BIN)/python -m ekfac.demo
@@ -35,4 +39,5 @@ $(BIN)/python:
 
 .venv/dev: .venv/demo requirements/dev.txt
 	$(BIN)/pip install -r requirements/dev.txt
+	$(BIN)/pip install --no-deps timm==1.1.0 # Its torchvision would bring another build of torch.
 	touch $@

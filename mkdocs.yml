@@ -8,6 +8,7 @@ nav:
   - Models and loops: support.md
   - The mathematics: mathematics.md
   - Checkpoints: checkpoints.md
+  - On a GPU: gpus.md
   - Scaling out: scaling.md
   - Influence, uncertainty and sampling: curvature.md
   - A stored index: stored-index.md

@@ -71,12 +71,12 @@ class Bottleneck(nn.Module):
 
 
 class ResNet50(nn.Module):
-    def __init__(self, width=64, pixels=224):
+    def __init__(self, width=64, pixels=224, depths=(3, 4, 6, 3)):
         super().__init__()
         self.pixels = pixels
         self.stem = nn.Sequential(normed_conv(3, width, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1))
         self.blocks, fan_in = Blocks(), width
-        for stage, count in enumerate((3, 4, 6, 3)):
+        for stage, count in enumerate(depths):
             for index in range(count):
                 stride = 2 if stage and not index else 1
                 self.blocks.append(Bottleneck(fan_in, width << stage, stride))

@@ -1,5 +1,8 @@
 import gc
 import sys
+from importlib import import_module
+from importlib.util import find_spec
+from unittest import mock
 
 import pytest
 import torch
@@ -17,17 +20,6 @@ torch.set_num_threads(1)
 
 def pytest_collection_finish():
     gc.freeze()  # or every full collection walks the million objects that the imports have made
-
-
-@pytest.fixture(autouse=True)
-def device(request):
-    """Where a test's tensors are made: on CUDA if there is one, unless the test is marked `cpu`."""
-    if request.node.get_closest_marker("cpu") or not torch.cuda.is_available():
-        yield torch.device("cpu")
-        return
-    # The oracles' tolerances are those of true float32.
-    with torch.device("cuda") as cuda, torch.backends.cudnn.flags(True, allow_tf32=False):
-        yield cuda
 
 
 @pytest.fixture(autouse=True)
@@ -50,6 +42,12 @@ def float32():
     torch.set_default_dtype(torch.float32)
 
 
+@pytest.fixture(params=[torch.float64, torch.float32], ids=["float64", "float32"])
+def each_precision(request):
+    """Users train in float32, where other kernels run and rounding can hide or fake a zero."""
+    torch.set_default_dtype(request.param)
+
+
 @pytest.fixture
 def own_registry(monkeypatch):
     """What the test registers is forgotten afterwards."""
@@ -61,6 +59,20 @@ def elsewhere(tmp_path, monkeypatch, own_registry):
     """For programs that write files."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MPLBACKEND", "agg")
+
+
+@pytest.fixture(scope="session")
+def timm():
+    """Imports timm. If torchvision is not installed, empty modules stand in for it meanwhile."""
+    parts = ["", ".ops", ".ops.misc", ".transforms", ".transforms.functional", ".datasets"]
+    parts += [".models", ".models.feature_extraction"]
+    stand_ins = [] if find_spec("torchvision") else [f"torchvision{part}" for part in parts]
+    sys.modules.update({name: mock.MagicMock() for name in stand_ins})
+    try:
+        return import_module("timm")
+    finally:
+        for name in stand_ins:
+            del sys.modules[name]
 
 
 @pytest.fixture

@@ -1,26 +1,28 @@
 """Scenarios that run on every rank of a gloo group. Each checks itself against one process."""
 
 import copy
+import errno
 import math
 import os
 import sys
+import time
 import traceback
 import warnings
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from functools import cache, partial
-from itertools import product
 from unittest import mock
 
 import pytest
 import released
+import tensor_parallel
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 from counting import Counter
 from scoring import batched, sequence_problem, transformer
-from support import EPS, METHODS, Wired, assert_same_state, close, data, loss_of, mlp
+from support import EPS, METHODS, Wired, assert_same_state, close, data, loss_of, mlp, named
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
@@ -32,6 +34,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.lr_scheduler import ExponentialLR
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -42,6 +45,7 @@ from torch.utils.data import (
 
 from ekfac import EKFAC, KFAC, Index, Laplace, fit, influence, self_influence
 from ekfac.curvature.index.records import RecordFile
+from ekfac.distributed import waiting
 from ekfac.distributed.shards import local
 from ekfac.messages import EkfacWarning, NumericalWarning
 from ekfac.optim import SGLD, AutoKFAC
@@ -254,6 +258,34 @@ def zero_redundancy(folder):
         for optimizer in optimizers:
             optimizer.step()
     close(run_together(DistributedDataParallel(net), stepper, batches), weights(twin))
+
+
+def zero_redundancy_resumes(folder):
+    """With two groups and a schedule, from between two refreshes."""
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    def build(net):
+        parameters = list(net.parameters())
+        groups = [{"params": parameters[:4]}, {"params": parameters[4:], "lr": 3e-4}]
+        optimizer = ZeroRedundancyOptimizer(groups, AutoKFAC, lr=1e-3)
+        return DistributedDataParallel(net), optimizer, ExponentialLR(optimizer, 0.9)
+
+    def train(model, optimizer, schedule, batches):
+        for x in batches:
+            run_together(model, optimizer, [x])
+            schedule.step()
+        return weights(model)
+
+    first, batches = build(Net()), data(EXAMPLES, 2, 5, steps=20)
+    train(*first, batches[:10])
+    first[1].consolidate_state_dict()
+    if dist.get_rank() == 0:
+        torch.save([part.state_dict() for part in first], folder / "zero.pt")
+    dist.barrier()
+    resumed = build(Net())
+    for part, state in zip(resumed, torch.load(folder / "zero.pt", weights_only=True), strict=True):
+        part.load_state_dict(state)
+    close(train(*resumed, batches[10:]), train(*first, batches[10:]), 0)
 
 
 def rank_zero_saves_alone_under_ddp(mode, folder):
@@ -812,11 +844,79 @@ def an_index_from_shares(wrap, kind, folder):
             close(tuple(found), tuple(result))
 
 
-def named(function, *choices):
-    return {
-        "-".join([function.__name__, *map(str, arguments)]): partial(function, *arguments)
-        for arguments in product(*choices)
-    }
+def labelled():
+    return [(x, x[:, :3].argmax(1)) for x in data(8, 5)]
+
+
+def stepped(net):
+    run_alone(net, KFAC(net), data(8, 5))
+
+
+def stepped_late(net):
+    run_alone(net, stepper := KFAC(net), data(8, 5))
+    return partial(run_alone, net, stepper, data(8, 5))
+
+
+# Each takes a net, and returns a call that rank 1 will be late for.
+WORK_ALONE = {
+    "fit": lambda net: partial(fit, net, labelled(), F.cross_entropy, progress=False),
+    "laplace": lambda net: partial(Laplace, net, labelled(), "categorical", progress=False),
+    "first-step": lambda net: partial(stepped, net),
+    "later-step": stepped_late,
+}
+
+
+@contextmanager
+def quick_clock():
+    """The warning comes after 0.3 seconds, in place of 30."""
+    time.sleep(waiting._TICK)  # The background thread may be asleep for so long.
+    with mock.patch.object(waiting, "_TICK", 0.02):
+        yield
+
+
+def a_rank_that_waits_says_for_whom(kind, folder):
+    call, is_late = WORK_ALONE[kind](mlp()), dist.get_rank() == 1
+    said = pytest.warns(EkfacWarning, match=r"for rank 1, .*process_group=False")
+    with quick_clock(), nullcontext() if is_late else said:
+        time.sleep(1.5 * is_late)
+        call()
+
+
+def shares_may_finish_after_the_groups_timeout(folder):
+    """As NCCL's ten minutes would, this group's timeout ends a collective that waits."""
+
+    def slowly(batches):
+        for batch in batches:
+            time.sleep(dist.get_rank())
+            yield batch
+
+    net, group = mlp(), dist.new_group(timeout=timedelta(seconds=2))
+    options = {"method": "kfac", "progress": False, "process_group": group}
+    expected = fit(net, labelled(), F.cross_entropy, **options).trace()
+    with quick_clock(), warnings.catch_warnings(action="ignore"):
+        close(fit(net, slowly(labelled()), F.cross_entropy, **options).trace(), expected)
+
+
+def only_rank_zero_looks_for_the_header(folder):
+    """Over NFS, a file that a rank has looked for in vain stays missing for it."""
+    net, curvature, data_set = sequence_problem()
+    missing, stat = set(), os.stat
+
+    def caching_stat(path, **options):
+        if dist.get_rank() and str(path) in missing:
+            raise FileNotFoundError(errno.ENOENT, "No such file or directory", str(path))
+        try:
+            return stat(path, **options)
+        except FileNotFoundError:
+            missing.add(str(path))
+            raise
+
+    path = folder / "over-nfs"
+    with mock.patch("os.stat", caching_stat):
+        assert not path.exists()
+        dist.barrier()
+        index = Index.build(path, net, curvature, [data_set[:]], progress=False)
+    assert len(index) == len(data_set) * dist.get_world_size()
 
 
 SCENARIOS = (
@@ -828,6 +928,10 @@ SCENARIOS = (
     | named(an_edit_of_one_shard, ("training", "evaluating", "last"))
     | named(batch_norm_under_ddp)
     | named(zero_redundancy)
+    | named(zero_redundancy_resumes)
+    | named(a_rank_that_waits_says_for_whom, WORK_ALONE)
+    | named(shares_may_finish_after_the_groups_timeout)
+    | named(only_rank_zero_looks_for_the_header)
     | named(hugging_face_and_a_sharded_state)
     | named(summed_loss)
     | named(a_layer_on_one_rank, ("kfac", "ekfac", "auto"))
@@ -863,6 +967,7 @@ SCENARIOS = (
 
 HYBRID = named(the_owner_alone_keeps_the_state, ["ra-sharded"], [True])
 HYBRID |= named(autokfacs_state_is_sharded, ["hsdp"])
+HYBRID |= tensor_parallel.SCENARIOS
 if torch.__version__ < "2.13":
     # torch 2.7 cannot run HSDP on a CPU, or unflatten entries that differ in their keys.
     HYBRID = {}
@@ -877,6 +982,7 @@ UNEVEN = (
     "a_long_run",
     "a_layer_on",
     "an_error",
+    "for_whom-fit",
 )
 OF_THREE = {name: run for name, run in SCENARIOS.items() if any(part in name for part in UNEVEN)}
 BY_SIZE = {2: SCENARIOS, 3: OF_THREE} | ({4: HYBRID} if HYBRID else {})

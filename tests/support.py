@@ -4,6 +4,7 @@ import copy
 import io
 import math
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -53,11 +54,20 @@ every_numeric_method = pytest.mark.parametrize("method", NUMERIC.values(), ids=N
 every_method = pytest.mark.parametrize("method", METHODS.values(), ids=METHODS)
 CLASSES = METHODS | {"auto": AutoStep}
 every_class = pytest.mark.parametrize("method", CLASSES.values(), ids=CLASSES)
+in_each_precision = pytest.mark.usefixtures("each_precision")
 
 
 def if_numeric(method, **options):
     """Returns the options, or none for the automatic mode, which would refuse them."""
     return {} if method.keywords["eps"] == "auto" else options
+
+
+def named(function, *choices):
+    """Returns the function with each combination of first arguments, under a name for each."""
+    return {
+        "-".join([function.__name__, *map(str, arguments)]): partial(function, *arguments)
+        for arguments in product(*choices)
+    }
 
 
 def mlp(activation=nn.Tanh):
@@ -79,7 +89,7 @@ def convnet(activation=nn.Tanh):
 
 
 def seeded(seed):
-    return torch.Generator(torch.get_default_device()).manual_seed(seed)
+    return torch.Generator().manual_seed(seed)
 
 
 def data(*shape, steps=4, seed=1):
@@ -129,10 +139,14 @@ def close(actual, expected, tolerance=1e-8):
 
 def assert_twins(method, net, batches, awkward, plain=backward, twin=None, **options):
     twin = copy.deepcopy(net) if twin is None else twin
-    close(
-        train(net, method(net, **options), batches, awkward),
-        train(twin, method(twin), batches, plain),
-    )
+    found = train(net, method(net, **options), batches, awkward)
+    expected = train(twin, method(twin), batches, plain)
+    if expected.dtype == torch.float64:
+        close(found, expected)
+        return
+    # The small damping magnifies rounding. In AutoKFAC's first steps, rounding also turns the
+    # basis of the directions that no gradient has shown yet.
+    assert (found - expected).norm() <= (2e-2 if method is AutoStep else 2e-3) * expected.norm()
 
 
 def assert_same_state(first, second):

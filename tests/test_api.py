@@ -281,6 +281,7 @@ def test_summary_gives_the_bytes_in_advance(method):
     train(net, preconditioner, data(8, 2, 4, 4))
     for name, layer in preconditioner.state_dict()["layers"].items():
         assert summary.layers[name].bytes == sum(t.nbytes for t in layer["tensors"].values())
+    assert str(summary).startswith("Weights: 110 (96.5%) are preconditioned, 4 (3.5%) keep their")
     assert "19 diagonal" in str(summary)
     assert "0.weight: BatchNorm2d is preconditioned only if include= names it" in str(summary)
 

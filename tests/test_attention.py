@@ -117,7 +117,6 @@ def test_two_preconditioners_both_see_the_projections():
             close(preconditioner.state_storage[net.self_attn, role].ggt, expected.ggt)
 
 
-@pytest.mark.cpu  # a default device is itself a mode
 def test_an_error_inside_attention_leaves_no_mode_behind():
     attention = nn.MultiheadAttention(4, 2)
     with KFAC(attention), pytest.raises((AssertionError, RuntimeError)):

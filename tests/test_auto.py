@@ -38,7 +38,6 @@ def with_a_wide_layer():
     return nn.Sequential(nn.GroupNorm(1, 2), convnet(), nn.Linear(3, 70), nn.Linear(70, 3))
 
 
-@pytest.mark.cpu
 @pytest.mark.parametrize("lr", [2e-4, 0.02, 0.5])
 @pytest.mark.parametrize("model", ["dense", "convolutional", "recurrent", "noiseless"])
 def test_equals_the_reference(model, lr):
@@ -208,10 +207,10 @@ def test_groups_and_closures():
     close(weights(net[:3]), weights(twin[:3]))
 
 
-def test_a_grad_scaler_needs_no_help(float32, device):
+def test_a_grad_scaler_needs_no_help(float32):
     net, batches = mlp(), data(16, 5, steps=5)
     twin = copy.deepcopy(net)
-    scaler, optimizer = torch.amp.GradScaler(device.type, growth_interval=2), AutoKFAC(net)
+    scaler, optimizer = torch.amp.GradScaler("cpu", growth_interval=2), AutoKFAC(net)
     for x in [batches[0], batches[0] * math.inf, *batches[1:]]:
         optimizer.zero_grad()
         scaler.scale(loss_of(net(x))).backward()
@@ -309,14 +308,14 @@ def test_products_in_bfloat16_give_nearly_the_same_step(width, float32):
 
 @pytest.mark.parametrize("how", ["autocast", "model"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_low_precision_keeps_float32_state(how, dtype, float32, device):
+def test_low_precision_keeps_float32_state(how, dtype, float32):
     net, (x,) = convnet(), data(64, 2, 4, 4, steps=1)
     twin, start = copy.deepcopy(net), weights(net)
     net.to(dtype if how == "model" else torch.float32)
     optimizers = [AutoKFAC(each, step_multiplier=100) for each in (net, twin)]
     backward(twin, x)
     optimizers[1].step()
-    with torch.autocast(device.type, dtype, enabled=how == "autocast"):
+    with torch.autocast("cpu", dtype, enabled=how == "autocast"):
         backward(net, x.to(net[0].weight.dtype))
         optimizers[0].step()
     assert F.cosine_similarity(weights(net).float() - start, weights(twin) - start, 0) > 0.95

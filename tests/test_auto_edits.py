@@ -311,13 +311,13 @@ def test_a_validation_under_inference_mode_changes_no_step(steps):
     assert_same_state(optimizer.state_dict(), plain.state_dict())
 
 
-def test_eval_takes_effect_inside_autocast(float32, device):
+def test_eval_takes_effect_inside_autocast(float32):
     (net, optimizer), x = trained(net=make(torch.float32)), torch.randn(8, 5)
-    with torch.autocast(device.type, torch.bfloat16):
+    with torch.autocast("cpu", torch.bfloat16):
         net.eval()(x)
         optimizer.eval()
         inside = net(x)
-    with torch.autocast(device.type, torch.bfloat16):
+    with torch.autocast("cpu", torch.bfloat16):
         close(inside, net(x), 0)
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 import statistics
 
 import pytest
@@ -24,6 +25,7 @@ from torch import nn
 
 from ekfac import BaseKFAC
 from ekfac.optim import AutoKFAC
+from ekfac.optim.autokfac import step_size
 
 
 def test_summary_gives_each_parameters_rule_and_its_next_rate():
@@ -42,6 +44,56 @@ def test_summary_gives_each_parameters_rule_and_its_next_rate():
         **dict.fromkeys(["2.weight", "2.bias"], "not trained"),
     }
     assert list(summary.skipped) == ["0.bias", "1.weight", "1.bias"]
+    assert str(summary).startswith("\n".join(summary.overview))
+    assert summary.overview[2] == (
+        "Weights: 20 (42.6%) take a preconditioned step, 12 (25.5%) take Adam's step, "
+        "15 (31.9%) are not trained."
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "names"),
+    [
+        ({}, ["warm-up and decay"]),
+        (
+            {"lr": 2e-4, "step_multiplier": 3},
+            ["warm-up and decay", "lr / 0.001", "step_multiplier"],
+        ),
+        ({"lr": 5e-4, "initial_lr": 2e-3}, ["warm-up and decay", "lr / peak"]),
+        ({"lr": 0.1}, []),
+    ],
+)
+def test_summary_starts_with_what_the_rate_became_and_why(options, names):
+    """The step that it foretells is taken, and the reasons that it gives multiply out to that."""
+    weight = nn.Parameter(torch.randn(8, 64) / 8)
+    optimizer = AutoKFAC([{"params": [weight], **options}], weight_decay=0)
+    for _ in range(4):  # The last is no refresh.
+        said, why, *_ = optimizer.summary().overview
+        before, weight.grad = weight.detach().clone(), torch.randn_like(weight)
+        optimizer.step()
+    assert f"by {size_of(weight - before):.2g} (root mean square)" in said
+    factors = re.findall(r" x (\S+) \((.*?)\)", why)
+    assert [name for _, name in factors] == names
+    if names:
+        full = step_size.full_size(weight, before.norm().item(), is_matrix=True)
+        product = full * math.prod(float(value) for value, _ in factors)
+        assert product == pytest.approx(size_of(weight - before), rel=0.05)
+    else:
+        assert "AdamW's step at this lr" in why
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("options", [{}, {"average": False, "amsgrad": True}])
+def test_summary_gives_the_states_bytes_beside_adamws(options, dtype):
+    net = nn.Sequential(nn.Linear(5, 80), nn.Linear(80, 3)).to(dtype)
+    optimizers = AutoKFAC(net, **options), torch.optim.AdamW(net.parameters())
+    line, sizes = optimizers[0].summary().overview[-1], []
+    for optimizer in optimizers:
+        run(net, optimizer, [torch.randn(8, 5).to(dtype)])
+        tensors = (tensor for entry in optimizer.state.values() for tensor in entry.values())
+        sizes.append(sum(tensor.nbytes for tensor in tensors if tensor.ndim))
+    ours, theirs = sizes
+    assert line.startswith(f"State: {ours:,} bytes, {ours / theirs:.2f} times AdamW's {theirs:,}.")
 
 
 def test_steps_shrink_with_the_fan_in_and_keep_up_with_large_weights():

@@ -47,14 +47,14 @@ def batches_of(draw, steps):
 @pytest.mark.parametrize("scale", [1, math.nan])
 @pytest.mark.parametrize(("bare", "lr"), [(False, None), (True, None), (False, 0.01)])
 @pytest.mark.parametrize("model", MODELS)
-def test_an_ordinary_step_reads_nothing_back(model, bare, lr, scale, device):
+def test_an_ordinary_step_reads_nothing_back(model, bare, lr, scale):
     net, draw = MODELS[model]()
     optimizer = AutoKFAC(net.parameters()) if bare else AutoKFAC(net, lr and torch.tensor(lr))
     run(net, optimizer, batches_of(draw, 20), fitting)
     optimizer.zero_grad()
     optimizer.param_groups[0]["lr"] /= 2
     x = draw()
-    with Counter(device.type) as counter:
+    with Counter("cpu") as counter:
         (scale * recorded_loss(net(x), x)).backward()
         counter.waits = 0 if model == "experts" else counter.waits  # whose routing reads
         optimizer.step()

@@ -13,7 +13,7 @@ from torch.optim import AdamW
 
 from ekfac.optim import AutoKFAC
 
-pytestmark = [pytest.mark.cpu, pytest.mark.usefixtures("float32")]
+pytestmark = pytest.mark.usefixtures("float32")
 
 
 def descend(optimizer, loss):

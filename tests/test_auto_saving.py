@@ -81,10 +81,10 @@ def test_torchs_helpers_make_the_state_with_a_step_that_decides_nothing(given, t
         fresh.load_state_dict(state)
 
 
-def test_moving_the_state_frees_its_memory(device):
+def test_moving_the_state_frees_its_memory():
     net, batches = normed(), data(16, 5, steps=8)
     twin = copy.deepcopy(net)
-    with Counter(device.type) as counter:
+    with Counter("cpu") as counter:
         run(net, optimizer := AutoKFAC(net), batches[:4])
         net.zero_grad()
         held = counter.bytes

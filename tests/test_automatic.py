@@ -206,7 +206,6 @@ def test_what_needs_a_number_says_so(kind):
     assert (automatic.eps, numeric.eps) == ("auto", 0.1)
 
 
-@pytest.mark.cpu
 @pytest.mark.parametrize("contestant", ["KFAC", "EKFAC ra", "KFAC auto", "EKFAC auto"])
 def test_an_ordinary_step_makes_few_python_calls(contestant):
     assert calls_in_a_step(partial(GPT2, 8, 12, 50, 4), contestant) < 3000

@@ -19,7 +19,7 @@ from search import ladder, nearest_budget, smallest_budget, tune
 from trained_nets import Trained
 from workloads import SET_ASIDE, TUNED_ON, WORKLOADS, Workload
 
-pytestmark = [pytest.mark.cpu, pytest.mark.usefixtures("float32")]
+pytestmark = pytest.mark.usefixtures("float32")
 
 
 def test_tuning_ends_at_an_interior_best_point():

@@ -15,8 +15,6 @@ import ekfac
 from ekfac.curvature.laplace.temperature import safe_floor
 from ekfac.curvature.laplace.totals import Totals
 
-pytestmark = pytest.mark.cpu
-
 UNITS = (100.0, 1.0, 0.01)
 LOSSES = {"categorical": F.cross_entropy, "bernoulli": F.binary_cross_entropy_with_logits}
 

@@ -287,7 +287,6 @@ def test_derivatives_in_the_vector_and_in_each_layers_eps(attended):
         fitted.solve(v, dict.fromkeys(fitted.layers[:-1], 1))
 
 
-@pytest.mark.cpu
 def test_scipy(attended):
     from scipy.sparse.linalg import cg, eigsh
 

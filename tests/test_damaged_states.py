@@ -7,8 +7,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import assert_same_state
 
-pytestmark = pytest.mark.cpu
-
 
 @pytest.mark.parametrize("name", FORMATS)
 @settings(max_examples=150)

@@ -9,7 +9,7 @@ import torch
 
 from ekfac.layers.owners import divide
 
-pytestmark = [pytest.mark.cpu, pytest.mark.timeout(1200)]
+pytestmark = pytest.mark.timeout(1200)
 
 SECONDS_ALLOWED = 400
 

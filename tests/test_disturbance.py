@@ -18,6 +18,7 @@ from support import (
     data,
     every_class,
     hooks_on,
+    in_each_precision,
     loss_of,
     mlp,
     run,
@@ -55,6 +56,7 @@ def test_the_net_itself_is_scripted_and_traced(method):
 
 @every_class
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+@in_each_precision
 def test_inference_in_another_thread(method, mode):
     def served(net, x):
         def meanwhile(_):
@@ -70,6 +72,7 @@ def test_inference_in_another_thread(method, mode):
 
 
 @every_class
+@in_each_precision
 def test_ctrl_c_inside_attention(method):
     def interrupted(net, x):
         pressed = mock.patch.object(
@@ -77,7 +80,7 @@ def test_ctrl_c_inside_attention(method):
         )
         with pressed, pytest.raises(KeyboardInterrupt):
             net(x)
-        assert not torch.overrides.has_torch_function([x]) or x.is_cuda
+        assert not torch.overrides.has_torch_function([x])
         backward(net, x)
 
     net = nn.TransformerEncoderLayer(5, 1, 4, 0.0, batch_first=True)

@@ -7,18 +7,15 @@ import re
 import runpy
 import shlex
 import sys
-from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
-import torch.nn.functional as F
-from graphs import Graph, capture
-from support import close, data, mlp, run, weights
+from support import assert_same_state, close, data, mlp, run, through_a_file, weights
 
 from ekfac.optim import AutoKFAC
 
-pytestmark = [pytest.mark.cpu, pytest.mark.usefixtures("float32", "elsewhere")]
+pytestmark = pytest.mark.usefixtures("float32", "elsewhere")
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -29,28 +26,81 @@ def snippets(page, language):
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if snippets(p, "python")], ids=lambda p: p.name)
-def test_python_snippets(page, one_rank):
+def test_python_snippets(page, one_rank, timm):
     namespace = {}
     for snippet in snippets(page, "python"):
         exec(compile(snippet, page.name, "exec"), namespace)
 
 
-def test_the_snippet_of_a_cuda_graph(monkeypatch):
-    """On a GPU if there is one, and otherwise on the stand-in."""
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    stand_ins = {"CUDAGraph": Graph, "graph": capture, "stream": nullcontext}
-    for name in (*stand_ins, "Stream", "synchronize") if device == "cpu" else ():
-        monkeypatch.setattr(torch.cuda, name, stand_ins.get(name, lambda: None))
-    (snippet,) = (s for s in snippets(ROOT / "docs/tuning.md", "python") if "CUDAGraph" in s)
-    exec(snippet, namespace := {"torch": torch, "F": F, "AutoKFAC": AutoKFAC})
-    net = mlp().to(device)
-    batches = [(x.to(device), x[:, :3].argmax(1).to(device)) for x in data(16, 5, steps=20)]
-    twin = copy.deepcopy(net)
-    namespace["train_in_a_graph"](net, batches)
-    optimizer = AutoKFAC(twin)
-    run(twin, optimizer, batches, lambda net, b: F.cross_entropy(net(b[0]), b[1]).backward())
-    optimizer.eval()
-    close(weights(net), weights(twin), 1e-5)
+@pytest.fixture
+def recipe(timm):
+    """Gives a function that runs the recipe that has some words in it, and returns its names."""
+    import accelerate
+    from transformers import Trainer
+
+    from ekfac.integrations.transformers import use_autokfac
+
+    def names_of(words):
+        (snippet,) = (s for s in snippets(ROOT / "docs/scaling.md", "python") if words in s)
+        names = {"torch": torch, "AutoKFAC": AutoKFAC, "Trainer": Trainer}
+        exec(snippet, names := names | {"use_autokfac": use_autokfac})
+        return names
+
+    accelerate.state.AcceleratorState._reset_state(True)
+    return names_of
+
+
+SHORT_RUN = {"output_dir": "output", "max_steps": 12, "learning_rate": 2e-3, "weight_decay": 0.1}
+SHORT_RUN |= {"use_cpu": True, "bf16": False, "logging_steps": 4, "disable_tqdm": True}
+
+
+@pytest.mark.usefixtures("tiny_model")
+@pytest.mark.parametrize("name", ["trainer_by_class", "sft_trainer"])
+def test_the_recipes_for_trainers(name, recipe):
+    import datasets
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained("tiny")
+    if name == "sft_trainer":
+        texts = datasets.Dataset.from_dict({"text": ["to be or not to be"] * 32})
+        trainer = recipe(name)[name](model, texts, **SHORT_RUN)
+    else:
+        rows = [dict.fromkeys(("input_ids", "labels"), torch.tensor([0, 1, 2, 3, 0, 1]))] * 32
+        trainer = recipe(name)[name](model, transformers.TrainingArguments(**SHORT_RUN), rows)
+    trainer.train()
+    optimizer = trainer.optimizer.optimizer
+    assert optimizer.stats()["steps"] == 12
+    assert optimizer.keeps_average == (name == "sft_trainer")
+    options = [(group["initial_lr"], group["weight_decay"]) for group in optimizer.param_groups]
+    assert options == [(2e-3, 0.1), (2e-3, 0)]
+    first, _, last = (entry["loss"] for entry in trainer.state.log_history if "loss" in entry)
+    assert last < 0.95 * first
+
+
+@pytest.mark.parametrize("given", [lambda net: net, lambda net: [{"params": net.parameters()}]])
+def test_the_recipe_for_hydra(given, recipe):
+    names, twin = recipe("_target_"), copy.deepcopy(net := mlp())
+    optimizer = names["instantiate"](names["config"])(given(net))
+    expected = run(twin, AutoKFAC(given(twin), 3e-4, (0.9, 0.95)), data(16, 5))
+    close(run(net, optimizer, data(16, 5)), expected, 0)
+    assert_same_state(through_a_file(optimizer.state_dict()), optimizer.state_dict())
+
+
+def test_the_recipe_for_timm(recipe, timm):
+    """With timm's groups and its schedule, which has a warm-up."""
+    from timm.scheduler import CosineLRScheduler
+
+    twin, options = copy.deepcopy(net := mlp()), {"lr": 2e-3, "betas": (0.9, 0.95)}
+    create = recipe("create_optimizer_v2")["create_optimizer_v2"]
+    groups = timm.optim.param_groups_weight_decay(twin, 0.05)
+    optimizers = create(net, "autokfac", weight_decay=0.05, **options), AutoKFAC(groups, **options)
+    for each, optimizer in zip((net, twin), optimizers, strict=True):
+        schedule = CosineLRScheduler(optimizer, 8, warmup_t=2, warmup_lr_init=1e-5)
+        for epoch in range(8):
+            schedule.step(epoch)
+            run(each, optimizer, data(16, 5, steps=2))
+        assert [group["peak"] for group in optimizer.param_groups] == [2e-3] * 2
+    close(weights(net), weights(twin), 0)
 
 
 def run_script(monkeypatch, path, *arguments):

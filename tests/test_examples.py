@@ -19,6 +19,7 @@ from support import (
     every_class,
     every_method,
     exact_trace,
+    in_each_precision,
     loss_of,
     mlp,
     trace_of,
@@ -63,6 +64,7 @@ def test_the_head_has_its_exact_trace_in_training(name, whole):
 
 @settings(max_examples=30)
 @given(st.permutations([0, 1, 3, 10, 24]), st.booleans(), st.sampled_from([KFAC, EKFAC]))
+@in_each_precision
 def test_the_order_of_the_calls_changes_nothing(order, whole, kind):
     torch.manual_seed(0)
     net = mlp()
@@ -100,6 +102,7 @@ def test_layers_that_see_only_flattened_tokens(method):
 
 @every_method
 @pytest.mark.parametrize("examples", [8, lambda: 8, lambda x: len(x) // 3])
+@in_each_precision
 def test_examples_can_be_given(method, examples):
     def packed(net, x):
         loss_of(net(x.flatten(0, 1)).view(8, -1)).backward()
@@ -137,6 +140,7 @@ def encoder_layer():
         (lambda: convnet()[:3], (2, 4, 4), torch.vmap),
     ],
 )
+@in_each_precision
 def test_a_mapped_net_equals_its_plain_twin(method, make, shape, mapped):
     assert_twins(method, make(), data(16, *shape), lambda n, x: loss_of(mapped(n)(x)).backward())
 
@@ -233,6 +237,7 @@ def test_drawn_padding_changes_no_fit(lengths, method):
 
 @every_method
 @pytest.mark.parametrize("how", ["plain", "summed", "flattened"])
+@in_each_precision
 def test_padding_changes_no_step(method, how, monkeypatch):
     if how == "summed":
         monkeypatch.setattr("ekfac.capture.accumulator.LEAST_ELEMENTS", 0)

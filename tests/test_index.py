@@ -234,7 +234,6 @@ def test_an_example_that_is_not_finite_ranks_last(tmp_path):
     assert values.isnan().sum() == 2
 
 
-@pytest.mark.cpu
 def test_a_sampler_keeps_the_data_sets_order(built, tmp_path):
     net, curvature, data, index = built
     loader = DataLoader(data, 7, sampler=DistributedSampler(data, 1, 0))

@@ -3,6 +3,7 @@
 import errno
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import released
@@ -131,6 +132,17 @@ def test_what_is_not_an_index_is_left_alone(run, tmp_path):
     assert run.files() == {RECORDS: b"mine", HEADER: b"[]"}
 
 
+@pytest.mark.parametrize(
+    "name", [".DS_Store", "Thumbs.db", "desktop.ini", "lost+found", ".snapshot"]
+)
+def test_a_folder_that_the_system_has_marked_counts_as_empty(run, name):
+    run.folder.mkdir()
+    make = Path.mkdir if name in ("lost+found", ".snapshot") else Path.touch
+    make(run.folder / name)
+    close(run.scores(run.build()), run.expected, 0)
+    assert (run.folder / name).exists()
+
+
 def test_bad_arguments_leave_no_folder(run):
     for options, kind, message in [
         ({"example_bytes": 20}, ValueError, "example_bytes must be at least 42 for 2 layers"),
@@ -205,7 +217,6 @@ def test_a_layer_that_gains_rows(tmp_path):
     assert len(build(tmp_path / "b", net, curvature, [long, short])) == 8
 
 
-@pytest.mark.cpu
 def test_the_fixture_of_format_1():
     folder = released.FIXTURES / "index-1"
     saved, net = torch.load(folder / "scores.pt", weights_only=True), released.indexed_net()

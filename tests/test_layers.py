@@ -17,6 +17,7 @@ from support import (
     data,
     every_class,
     gradients,
+    in_each_precision,
 )
 from torch import nn
 from zoo import MAPS, NORMS, inputs_for
@@ -117,6 +118,7 @@ def test_norm_layers_have_a_diagonal_block(name, kind, training):
 
 
 @every_class
+@in_each_precision
 def test_channels_last(method):
     net = convnet()
     twin = copy.deepcopy(net)
@@ -130,6 +132,7 @@ def test_channels_last(method):
 
 
 @pytest.mark.parametrize("name", ["linear", "conv1d", "conv2d", "transposed2d"])
+@in_each_precision
 def test_unbatched_input_is_one_example(name):
     make, shape = MAPS[name]
 
@@ -178,7 +181,6 @@ def test_a_very_wide_layer_takes_a_diagonal_side(float32):
     assert gradients(net).isfinite().all()
 
 
-@pytest.mark.cpu
 @pytest.mark.parametrize("left_order", ["rows", "columns"])
 @pytest.mark.parametrize("right_order", ["rows", "columns"])
 @pytest.mark.parametrize("sizes", [(40, 30, 20), (9, 40, 7), (1, 30, 20), (40, 1, 20), (40, 30, 1)])

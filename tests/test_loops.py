@@ -28,6 +28,7 @@ from support import (
     gradients,
     hooks_on,
     if_numeric,
+    in_each_precision,
     loss_of,
     mlp,
     train,
@@ -43,18 +44,21 @@ NETS = {"dense": (mlp, (5,)), "sequence": (mlp, (3, 5)), "conv": (convnet, (2, 4
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 @pytest.mark.parametrize("model", ["sequence", "conv"])
 @pytest.mark.parametrize("loop", LOOPS)
+@in_each_precision
 def test_loop_equals_its_plain_twin(loop, model, method):
     make, shape = NETS[model]
     assert_twins(method, make(), data(16, *shape), LOOPS[loop])
 
 
 @every_class
+@in_each_precision
 def test_a_penalty_does_not_hide_zero_grad(method):
     assert_twins(method, mlp(), data(16, 5), penalty_after_zero_grad, with_penalty)
 
 
 @every_class
 @pytest.mark.parametrize("model", NETS)
+@in_each_precision
 def test_in_place_activations(model, method):
     make, shape = NETS[model]
     net, twin = make(partial(nn.ELU, inplace=True)), make(nn.ELU)
@@ -78,6 +82,7 @@ def test_summed_loss():
 
 
 @every_method
+@in_each_precision
 def test_sequence_first_input(method):
     def run(net, x):
         loss_of(net(x.transpose(0, 1)).transpose(0, 1)).backward()
@@ -149,7 +154,7 @@ def relative_error(actual, expected):
 @every_method
 @pytest.mark.parametrize("how", ["autocast", "model", "products"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_low_precision(method, how, dtype, float32, device):
+def test_low_precision(method, how, dtype, float32):
     net, batches = convnet(), data(64, 2, 4, 4)
     twin = copy.deepcopy(net)
     # Only a number for eps takes `matmul_dtype`.
@@ -159,7 +164,7 @@ def test_low_precision(method, how, dtype, float32, device):
         net.to(dtype)
 
     # step() is inside the autocast region too, as it is in careless loops.
-    with torch.autocast(device.type, dtype, enabled=how == "autocast", cache_enabled=False):
+    with torch.autocast("cpu", dtype, enabled=how == "autocast", cache_enabled=False):
         actual = train(net, preconditioner, [x.to(net[0].weight.dtype) for x in batches])
     error = relative_error(actual, train(twin, method(twin, **options), batches))
     assert 0 < error < 15 * torch.finfo(dtype).eps
@@ -169,10 +174,10 @@ def test_low_precision(method, how, dtype, float32, device):
 
 
 @every_method
-def test_grad_scaler(method, float32, device):
+def test_grad_scaler(method, float32):
     net, batches = mlp(), data(16, 5, steps=5)
     twin = copy.deepcopy(net)
-    scaler = torch.amp.GradScaler(device.type, growth_interval=2)
+    scaler = torch.amp.GradScaler("cpu", growth_interval=2)
     optimizer, preconditioner = torch.optim.SGD(net.parameters(), 0), method(net, scaler=scaler)
     history = []
     for x in [*batches[:2], batches[0] * torch.inf, *batches[2:]]:
@@ -201,6 +206,7 @@ def test_net_to_after_construction_and_after_steps(method):
 
 @every_class
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda net: pickle.loads(pickle.dumps(net))])
+@in_each_precision
 def test_copies_feed_nothing_back(method, duplicate):
     def run(net, x):
         other = duplicate(net)
@@ -235,6 +241,7 @@ def test_a_model_that_holds_its_preconditioner_can_be_copied():
 
 
 @every_class
+@in_each_precision
 def test_two_preconditioners_on_one_net(method):
     net = convnet()
     twin, other = copy.deepcopy(net), EKFAC(net, 1.0)
@@ -340,8 +347,8 @@ def test_only_torch_is_imported():
 
 
 @pytest.mark.parametrize("given", [False, True])
-def test_a_misused_grad_scaler_is_noticed(given, float32, device):
-    net, scaler = mlp(), torch.amp.GradScaler(device.type)
+def test_a_misused_grad_scaler_is_noticed(given, float32):
+    net, scaler = mlp(), torch.amp.GradScaler("cpu")
     preconditioner = EKFAC(net, ra=True, scaler=scaler if given else None)
     scaler.scale(loss_of(net(torch.randn(8, 5)))).backward()
     if not given:

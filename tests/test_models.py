@@ -15,6 +15,7 @@ from support import (
     data,
     every_class,
     gradients,
+    in_each_precision,
     loss_of,
     mlp,
     train,
@@ -29,6 +30,7 @@ from ekfac import EKFAC, KFAC
 
 @every_class
 @pytest.mark.parametrize("subclass", [Renamed, Rewritten])
+@in_each_precision
 def test_plain_subclasses(method, subclass):
     net, twin = mlp(), mlp()
     net[2] = subclass(4, 4)
@@ -80,6 +82,7 @@ def test_a_sparse_embedding_is_skipped_and_listed():
 
 @every_class
 @pytest.mark.parametrize("how", ["called-twice", "tied", "checkpointed"])
+@in_each_precision
 def test_more_calls_add_positions(method, how):
     net = nn.ModuleList([nn.Linear(5, 3), nn.Linear(5, 3)])
     net[1].weight, net[1].bias = net[0].weight, net[0].bias
@@ -136,6 +139,7 @@ def test_an_embedding_tied_to_the_head(include):
 
 
 @every_class
+@in_each_precision
 def test_a_frozen_bias_is_no_bias(method):
     net, twin = nn.Linear(5, 3), nn.Linear(5, 3, bias=False)
     net.bias.requires_grad_(False).zero_()
@@ -212,6 +216,7 @@ def flattened(net, x):
 
 
 @pytest.mark.parametrize("kind", [KFAC, AutoStep])
+@in_each_precision
 def test_flattened_tokens_change_nothing(kind):
     assert_twins(lambda net: kind(net, EPS), mlp(), data(8, 3, 5), flattened)
 

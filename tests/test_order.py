@@ -6,8 +6,6 @@ from scoring import classes, fit, self_influence
 from support import close, mlp
 from torch.utils.data import DataLoader, IterableDataset, Sampler, TensorDataset
 
-pytestmark = pytest.mark.cpu
-
 
 class Drawing(Sampler):
     def __init__(self, draw):

@@ -88,3 +88,18 @@ def test_a_net_that_holds_its_optimiser_is_copied(name):
     other = copy.deepcopy(net)
     assert other.optimizer.state_dict()["param_groups"][0]["ekfac"]["steps"] == 3
     assert other.optimizer.param_groups[0]["params"][0] is next(other.parameters())
+
+
+@pytest.mark.parametrize("name", ["AutoKFAC", "SGLD"])
+def test_a_pickle_leaves_out_the_optimisers_hooks_as_adamws_does(name):
+    net, optimizer = trained(*CASES[name])
+    calls = []
+    for kind in ("step", "state_dict", "load_state_dict"):
+        for when in ("pre", "post"):
+            getattr(optimizer, f"register_{kind}_{when}_hook")(lambda *_: calls.append(1))
+    pair = pickle.loads(pickle.dumps((net, optimizer)))
+    calls.clear()
+    (x,) = data(8, 2, 4, 4, steps=1)
+    copied = step(*pair, x)
+    assert not calls
+    close(copied, step(net, optimizer, x), 0)

@@ -51,7 +51,6 @@ def test_a_curvature_from_inference_mode_serves_in_training():
     close(net[0].weight.grad, 2 * curvature.matvec(v)["0.weight"])
 
 
-@pytest.mark.cpu
 def test_several_threads():
     net, inputs = mlp().append(nn.Dropout()), torch.randn(40, 4, 5)
     laplace, interval = Laplace(net, [classes()], "categorical"), sys.getswitchinterval()

@@ -18,7 +18,7 @@ from workloads import WORKLOADS, Workload
 
 from ekfac.optim import AutoKFAC
 
-pytestmark = [pytest.mark.cpu, pytest.mark.usefixtures("float32")]
+pytestmark = pytest.mark.usefixtures("float32")
 
 
 def test_every_workload_has_a_record_of_every_contestant():

@@ -18,8 +18,7 @@ import ekfac
 from ekfac import EKFAC, KFAC
 from ekfac.optim import AutoKFAC
 from ekfac.optim.autokfac import step_size
-
-pytestmark = pytest.mark.cpu
+from ekfac.optim.autokfac.state import stored_rule
 
 RELEASES = ["1", "03a2fd9", "e6a5dfa"]
 FORMATS = [*RELEASES, "2", "3", "4", "auto"]  # A number has AutoKFAC's objects alone.
@@ -115,6 +114,9 @@ def assert_continues(net, stepper, saved, name):
     if name != "held":
         state = saved[name]["state"]
         is_autokfac = name.startswith("AutoKFAC")
+        if is_autokfac:  # A state may have a plain number for each rule.
+            entries = state["state"].items()
+            state = state | {"state": {i: e | {"rule": stored_rule(e["rule"])} for i, e in entries}}
         assert_same_state(stepper.state_dict(), state if is_autokfac else as_saved_today(state))
     for x, expected in zip(saved["batches"], saved[name]["next"], strict=True):
         close(step(net, stepper, x), expected, 1e-10)

@@ -108,7 +108,6 @@ def test_the_defaults_a_measure_and_the_highest(classifier, capsys):
         close(tuple(found), tuple(expected.topk(min(top_k, 23))))
 
 
-@pytest.mark.cpu
 def test_a_sampler_of_one_rank_gives_the_data_sets_order(classifier):
     net, curvature, x, y = classifier
     data = TensorDataset(x, y)

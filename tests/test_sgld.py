@@ -72,7 +72,6 @@ def test_the_noise_has_the_covariance_of_the_drift_matrix(kind, sua, monkeypatch
     assert torch.allclose(inverse, torch.eye(size)) == (kind is None)
 
 
-@pytest.mark.cpu
 @pytest.mark.parametrize("kind", [KFAC, EKFAC])
 def test_samples_an_ill_conditioned_gaussian(kind):
     problem = Problem()

@@ -13,8 +13,6 @@ from ekfac.layers import conv
 from ekfac.linalg import products
 from ekfac.linalg.kronecker import Spectrum
 
-pytestmark = pytest.mark.cpu
-
 
 def last_gradients(method, net, eps, batches, edit=lambda layer: None):
     with method(net, eps, update_freq=10) as preconditioner:

@@ -72,9 +72,9 @@ def test_a_detached_alias_shares_the_version():
     assert version(alias) != before
 
 
-def test_a_second_unscale_raises_the_message_that_the_callbacks_expect(device):
+def test_a_second_unscale_raises_the_message_that_the_callbacks_expect():
     weight = nn.Parameter(torch.ones(1, dtype=torch.float32))
-    scaler, optimizer = torch.amp.GradScaler(device.type), torch.optim.SGD([weight])
+    scaler, optimizer = torch.amp.GradScaler("cpu"), torch.optim.SGD([weight])
     scaler.scale(weight.sum()).backward()
     scaler.unscale_(optimizer)
     with pytest.raises(RuntimeError, match="already been called"):

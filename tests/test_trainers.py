@@ -28,7 +28,7 @@ from ekfac.integrations.transformers import PreconditionerCallback as TrainerCal
 from ekfac.integrations.transformers import use_autokfac
 from ekfac.optim import AutoKFAC
 
-pytestmark = [pytest.mark.cpu, pytest.mark.usefixtures("float32")]
+pytestmark = pytest.mark.usefixtures("float32")
 
 NUMERIC = {"eps": 0.01, "update_freq": 4, "ra": True}
 OPTIONS = {"sgd": NUMERIC, "fused": NUMERIC, "automatic": {"eps": "auto"}}  # By the model's kind.
@@ -280,6 +280,83 @@ def test_hugging_face_builds_an_autokfac_that_obeys_its_arguments(how, rate, tmp
         assert [entry.get("ekfac/steps") for entry in first.state.log_history] == [4, 8, 12, None]
         with pytest.raises(ValueError, match="has an optimiser"):
             use_autokfac(first)
+
+
+class LayerwiseRates(InOrder):
+    """Its first layer is held still, and its last is fast."""
+
+    kind = None
+
+    def create_optimizer(self, model=None):
+        kind, options = self.get_optimizer_cls_and_kwargs(self.args)
+        rates = zip(self.model.net[::2], (0, 1, 4), strict=True)
+        groups = [
+            {"params": layer.parameters(), "lr": rate * self.args.learning_rate, "depth": rate}
+            for layer, rate in rates
+        ]
+        decay = {"weight_decay": self.args.weight_decay}
+        self.optimizer = (
+            self.kind(groups, **decay) if self.kind else kind(groups, **options, **decay)
+        )
+        return self.optimizer
+
+
+@pytest.mark.parametrize("kind", [None, partial(torch.optim.SGD, momentum=0.1), AutoKFAC])
+@pytest.mark.parametrize("options", [{}, {"lr": 2e-4, "weight_decay": 0.3, "momentum": 0.6}])
+def test_use_autokfac_keeps_the_groups_of_a_subclass(options, kind, tmp_path):
+    twin = copy.deepcopy(model := Model("auto"))
+    given = {"learning_rate": 1e-3, "weight_decay": 0.1, "lr_scheduler_type": "constant"}
+    trainer = LayerwiseRates(model, hugging_face_arguments(tmp_path, **given), None, examples())
+    trainer.kind = kind
+    use_autokfac(trainer, **options).train()
+    assert [group["depth"] for group in trainer.optimizer.param_groups] == [0, 1, 4]
+    assert (trainer.args.learning_rate, trainer.args.weight_decay) == (1e-3, 0.1)
+    close(weights(model.net[0]), weights(twin.net[0]), 0)
+
+    options = {"lr": 1e-3, "weight_decay": 0.1} | options
+    options["betas"] = None if kind is AutoKFAC else (0.9, 0.999)
+    layers = zip(twin.net[::2], (0, 1, 4), strict=True)
+    groups = [{"params": m.parameters(), "lr": rate * options["lr"]} for m, rate in layers]
+    optimizer = AutoKFAC(twin, params=groups, **options)
+    run(twin, optimizer, DataLoader(examples(), BATCH), lambda n, b: n(**b)["loss"].backward())
+    optimizer.eval()
+    close(weights(model), weights(twin), 1e-6)
+
+
+WAYS = {
+    "use_autokfac": lambda make, net: use_autokfac(make()),
+    "parameters": lambda make, net: make(optimizers=(AutoKFAC(net.parameters()), None)),
+    "class": lambda make, net: make(optimizer_cls_and_kwargs=(AutoKFAC, {})),
+    "net": lambda make, net: use_autokfac(make(optimizers=(AutoKFAC(net), None))),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_trainer_saves_the_weights_that_it_evaluates(way, tmp_path):
+    """It saves because a later callback asks, from inside a callback, and at the end."""
+    evaluated = {}
+
+    class Saving(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            control.should_save = state.global_step == 10
+            if state.global_step == 11:
+                trainer.save_model(tmp_path / "by-hand")
+
+    class Evaluating(transformers.TrainerCallback):
+        def on_evaluate(self, args, state, control, **kwargs):
+            evaluated[state.global_step] = weights(kwargs["model"])
+
+    for callback, steps in (Evaluating(), 1), (Saving(), 99):
+        torch.manual_seed(0)
+        given = {"eval_strategy": "steps", "eval_steps": steps, "lr_scheduler_type": "constant"}
+        net, arguments = Model("auto"), hugging_face_arguments(tmp_path, **given)
+        data_sets = {"train_dataset": examples(), "eval_dataset": examples()[:BATCH]}
+        make = partial(InOrder, net, arguments, callbacks=[callback], **data_sets)
+        (trainer := WAYS[way](make, net)).train()
+    trainer.save_model(tmp_path / "last")
+    for step, folder in (10, "checkpoint-10"), (11, "by-hand"), (12, "last"):
+        safetensors.torch.load_model(net, tmp_path / folder / "model.safetensors")
+        close(weights(net), evaluated[step], 0)
 
 
 def lightning_trainer(folder, *callbacks, **given):

@@ -16,6 +16,7 @@ from support import (
     every_class,
     every_method,
     gradients,
+    in_each_precision,
     loss_of,
     mlp,
     through_a_file,
@@ -30,6 +31,7 @@ from ekfac.optim import SGLD, AutoKFAC
 
 @every_method
 @pytest.mark.parametrize("reentrant", [None, False, True], ids=["plain", "checkpoint", "reentrant"])
+@in_each_precision
 def test_padding_does_not_count(method, reentrant, monkeypatch):
     def padded(net, x):
         x = F.pad(x, (0, 0, 0, 5), value=2.0).requires_grad_()
@@ -42,8 +44,8 @@ def test_padding_does_not_count(method, reentrant, monkeypatch):
 
 @pytest.mark.parametrize("clips", [False, True])
 @pytest.mark.parametrize("unscales", [False, True])
-def test_a_scaler_that_was_not_named_is_asked_for(clips, unscales, float32, device):
-    net, scaler = mlp(), torch.amp.GradScaler(device.type)
+def test_a_scaler_that_was_not_named_is_asked_for(clips, unscales, float32):
+    net, scaler = mlp(), torch.amp.GradScaler("cpu")
     preconditioner = KFAC(net)
     scaler.scale(loss_of(net(torch.randn(8, 5)))).backward()
     if unscales:
@@ -89,9 +91,10 @@ def test_sgld_moves_half_precision_by_less_than_its_rounding(dtype):
 
 
 @every_class
+@in_each_precision
 def test_parameters_that_are_swapped_on_conversion(method):
     def converted(net, x):
-        net.to(torch.float64)
+        net.to(x.dtype)
         backward(net, x)
 
     torch.__future__.set_swap_module_params_on_conversion(True)

@@ -17,6 +17,7 @@ jobs:
         with:
           python-version: "3.11"
       - run: make test
+      - run: make gpu OPTIONS="--device cpu --tests snippet"
       - run: make docs package
 
   # The oldest torch that the package declares, and the newest Python that torch.compile supports.

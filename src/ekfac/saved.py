@@ -64,6 +64,18 @@ def read_versioned(saved: Any, kind: str, schema: Schema, version: int = 1) -> A
     return read(saved, schema)
 
 
+def copied_to_cpu(item: Any) -> Any:
+    """Copies nested dicts and lists with their tensors, which then take no memory on a device.
+
+    A DTensor keeps its mesh and its placements.
+    """
+    if isinstance(item, Tensor):
+        return item.detach().to(item.device if item.is_meta else "cpu", copy=True)
+    if isinstance(item, dict):
+        return {key: copied_to_cpu(part) for key, part in item.items()}
+    return list(map(copied_to_cpu, item)) if isinstance(item, list) else item
+
+
 def anything(where: str, saved: Any) -> Any:
     return saved
 

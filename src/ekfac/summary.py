@@ -1,8 +1,10 @@
 """What is preconditioned, what it costs, what is left alone, and how each layer moves."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+
+from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class ParameterSummary:
 
 @dataclass(frozen=True, repr=False)
 class Summary:
-    """A printable account of a preconditioner.
+    """A printable account of a preconditioner or of `AutoKFAC`.
 
     Attributes:
         layers: For each layer's name, the sizes of its `input_factor` and `output_factor`, as
@@ -32,15 +34,18 @@ class Summary:
         skipped: For each trainable parameter that is not preconditioned, the reason.
         parameters: From `AutoKFAC` only: each parameter's `rule`, and its `rate` on the next step.
             That is the root mean square of a matrix's step, or the learning rate of Adam's.
+        overview: The sentences that are printed first: what each group's `lr` became and why, how
+            many weights take each kind of step, and the size of the state beside AdamW's.
     """
 
     layers: dict[str, LayerSummary]
     skipped: dict[str, str]
     parameters: dict[str, ParameterSummary] | None = None
+    overview: tuple[str, ...] = ()
 
     @property
     def bytes(self) -> int:
-        """The size of the whole state."""
+        """The size of all the layers' curvature."""
         return sum(layer.bytes for layer in self.layers.values())
 
     def __repr__(self) -> str:
@@ -49,7 +54,7 @@ class Summary:
             sides = _side(layer.input_factor), _side(layer.output_factor)
             rows.append((name, *sides, f"{layer.bytes:,}"))
         rows.append(("total", "", "", f"{self.bytes:,}"))
-        lines = _aligned(rows)
+        lines = [*self.overview, ""] * bool(self.overview) + _aligned(rows)
         if self.parameters:
             steps = [(name, f"{p.rate:.2g}", p.rule) for name, p in self.parameters.items()]
             lines += ["", *_aligned([("parameter", "rate", "rule"), *steps])]
@@ -57,6 +62,20 @@ class Summary:
             lines += ["", "Not preconditioned:"]
             lines += [f"  {name}: {reason}" for name, reason in self.skipped.items()]
         return "\n".join(lines)
+
+
+def weights_by_kind(counts: Mapping[str, int]) -> str:
+    """Returns a line of the overview, from the number of weights that each phrase is true of."""
+    total = max(sum(counts.values()), 1)
+    parts = (f"{count:,} ({count / total:.1%}) {kind}" for kind, count in counts.items() if count)
+    return f"Weights: {', '.join(parts) or 'none yet'}."
+
+
+def state_beside_adamws(size: int, trained: Iterable[Tensor], holds: str) -> str:
+    """Returns a line of the overview. AdamW keeps two moments in each parameter's own dtype."""
+    adamw = 2 * sum(p.numel() * p.itemsize for p in trained)
+    ratio = f", {size / adamw:.2f} times AdamW's {adamw:,}" if adamw else ""
+    return f"State: {size:,} bytes{ratio}. {holds}"
 
 
 def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:

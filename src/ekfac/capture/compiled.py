@@ -22,6 +22,10 @@ class Listener(Protocol):
         """Returns what is to be told the output's gradient. The graph will reuse all three."""
 
 
+# A CUDA graph would replay the kernels without the Python. torch 2.7 has no tag, and no use for it.
+_TAG = getattr(torch.Tag, "cudagraph_unsafe", None)
+_NO_CUDA_GRAPH: dict[str, Any] = {} if _TAG is None else {"tags": (_TAG,)}
+
 _numbers = itertools.count(1)
 _listeners: weakref.WeakValueDictionary[int, Listener] = weakref.WeakValueDictionary()
 _receivers: dict[int, Callable[[Tensor], None]] = {}
@@ -75,7 +79,7 @@ class _Reporting(torch.autograd.Function):
         return gradient + zero, None, None, zero.float().cpu() if context.anchored else None
 
 
-@torch.library.custom_op("ekfac::begin", mutates_args=())
+@torch.library.custom_op("ekfac::begin", mutates_args=(), **_NO_CUDA_GRAPH)
 def _begin(number: Tensor, x: Tensor, output: Tensor) -> tuple[Tensor, Tensor]:
     listener, issued = _listeners.get(int(number)), next(_numbers)
     ticket = torch.tensor(issued, device="cpu")
@@ -86,7 +90,7 @@ def _begin(number: Tensor, x: Tensor, output: Tensor) -> tuple[Tensor, Tensor]:
     return ticket, output.new_zeros(())
 
 
-@torch.library.custom_op("ekfac::report", mutates_args=())
+@torch.library.custom_op("ekfac::report", mutates_args=(), **_NO_CUDA_GRAPH)
 def _report(ticket: Tensor, gradient: Tensor) -> Tensor:
     if (receiver := _receivers.get(int(ticket))) is not None:
         receiver(gradient)

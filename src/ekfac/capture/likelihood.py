@@ -163,7 +163,8 @@ class Prediction:
         if self.live is not None:
             places = along(self.live, like)[(...,) + (0,) * (like.ndim - len(self.targets))]
             places = places.expand(self.targets).flatten().cumsum(0)
-            total = int(places[-1]) if like.is_cpu else total  # which would stall an accelerator
+            if generator.device.type == "cpu":  # Training draws on the device, and must not wait.
+                total = int(places[-1])
         sizes = total, samples
         drawn = torch.rand(sizes, generator=generator, dtype=like.dtype, device=generator.device)
         drawn = drawn.to(like.device)

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -50,7 +50,7 @@ class ModelHooks:
         self._settings, self._on_start, self._on_end = settings, on_start, on_end
         given = settings.examples
         self._count = given if callable(given) and takes_arguments(given) else None
-        self._current = NetCall()
+        self._current, self._one_thread = NetCall(), ExitStack()
         self._compiled: tuple[Any, ...] | None = None  # the shapes that a graph has left
         self._before = Hook(self._start, traced=None if on_end else _nothing)
         self._after = Hook(self._end, traced=None if on_end else self._leave_shapes)
@@ -62,6 +62,7 @@ class ModelHooks:
 
     def arm(self, recording: list[Block], counting: bool) -> None:
         self._arguments, self._is_hidden = None, False
+        self._one_thread.close()  # Ctrl-C in a forward pass skips `_end`.
         is_first = self.findings is not None and self._settings.likelihood is None
         self.graph_walk = GraphWalk(whole=False) if is_first and recording else None
         self._has_lookups = any(block.description.one_hot for block in recording)
@@ -71,6 +72,7 @@ class ModelHooks:
     def close(self) -> None:
         if self._attachment is not None:
             self._attachment.remove()
+        self._one_thread.close()
         self._on_start, self._on_end, self.graph_walk, self._arguments = _nothing, None, None, None
 
     def current(self) -> NetCall:
@@ -115,6 +117,10 @@ class ModelHooks:
         self._current = NetCall()
         wanted = self._has_lookups or (self.findings is not None and self._after.on)
         self.graph_walk = GraphWalk(whole=True) if wanted else None
+        if wanted:
+            # The walk knows this call's nodes by their numbers, which autograd counts for each
+            # thread. A derivative that the net takes would have its nodes made in the device's.
+            self._one_thread.enter_context(torch.autograd.set_multithreading_enabled(False))
 
     def _leave_shapes(self, module: nn.Module, args: Any, kwargs: Any, output: Any = None) -> None:
         self._arguments = args, kwargs
@@ -133,6 +139,7 @@ class ModelHooks:
         # Perhaps in another thread, which must disturb nothing.
         if not (torch.is_grad_enabled() and self._admits(module)):
             return
+        self._one_thread.close()
         self._arguments = (args, kwargs) if self._is_hidden else None
         graph_walk, self.graph_walk = self.graph_walk, None
         if output is not None:  # which it is if the forward pass raised

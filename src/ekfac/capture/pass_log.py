@@ -1,6 +1,7 @@
 """The record of which calls are in `.grad`."""
 
 import math
+import threading
 import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -70,6 +71,7 @@ class PassLog:
         repeated: Whether reentrant checkpointing may have made the same calls twice.
         sums: For each block, what was measured of the calls that have let go of their tensors.
         backlog: For each block, the passes that are ready to be measured so.
+        lock: Hooks hold it, since autograd runs those of each device in a thread of its own.
     """
 
     def __init__(self, on_close: Callable[[Pass], None], settings: Settings) -> None:
@@ -85,6 +87,7 @@ class PassLog:
         self._marks: dict[Block, GradientMark] = {}
         self._doubts: list[_Doubt] = []
         self._on_close, self._settings = on_close, settings
+        self.lock = threading.RLock()
 
     @property
     def examples(self) -> int:
@@ -120,12 +123,14 @@ class PassLog:
 
     def open(self) -> Backward:
         """Notes that a backward pass is running, before it has changed any `.grad`."""
-        if self._backward is None or not self._backward.is_running():
-            self.forget_cleared()
-            self._doubt()
-            self._backward = Backward(final=not retains_graph())
-            self._backward.is_running = after_backward(partial(self._close, self._backward))
-        return self._backward
+        with self.lock:
+            if self._backward is None or not self._backward.is_running():
+                self.forget_cleared()
+                self._doubt()
+                backward = Backward(final=not retains_graph())
+                backward.is_running = after_backward(partial(self._close, backward))
+                self._backward = backward
+            return self._backward
 
     def receive(self, call: Call, gradient: Tensor) -> None:
         self.open().gradients[call] = None if call.x is None else gradient

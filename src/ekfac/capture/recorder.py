@@ -207,7 +207,7 @@ class Recorder:
             return None
         if is_sharded(layer.weight):
             raise RuntimeError(
-                f"layer {block.name!r} is tensor parallel, which is not supported: "
+                f"layer {block.name!r} is tensor parallel, which only AutoKFAC supports: "
                 "use DDP or FSDP2 (fully_shard), or name the layer in skip="
             )
         self._watch(block, layer.weight)
@@ -233,18 +233,19 @@ class Recorder:
             self._note_derivative(call.block)
         if torch.func.debug_unwrap(gradient) is not gradient:  # many at once, for a Jacobian
             return
-        self.model_hooks.before_backward()
-        backward = self._log.open()
-        if call.recall is not None:
-            call.keep(call.recall())
-            call.recall = None
-        if call.x is not None:
-            gradient = arrange(gradient.detach())
-            # The first gradient to come is the head's, whose rows are needed.
-            only = backward.final and call.gy is None and call.sampled is None
-            if self._accumulator.early and only and backward.gradients:
-                gradient = self._accumulator.on_gradient(call, gradient)
-        self._log.receive(call, gradient)
+        with self._log.lock:
+            self.model_hooks.before_backward()
+            backward = self._log.open()
+            if call.recall is not None:
+                call.keep(call.recall())
+                call.recall = None
+            if call.x is not None:
+                gradient = arrange(gradient.detach())
+                # The first gradient to come is the head's, whose rows are needed.
+                only = backward.final and call.gy is None and call.sampled is None
+                if self._accumulator.early and only and backward.gradients:
+                    gradient = self._accumulator.on_gradient(call, gradient)
+            self._log.receive(call, gradient)
 
     def _receive_compiled(self, call: Call, gradient: Tensor) -> None:
         gradient = gradient if call.x is None else gradient.clone()

@@ -137,7 +137,8 @@ def estimate(
         meaning = meaning_of(earlier.curvature, watch) if earlier else Meaning(settings.class_axis)
         sweep = Sweep(watch, objective, meaning, progress)
         screened = partial(Screening, sweep, loader)
-        stream = partial(generator_for, seed, watch.index.device)
+        # Only the CPU's stream gives the same numbers however they are cut into batches.
+        stream = partial(generator_for, seed, torch.device("cpu"))
         has_tables = any(block.description.elementwise for block in watch.index.blocks)
         first = screened("factors", has_tables, observers[0])
         spectra, sizes = _of_factors(first, draws := stream(), earlier)
@@ -216,7 +217,7 @@ def _decomposed(
     """Each block is decomposed by one rank, so that all have the very same basis."""
     owners, spectra, failed = assign({}, counts, ranks.size), {}, []
     owned: list[tuple[int, Tensor]] = []
-    with ranks.together():
+    with ranks.at_own_pace():
         for block, shape in ((block, block.shape) for block in counts):
             sums, decomposer = merge_lookups(factors.pop(block)), Decomposer()
             if shape is None or shape.elementwise:

@@ -48,7 +48,7 @@ class Lockstep:
     def together(self, run: Callable[[Item], StandIn]) -> Iterator[None]:
         """Around passes that differ from rank to rank. An error on one is raised on all."""
         if not self.is_needed:
-            with self._ranks.together():
+            with self._ranks.at_own_pace():
                 yield
             return
         self._run = run

@@ -19,6 +19,7 @@ from ekfac.linalg.precision import true_products
 from ekfac.options import LIKELIHOODS, integer
 from ekfac.saved import (
     anything,
+    copied_to_cpu,
     count,
     each,
     flag,
@@ -155,10 +156,8 @@ class Curvature:
 
     @outside_inference_mode()
     def state_dict(self) -> dict[str, Any]:
-        """Plain, versioned data, which `torch.load` reads with `weights_only=True`."""
-        layers = {name: part.save() for name, part in self._parts.items()}
-        header = {"version": 2, "kind": "Curvature"} | self._notes
-        return header | {"layers": layers, "shapes": {**self.shapes}, "skipped": {**self.skipped}}
+        """Returns a copy as plain data on the CPU, which loads with `weights_only=True`."""
+        return copied_to_cpu(contents_of(self))
 
     @classmethod
     @outside_inference_mode()
@@ -177,7 +176,7 @@ class Curvature:
     def __reduce__(self) -> tuple[Any, ...]:
         ours = ("_parts", "_notes", "shapes", "skipped")
         added = {name: item for name, item in vars(self).items() if name not in ours}
-        return type(self).from_state_dict, (self.state_dict(),), added
+        return type(self).from_state_dict, (contents_of(self),), added
 
     def __repr__(self) -> str:
         return f"Curvature(covers {', '.join(self.shapes)})"
@@ -210,6 +209,13 @@ class Curvature:
         with true_products():
             parts = self._parts.values()
             return _total([(_rotated(p, v).square() * p.spectrum.values).sum() for p in parts])
+
+
+def contents_of(curvature: Curvature) -> dict[str, Any]:
+    """Returns the saved form, with the very tensors. So a pickle keeps them on their device."""
+    header = {"version": 2, "kind": "Curvature"} | notes_of(curvature)
+    layers = {name: part.save() for name, part in parts_of(curvature).items()}
+    return header | {"layers": layers, "shapes": curvature.shapes, "skipped": curvature.skipped}
 
 
 def damped(parts: Mapping[str, Part], eps: PerLayer) -> dict[str, Tensor]:

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
-
 from ekfac.layers.shape import Shape
 from ekfac.linalg.kronecker import Spectrum
 from ekfac.saved import basis, both, optional, read, squares, tensor, text
@@ -20,10 +18,9 @@ class Part:
     spectrum: Spectrum
 
     def save(self) -> dict[str, Any]:
+        """Returns plain data, which shares the tensors."""
         names = {"weight": self.weight, "bias": self.bias, "shape": self.shape.save()}
-        copy = self.spectrum.map(Tensor.clone)
-        bases = {"input_basis": copy.input_basis, "output_basis": copy.output_basis}
-        return names | bases | {"values": copy.values}
+        return names | vars(self.spectrum)
 
     @classmethod
     def load(cls, name: str, entry: Any) -> "Part":

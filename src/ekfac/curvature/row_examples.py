@@ -17,7 +17,11 @@ from ekfac.statistics.calls import Call
 from ekfac.statistics.rows import examples_first
 
 _BASE, _BASE_IN_FLOAT16 = 32, 8  # how many powers of two one backward pass tells apart
-_MOST_ERROR = 1e-2  # sums on an accelerator are not always made in the same order
+# An accelerator does not always add in the same order. In half precision that flips roundings, and
+# each flip causes more in the layers before it: several percent in all, under flash attention.
+_MOST_ERROR, _MOST_ERROR_IN_HALF = 1e-2, 0.25
+# The first and last examples' scales differ by at least 2 to this power, so weak mixing shows too.
+_LEAST_SPAN = 4
 
 # A tensor that the loss is of, a gradient for it, and the example of each of its entries.
 Start = tuple[Tensor, Tensor, Tensor]
@@ -34,20 +38,24 @@ def find(
     Returns the blocks with rows that belong to no single example.
     """
     narrow = any(call.x is not None and call.x.dtype == torch.float16 for call in calls)
-    base = _BASE_IN_FLOAT16 if narrow else _BASE
+    base, spacing = _BASE_IN_FLOAT16 if narrow else _BASE, math.ceil(_LEAST_SPAN / (examples - 1))
     differentiate([(tensor, slope) for tensor, slope, _ in starts])
+    is_half = any(call.sampled is not None and call.sampled.itemsize == 2 for call in calls)
+    most_error = _MOST_ERROR_IN_HALF if is_half else _MOST_ERROR
     plain = {call: _rows(call) for call in calls}
     found = {call: rows.new_zeros(len(rows), dtype=torch.long) for call, rows in plain.items()}
     faults = {call: rows.new_zeros((), dtype=torch.bool) for call, rows in plain.items()}
     sizes = {call: _sizes(call, rows) for call, rows in plain.items()}
     for place in (base**digit for digit in range(math.ceil(math.log(examples, base) - 1e-9))):
-        differentiate([(t, g * 2.0 ** (whose // place % base).to(g)) for t, g, whose in starts])
+        powers = [(t, g, whose // place % base * spacing) for t, g, whose in starts]
+        differentiate([(t, g * 2.0 ** power.to(g)) for t, g, power in powers])
         for call, before in plain.items():
             after, size = _rows(call), sizes[call]
-            digits = (after.abs().amax(1) / size).log2().round().where(size > 0, 0)
-            error = (after / 2 ** digits[:, None] - before).abs().amax(1).where(size > 0, 0)
+            digits = ((after.abs().amax(1) / size).log2() / spacing).round().where(size > 0, 0)
+            unscaled = after / 2 ** (spacing * digits[:, None])
+            error = (unscaled - before).abs().amax(1).where(size > 0, 0)
             # Rounding can leave a row whose terms cancel with nothing but noise.
-            allowed = _MOST_ERROR * size + size.max() * torch.finfo(size.dtype).eps * 16
+            allowed = most_error * size + size.max() * torch.finfo(size.dtype).eps * 16
             faults[call] |= (error > allowed).any() | (digits < 0).any() | (digits >= base).any()
             found[call] += place * digits.nan_to_num(0, 0, 0).clamp(0, base - 1).long()
     questions = []

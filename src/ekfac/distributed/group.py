@@ -1,13 +1,16 @@
 """The ranks that share a batch, and the collectives among them."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import secrets
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ekfac.distributed.waiting import Attendance
 from ekfac.linalg.batching import bins
 
 Item = TypeVar("Item")
@@ -26,8 +29,12 @@ class RankGroup:
         self._group, self._device = group, device
         if group is not False and dist.is_available() and dist.is_initialized():
             self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
-            if dist.get_backend(group) == "nccl" and (device is None or device.type != "cuda"):
-                self._device = torch.device("cuda", torch.cuda.current_device())
+            self._device = _collective_device(group, device)
+        self._coordinates: dict[Any, list[Sequence[int]]] = {}
+
+    @cached_property
+    def _attendance(self) -> Attendance:
+        return Attendance(self.members)
 
     def gather(self, item: Item) -> list[Item]:
         """Every rank's item."""
@@ -35,7 +42,8 @@ class RankGroup:
         if self.size > 1:
             # NCCL would use the current device, which is 0 on every rank unless it was set.
             on_cuda = self._device is not None and self._device.type == "cuda"
-            with torch.cuda.device(self._device) if on_cuda else nullcontext():
+            current = torch.cuda.device(self._device) if on_cuda else nullcontext()
+            with current, self._attendance.waiting():
                 dist.all_gather_object(items, item, group=self._group)
         return items
 
@@ -43,6 +51,15 @@ class RankGroup:
     def members(self) -> list[int]:
         """Each rank's number in the default group."""
         return dist.get_process_group_ranks(self._group or dist.group.WORLD)
+
+    def coordinates(self, mesh: Any) -> list[Sequence[int]]:
+        """Returns each rank's place in a mesh. At the first call for a mesh, every rank must ask.
+
+        A mesh may be a slice of a larger one. The ranks outside it then have slices of their own.
+        """
+        if mesh not in self._coordinates:
+            self._coordinates[mesh] = self.gather(mesh.get_coordinate())
+        return self._coordinates[mesh]
 
     def agree(self, description: dict[str, Any]) -> None:
         """Raises on every rank unless all give the same description."""
@@ -72,22 +89,48 @@ class RankGroup:
             self.add([failed.fill_(1), *sums])
             raise
         self.add([failed, *sums])
-        if failed.item():
-            raise RuntimeError(ANOTHER_RANK)
+        with self._attendance.waiting():  # NCCL returns at once, and the reading waits.
+            if failed.item():
+                raise RuntimeError(ANOTHER_RANK)
+
+    @contextmanager
+    def at_own_pace(self) -> Iterator[None]:
+        """Does what `together` does, for work that may take hours longer on some ranks."""
+        if self.size == 1:
+            yield
+            return
+        meeting = self.gather(secrets.token_hex(8))[0]
+        with self.together(), self._attendance.at_own_pace(meeting):
+            yield
+
+    def on_first_rank(self, work: Callable[[], Item]) -> Item:
+        """Has rank 0 do the work, and gives every rank its result, or else its error."""
+        if self.size == 1:
+            return work()
+        try:
+            outcome: Any = work() if self.rank == 0 else None
+        except Exception as error:
+            self.gather(error)
+            raise
+        if isinstance(outcome := self.gather(outcome)[0], Exception):
+            raise outcome
+        return outcome
 
     def add_numbers(self, numbers: Sequence[float]) -> Sequence[float]:
         if self.size == 1:
             return numbers
         total = torch.tensor(numbers, dtype=torch.float64, device=self._device)
-        dist.all_reduce(total, group=self._group)
-        return total.tolist()
+        with self._attendance.waiting():
+            dist.all_reduce(total, group=self._group)
+            return total.tolist()
 
     def add(self, tensors: Iterable[Tensor]) -> None:
         """Replaces each tensor by its sum over the ranks."""
         if self.size > 1:
             for bucket in _buckets(tensors):
                 flat = self._pack(bucket)
-                dist.all_reduce(flat, group=self._group)
+                with self._attendance.waiting():
+                    dist.all_reduce(flat, group=self._group)
                 _unpack(flat, bucket)
 
     def broadcast(self, owned: Sequence[tuple[int, Tensor]]) -> None:
@@ -97,10 +140,12 @@ class RankGroup:
         for rank in range(self.size):
             for bucket in _buckets(tensor for owner, tensor in owned if owner == rank):
                 if rank == self.rank:
-                    dist.broadcast(self._pack(bucket), group=self._group, group_src=rank)
+                    flat = self._pack(bucket)
                 else:
                     flat = bucket[0].new_empty(sum(map(torch.numel, bucket)), device=self._device)
+                with self._attendance.waiting():
                     dist.broadcast(flat, group=self._group, group_src=rank)
+                if rank != self.rank:
                     _unpack(flat, bucket)
 
     def swap(
@@ -119,11 +164,22 @@ class RankGroup:
         arrived = torch.empty(sum(sizes_in), dtype=dtype, device=self._device)
         tensors = [tensor for part in sent for tensor in part]
         leaving = self._pack(tensors).to(dtype) if tensors else arrived.new_empty(0)
-        dist.all_to_all_single(arrived, leaving, sizes_in, sizes_out, group=self._group)
+        with self._attendance.waiting():
+            dist.all_to_all_single(arrived, leaving, sizes_in, sizes_out, group=self._group)
         _unpack(arrived, [tensor for part in filled for tensor in part])
 
     def _pack(self, tensors: list[Tensor]) -> Tensor:
         return torch.cat([tensor.flatten().to(self._device) for tensor in tensors])
+
+
+def _collective_device(group: Any, device: torch.device | None) -> torch.device:
+    """Returns `device`, unless the group cannot send from it, as NCCL cannot from the CPU."""
+    kinds = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    if device is not None and device.type in kinds:
+        return device
+    if "cpu" in kinds:
+        return torch.device("cpu")
+    return torch.device(kinds[0], torch.accelerator.current_device_index())
 
 
 def _buckets(tensors: Iterable[Tensor]) -> list[list[Tensor]]:

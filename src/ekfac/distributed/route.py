@@ -1,5 +1,6 @@
-"""Moving FSDP2's shards to the rank that owns their layer, and its results back."""
+"""Moving a DTensor's shards to the rank that owns its layer, and the results back."""
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -85,19 +86,33 @@ def _boxes(
     ranks: RankGroup, mesh: Any, placements: tuple[Any, ...], sizes: tuple[int, ...]
 ) -> list[Box] | None:
     """Each rank's part of a tensor. None for a layout that only torch can put together."""
-    from torch.distributed.tensor import Replicate, Shard
-
-    grid, members = mesh.mesh, ranks.members
-    is_plain = all(type(placement) in (Shard, Replicate) for placement in placements)
-    if ranks.size == 1 or not is_plain or sorted(grid.flatten().tolist()) != sorted(members):
+    if ranks.size == 1 or (cuts := _cuts(mesh, placements)) is None:
+        return None
+    if not set(mesh.mesh.flatten().tolist()) <= set(ranks.members):
         return None
     boxes = []
-    for member in members:
+    for coordinates in ranks.coordinates(mesh):
         spans = [range(size) for size in sizes]
-        coordinates = (grid == member).nonzero()[0].tolist()
-        for placement, index, count in zip(placements, coordinates, grid.shape, strict=True):
-            if isinstance(placement, Shard):  # as torch.chunk cuts
-                step = -(-len(spans[placement.dim]) // count)
-                spans[placement.dim] = spans[placement.dim][index * step :][:step]
+        for mesh_axis in cuts:  # as torch.chunk cuts
+            axis = placements[mesh_axis].dim
+            step = -(-len(spans[axis]) // mesh.size(mesh_axis))
+            spans[axis] = spans[axis][coordinates[mesh_axis] * step :][:step]
         boxes.append(tuple(slice(span.start, span.stop) for span in spans))
     return boxes
+
+
+def _cuts(mesh: Any, placements: tuple[Any, ...]) -> list[int] | None:
+    """Returns the mesh's axes that cut a tensor, in order. None if a part is not one block.
+
+    As a rule the first axis cuts first. But FSDP2 cuts what tensor parallelism has cut already,
+    and marks that with a strided shard, whose `split_factor` is the number of those earlier parts.
+    """
+    cutting = [i for i, placement in enumerate(placements) if not placement.is_replicate()]
+    if not all(hasattr(placements[i], "dim") for i in cutting):
+        return None
+    strided = [i for i in cutting if hasattr(placements[i], "split_factor")]
+    for i in strided:
+        later = (j for j in cutting if j > i and placements[j].dim == placements[i].dim)
+        if placements[i].split_factor != math.prod(map(mesh.size, later)):
+            return None
+    return [i for i in cutting if i not in strided] + strided[::-1]

@@ -1,12 +1,15 @@
-"""Tensors that FSDP2 has split among the ranks."""
+"""DTensors, which FSDP2 or tensor parallelism has split among the ranks."""
 
 import sys
 from collections.abc import Iterable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+
+_GROUPS: WeakKeyDictionary[Any, dict[frozenset[int], Any]] = WeakKeyDictionary()
 
 
 def is_sharded(tensor: Any) -> bool:
@@ -67,6 +70,34 @@ def as_shard(part: Tensor, model: Any) -> Tensor:
         shard = torch.empty_like(model, dtype=part.dtype)
         local(shard).set_(part)  # type: ignore[call-overload]
     return shard
+
+
+def placed_like(tensor: Any, model: Any) -> Tensor:
+    """Returns a tensor with the placements of `model`. If they differ, every rank must ask.
+
+    Under sequence parallelism, each rank has only its own term of a norm layer's gradient.
+    """
+    if not is_sharded(tensor) or tensor.placements == model.placements:
+        return tensor
+    return tensor.redistribute(placements=model.placements)
+
+
+def group_over(meshes: Iterable[Any]) -> Any:
+    """Returns the process group that spans some meshes, or None for the default group."""
+    members = {mesh: frozenset(mesh.mesh.flatten().tolist()) for mesh in meshes}
+    widest = max(members, key=lambda mesh: len(members[mesh]))
+    ranks = members[widest]
+    if not all(others <= ranks for others in members.values()):
+        return None
+    if widest.ndim == 1:
+        return widest.get_group()
+    if len(ranks) == dist.get_world_size():
+        return None
+    # The mesh is one stage of a pipeline. Each group costs a communicator, so it is made once.
+    made = _GROUPS.setdefault(dist.group.WORLD, {})
+    if ranks not in made:
+        made[ranks] = dist.new_group(sorted(ranks), use_local_synchronization=True)
+    return made[ranks]
 
 
 def managed_by_fsdp2(module: nn.Module) -> bool:

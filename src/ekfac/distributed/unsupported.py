@@ -14,6 +14,15 @@ def refuse_fsdp1(parameters: Iterable[Tensor]) -> None:
         )
 
 
+def refuse_partial(parameters: Iterable[Tensor]) -> None:
+    placements = (each for p in parameters for each in getattr(p, "placements", ()))
+    if any(placement.is_partial() for placement in placements):
+        raise ValueError(
+            "a parameter is a DTensor with a Partial placement, so no rank holds its value: "
+            "redistribute it to Replicate or Shard. Its gradient may be Partial"
+        )
+
+
 def refuse_deepspeed(*objects: Any) -> None:
     """Looks at any of a net, a parameter, an optimiser and a trainer's strategy."""
     classes = [base for item in objects for base in type(item).__mro__]

@@ -1,16 +1,23 @@
 """`AutoKFAC` or a preconditioner in a Hugging Face `Trainer`."""
 
+import copy
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
+from torch import nn
+from torch.optim import Adam, AdamW, Optimizer
 
 from ekfac.distributed.unsupported import refuse_deepspeed
 from ekfac.integrations.driver import Driver, logged, unwrapped
 from ekfac.optim import AutoKFAC
+from ekfac.optim.autokfac.state import DEFAULTS
+from ekfac.optim.groups import Group
 
 try:
     from transformers import Trainer, TrainerCallback
+    from transformers.training_args import OptimizerNames
 except ImportError as error:
     raise ImportError(
         "ekfac.integrations.transformers needs transformers: install ekfac's [transformers] extra"
@@ -18,6 +25,7 @@ except ImportError as error:
 
 __all__ = ["PreconditionerCallback", "use_autokfac"]
 
+_ADAMS = Adam | AdamW | AutoKFAC
 _FILE = "preconditioner.pt"
 # Not the class's name, or the trainer would try to rebuild the callback from this entry.
 _ORIGIN = "ekfac"
@@ -26,17 +34,22 @@ _ORIGIN = "ekfac"
 def use_autokfac(trainer: Trainer, *, log_layers: bool = False, **options: Any) -> Trainer:
     """Has the trainer build an `AutoKFAC`, and evaluate and save its averaged weights.
 
-    The trainer's rate, schedule, betas, epsilon and weight decay hold as they do for AdamW.
+    The trainer's rate, schedule, betas, epsilon and weight decay hold as they do for AdamW. If a
+    subclass has its own `create_optimizer`, the groups that it makes are kept.
 
     Args:
-        trainer: One that has no optimiser yet. It is returned.
+        trainer: One that has no optimiser yet, or was given an `AutoKFAC`. It is returned.
         log_layers: Log each layer's `stats()` too, and not just the overall ones.
         **options: Passed to `AutoKFAC`, as are those in the trainer's `optimizer_cls_and_kwargs`.
             They override the trainer's.
     """
     kind, chosen = trainer.optimizer_cls_and_kwargs or (AutoKFAC, {})
-    if trainer.optimizer is not None or kind is not AutoKFAC:
-        raise ValueError("the trainer has an optimiser already: leave out optimizers=")
+    given, callbacks = trainer.optimizer, trainer.callback_handler.callbacks
+    if kind is not AutoKFAC or not (given is None or (isinstance(given, AutoKFAC) and not options)):
+        raise ValueError(
+            "the trainer has an optimiser already: leave out optimizers=, or give it an AutoKFAC "
+            "that has all its options"
+        )
     options = chosen | options
     if trainer.is_deepspeed_enabled:
         refuse_deepspeed(trainer.accelerator.state.deepspeed_plugin)
@@ -49,42 +62,93 @@ def use_autokfac(trainer: Trainer, *, log_layers: bool = False, **options: Any) 
             "save_only_model=True"
         )
 
-    def create_optimizer(model: Any = None) -> torch.optim.Optimizer:
-        if trainer.optimizer is None:
-            model, arguments = trainer.model if model is None else model, trainer.args
-            decaying = set(trainer.get_decay_parameter_names(model))
-            given: dict[str, Any] = {
-                "lr": arguments.learning_rate,
-                "betas": (arguments.adam_beta1, arguments.adam_beta2),
-                "eps": arguments.adam_epsilon,
-                "weight_decay": arguments.weight_decay,
-            } | options
-            trained = [(n in decaying, p) for n, p in model.named_parameters() if p.requires_grad]
-            groups: list[dict[str, Any]] = [
-                {"params": [p for decays, p in trained if decays]},
-                {"params": [p for decays, p in trained if not decays], "weight_decay": 0.0},
-            ]
-            trainer.optimizer = AutoKFAC(model, params=[g for g in groups if g["params"]], **given)
-        return trainer.optimizer
-
-    trainer.create_optimizer = create_optimizer  # type: ignore[method-assign]
-    # After the callback that decides when to save, and before those that report.
-    trainer.callback_handler.callbacks.insert(1, _Averaging(log_layers))
+    if given is None:
+        trainer.create_optimizer = partial(_create_optimizer, trainer, options)  # type: ignore[method-assign]
+    else:
+        given.attach(cast(nn.Module, trainer.model))
+    # Every save goes through this method: a checkpoint, a just-in-time one, or the user's own.
+    trainer.save_model = partial(_save_the_average, trainer)  # type: ignore[method-assign]
+    callbacks[:] = [callback for callback in callbacks if not isinstance(callback, _Averaging)]
+    callbacks.insert(1, _Averaging(log_layers))  # It comes before the callbacks that report.
     return trainer
 
 
+def _create_optimizer(trainer: Trainer, options: dict[str, Any], model: Any = None) -> Optimizer:
+    if trainer.optimizer is not None:
+        return trainer.optimizer
+    arguments, net = trainer.args, cast(nn.Module, trainer.model if model is None else model)
+    given: dict[str, Any] = {
+        "lr": arguments.learning_rate,
+        "betas": (arguments.adam_beta1, arguments.adam_beta2),
+        "eps": arguments.adam_epsilon,
+        "weight_decay": arguments.weight_decay,
+    } | options
+    if type(trainer).create_optimizer is not Trainer.create_optimizer:
+        theirs = _made_by_a_subclass(trainer, model, given)
+        if isinstance(theirs, AutoKFAC) and not options:
+            theirs.attach(net)
+            trainer.optimizer = theirs
+            return theirs
+        groups = _groups_of(theirs, given)
+    else:
+        decaying = set(trainer.get_decay_parameter_names(net))
+        trained = [(n in decaying, p) for n, p in net.named_parameters() if p.requires_grad]
+        groups = [
+            {"params": [p for decays, p in trained if decays]},
+            {"params": [p for decays, p in trained if not decays], "weight_decay": 0.0},
+        ]
+        groups = [group for group in groups if group["params"]]
+    trainer.optimizer = AutoKFAC(net, params=groups, **given)
+    return trainer.optimizer
+
+
+def _made_by_a_subclass(trainer: Trainer, model: Any, given: dict[str, Any]) -> Optimizer:
+    """Returns the optimiser that the subclass would have built, if the trainer asked for AdamW."""
+    arguments, chosen = trainer.args, trainer.optimizer_cls_and_kwargs
+    # The subclass works its groups' options out from the arguments, so it has to see the user's.
+    numbers = given | {key: value for key, value in DEFAULTS.items() if given[key] is None}
+    trainer.args = seen = copy.copy(arguments)
+    seen.learning_rate, seen.weight_decay = numbers["lr"], numbers["weight_decay"]
+    (seen.adam_beta1, seen.adam_beta2), seen.adam_epsilon = numbers["betas"], numbers["eps"]
+    seen.optim, trainer.optimizer_cls_and_kwargs = OptimizerNames.ADAMW_TORCH, None
+    try:
+        made = type(trainer).create_optimizer(trainer, *[model] * (model is not None))
+        return cast(Optimizer, made or trainer.optimizer)
+    finally:
+        trainer.args, trainer.optimizer_cls_and_kwargs, trainer.optimizer = arguments, chosen, None
+
+
+def _groups_of(theirs: Optimizer, given: dict[str, Any]) -> list[Group]:
+    """Returns the groups with the user's own keys, and with the options that AutoKFAC shares."""
+    # Another optimiser's `momentum` or `eps` does not mean what ours does.
+    kept = {"lr", "weight_decay"}
+    kept |= {"betas", "eps", "amsgrad", "maximize"} if isinstance(theirs, _ADAMS) else set()
+    dropped = theirs.defaults.keys() - kept
+    dropped |= given.keys() & {"amsgrad", "maximize"}  # The arguments could not carry these.
+    return [{k: v for k, v in group.items() if k not in dropped} for group in theirs.param_groups]
+
+
+def _save_the_average(trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+    _average(trainer.optimizer)
+    type(trainer).save_model(trainer, *args, **kwargs)
+
+
+def _average(optimizer: Any) -> None:
+    if isinstance(found := unwrapped(optimizer), AutoKFAC) and found.keeps_average:
+        found.eval()
+
+
 class _Averaging(TrainerCallback):
-    """The trainer calls `train()` before each step and `eval()` to evaluate, but not to save."""
+    """The trainer calls `eval()` only to evaluate, and a subclass may never call `train()`."""
 
     def __init__(self, log_layers: bool) -> None:
         self._log_layers = log_layers
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if control.should_save:
-            kwargs["optimizer"].eval()
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        kwargs["optimizer"].train()
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        kwargs["optimizer"].eval()
+        _average(kwargs["optimizer"])
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if "loss" in kwargs["logs"] and isinstance(

@@ -6,10 +6,13 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from ekfac.linalg.noise import probes
 from ekfac.linalg.products import matmul
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+_MOST_ERROR = 0.02  # A wrong vector leaves an error of about 1, and rounding one of under 1e-3.
 
 
 class Decomposer:
@@ -26,8 +29,7 @@ class Decomposer:
         """Eigenvalues clamped at 0, and eigenvectors as columns (None for a diagonal factor)."""
         if factor.ndim == 2:
             return factor.clamp(min=0), None
-        # On CUDA a failure can spoil its input, so each attempt gets a copy.
-        found = _try_eigh(factor.clone()) or _try_eigh(factor.to("cpu", copy=True).double())
+        found = _try_eigh(factor, _is_accurate) or _try_eigh(factor.cpu().double(), _is_finite)
         if found is None:
             self.failed = True
             diagonal = factor.diagonal(dim1=-2, dim2=-1)
@@ -73,6 +75,14 @@ def compose(values: Tensor, vectors: Tensor | None) -> Tensor:
     return matmul(vectors * values[:, None], vectors.mT).contiguous()
 
 
+def here_or_on_cpu(function: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    """Calls a function on the CPU if the tensor's device lacks an operator, as MPS lacks QR."""
+    try:
+        return function(tensor)
+    except NotImplementedError:
+        return function(tensor.cpu()).to(tensor.device)
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """The CPU's and MPS's allocators raise a plain RuntimeError."""
     signs = ("allocate memory", "out of memory", "not enough memory", "bad_alloc")
@@ -81,15 +91,35 @@ def is_out_of_memory(error: BaseException) -> bool:
     )
 
 
-def _try_eigh(matrix: Tensor) -> tuple[Tensor, Tensor] | None:
+def _try_eigh(
+    matrix: Tensor, check: Callable[[Tensor, Tensor, Tensor], Tensor]
+) -> tuple[Tensor, Tensor] | None:
     try:
-        values, vectors = torch.linalg.eigh(matrix)
+        values, vectors = torch.linalg.eigh(matrix.clone())  # On CUDA a failure can spoil it.
     except RuntimeError as error:  # also where the device lacks the operator
         if is_out_of_memory(error):
             raise
         return None
-    # eigh can return NaN without raising.
-    return (values, vectors) if (values.sum() + vectors.sum()).isfinite() else None
+    return (values, vectors) if check(matrix, values, vectors) else None
+
+
+def _is_finite(matrix: Tensor, values: Tensor, vectors: Tensor) -> Tensor:
+    """Catches the NaN that LAPACK can return without raising."""
+    return (values.sum() + vectors.sum()).isfinite()
+
+
+def _is_accurate(matrix: Tensor, values: Tensor, vectors: Tensor) -> Tensor:
+    """Tests Vᵀ V = I and Vᵀ A V = Λ on a few random vectors, at a cost of O(n²). NaN fails.
+
+    Batched solvers on GPUs have returned finite but wrong vectors without an error
+    (pytorch#192483, rocm-libraries#9118).
+    """
+    drawn = probes(2, matrix.shape[-1], matrix.dtype, matrix.device)
+    rotated, values = drawn @ vectors.mT, values[:, None]
+    largest = values.abs().amax(-1, keepdim=True).clamp_(min=torch.finfo(values.dtype).tiny)
+    found = torch.cat([rotated, rotated @ matrix / largest], 1) @ vectors
+    expected = torch.cat([drawn.expand_as(rotated), drawn * (values / largest)], 1)
+    return (found - expected).abs().max() <= _MOST_ERROR
 
 
 def _try_cholesky(factor: Tensor, damping: Tensor) -> Tensor | None:

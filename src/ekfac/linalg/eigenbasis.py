@@ -16,7 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ekfac.linalg.decomposer import Decomposer
+from ekfac.linalg.decomposer import Decomposer, here_or_on_cpu
 from ekfac.linalg.noise import probes
 
 _WIDEST_WHOLE = 64  # Up to this width, a side keeps all its eigenvectors.
@@ -101,7 +101,9 @@ class Basis(NamedTuple):
     def adopt(self, eigenvectors: Tensor, eigenvalues: Tensor) -> None:
         """Sets the basis from (count, n, k) vectors and (count, k) values, in descending order."""
         is_narrow = eigenvectors.shape[1] == eigenvectors.shape[2]
-        self.vectors.copy_(eigenvectors if is_narrow else _reflections(eigenvectors))
+        self.vectors.copy_(
+            eigenvectors if is_narrow else here_or_on_cpu(_reflections, eigenvectors)
+        )
         self.factor.zero_().diagonal(dim1=1, dim2=2).copy_(eigenvalues)
 
 
@@ -144,11 +146,10 @@ def _reflections(columns: Tensor) -> Tensor:
 
     This is the compact WY form of a QR decomposition (Schreiber and Van Loan 1989).
     """
-    # MPS has no QR decomposition.
-    packed, scales = torch.geqrf(columns.cpu() if columns.is_mps else columns)
+    packed, scales = torch.geqrf(columns)
     v = packed.tril(-1)
     v.diagonal(dim1=1, dim2=2).fill_(1)
     # A scale of zero stands for a reflection that is left out.
     triangle = (v.mT @ v).triu(1) + torch.diag_embed(1 / scales.clamp(min=1e-20))
     w = torch.linalg.solve_triangular(triangle, v, upper=True, left=False)
-    return torch.cat([v, w], 2).to(columns.device)
+    return torch.cat([v, w], 2)

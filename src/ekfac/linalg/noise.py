@@ -1,15 +1,28 @@
-"""Normal draws."""
+"""Normal draws, and the generators that make them."""
 
+import zlib
 from functools import lru_cache
 
 import torch
 from torch import Tensor
+
+# The sizes of a generator's state: on CUDA and XPU, on MPS, and on the CPU.
+_STATE_BYTES = (16, 44, 5056)
 
 
 def normal(sizes: tuple[int, ...], like: Tensor, generator: torch.Generator | None) -> Tensor:
     """Standard normal noise, whichever device the generator is on."""
     device = like.device if generator is None else generator.device
     return torch.randn(sizes, generator=generator, dtype=like.dtype, device=device).to(like.device)
+
+
+def resume_generator(generator: torch.Generator, state: Tensor) -> None:
+    """Continues a saved stream. One from another type of device cannot be, and gives a seed."""
+    is_foreign = len(state) != len(generator.get_state()) and len(state) in _STATE_BYTES
+    if is_foreign and state.dtype == torch.uint8:
+        generator.manual_seed(zlib.crc32(bytes(state.tolist())))
+    else:
+        generator.set_state(state.cpu())
 
 
 def fixed_noise(*sizes: int) -> Tensor:

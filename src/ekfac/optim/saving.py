@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from ekfac.distributed.shards import as_shard, is_sharded, local, split_like
 from ekfac.linalg.precision import working_dtype
 from ekfac.optim.groups import Entry, Group, members
-from ekfac.saved import Droppable, anything, count, listed, read, tensor
+from ekfac.saved import Droppable, anything, copied_to_cpu, count, listed, read, tensor
 
 # Each parameter's state, complete as a step would make it. A checkpoint may be loaded into the
 # result of `state_dict()`, and then restores only what is there.
@@ -56,22 +56,10 @@ def save(optimizer: Optimizer, contents: Callable[[], tuple[Entries, dict[str, A
         idle = [position for position, (_, entry) in enumerate(found) if not entry]
         groups[0][SHARED] = shared | {"idle": idle}
         state = {index: entry for index, entry in found if entry}
-        # torch's helpers want all of a sharded state on one device.
-        device = None if any(is_sharded(p) for _, p in members(optimizer)) else "cpu"
-        state, groups[0][SHARED] = _copied([state, groups[0][SHARED]], device)
-        saved.update(state=state, param_groups=groups)
+        saved.update(copied_to_cpu({"state": state, "param_groups": groups}))
 
     with optimizer.register_state_dict_post_hook(fill, prepend=True):
         return Optimizer.state_dict(optimizer)
-
-
-def _copied(item: Any, device: str | None) -> Any:
-    """Copies the tensors in nested dicts and lists, to `device` if one is given."""
-    if isinstance(item, Tensor):
-        return item.clone() if device is None or item.is_meta else item.to(device, copy=True)
-    if isinstance(item, dict):
-        return {key: _copied(part, device) for key, part in item.items()}
-    return [_copied(part, device) for part in item] if isinstance(item, list) else item
 
 
 def _plain(item: Any) -> Any:
@@ -130,6 +118,7 @@ def read_groups(
             f"{sizes[1]}"
         )
     groups = [read(read(group, keys), lambda _, group: check_group(group)) for group in groups]
+    groups = list(map(_beside_the_rate, groups, optimizer.param_groups))
     shared, groups[0][SHARED] = shared_part(saved), None
     indices = [index for group in groups for index in group["params"]]
     state = {}
@@ -146,6 +135,12 @@ def read_groups(
         is_idle = position in shared["idle"] or not parameter.requires_grad
         state[parameter] = read_entry(parameter, entry, not is_idle, f"the state of {name}")
     return groups, state
+
+
+def _beside_the_rate(saved: Group, present: Group) -> Group:
+    """Moves a saved group's tensors, which are rates, to where the program keeps its rate."""
+    device = getattr(present["lr"], "device", "cpu")
+    return saved | {key: t.to(device) for key, t in saved.items() if isinstance(t, Tensor)}
 
 
 def _index(where: str, saved: Any) -> int | str:
@@ -176,9 +171,10 @@ def _place(shard: Any) -> tuple[Any, ...]:
 
 def pickled(optimizer: Optimizer, ours: tuple[str, ...], packed: dict[str, Any]) -> dict[str, Any]:
     """torch's attributes and the user's, with `packed` in place of the attributes named `ours`."""
-    # Schedulers patch `step` on the instance.
-    kept = {name: item for name, item in vars(optimizer).items() if name not in (*ours, "step")}
-    return kept | {SHARED: packed}
+    # Schedulers patch `step` on the instance. Hooks are left out too, as torch leaves them out.
+    hooks = (n for n in vars(optimizer) if n.startswith("_optimizer_") and n.endswith("_hooks"))
+    dropped = {*ours, "step", *hooks}
+    return {n: item for n, item in vars(optimizer).items() if n not in dropped} | {SHARED: packed}
 
 
 def unpickle(optimizer: Optimizer, fields: dict[str, Any], restore: Callable[[Any], None]) -> None:

@@ -16,7 +16,7 @@ from ekfac.distributed.group import RankGroup
 from ekfac.distributed.shards import as_shard, device_of, local, split_like
 from ekfac.layers.block import Block
 from ekfac.linalg.decomposer import Decomposer
-from ekfac.linalg.noise import normal
+from ekfac.linalg.noise import normal, resume_generator
 from ekfac.linalg.precision import has_room, read_together, working_dtype
 from ekfac.optim import callers, saving
 from ekfac.optim.groups import Entry, evaluate, exact, members
@@ -32,7 +32,7 @@ from ekfac.skips import Skips, gradient_overflow_ratio
 from ekfac.store import saving as stores
 
 # The arguments and counters that a pickle holds. Each is an attribute, after an underscore.
-_PICKLED = ("num_data", "preconditioner", "burn_in", "generator", "process_group", "steps")
+_PICKLED = ("num_data", "preconditioner", "burn_in", "process_group", "steps")
 _SCHEMA = {"steps": count, "generator": anything, "preconditioner": optional({})}
 
 
@@ -273,7 +273,7 @@ class SGLD(Optimizer):
             "version": 1,
             "kind": "SGLD",
             "steps": self._steps,
-            "generator": self._generator_here().get_state().to(members(self)[0][1].device),
+            "generator": self._generator_here().get_state(),
             "preconditioner": None if estimator is None else stores.save(estimator),
         }
         return self._entries(), shared
@@ -291,7 +291,7 @@ class SGLD(Optimizer):
     def _load_shared(self, shared: saving.Saved) -> None:
         self._steps = shared["steps"]
         self._generator = self._generator_here()
-        self._generator.set_state(shared["generator"].cpu())
+        resume_generator(self._generator, shared["generator"])
         if self._estimator is not None:
             stores.load(self._estimator, shared["preconditioner"])
         self._pause_if_frozen()
@@ -303,18 +303,17 @@ class SGLD(Optimizer):
         if self._estimator is not None:
             saved["preconditioner"] = stores.checked(self._estimator, saved["preconditioner"])
         try:
-            torch.Generator(self._generator_here().device).set_state(saved["generator"].cpu())
+            resume_generator(torch.Generator(self._generator_here().device), saved["generator"])
         except (RuntimeError, AttributeError, TypeError) as error:
-            raise ValueError(
-                "the state's generator is damaged, or is for another type of device"
-            ) from error
+            raise ValueError("the state's generator is damaged: use another checkpoint") from error
         return saved
 
     def __getstate__(self) -> dict[str, Any]:
         packed = {name: getattr(self, f"_{name}") for name in _PICKLED}
-        return saving.pickled(
-            self, ("_ranks", "_skips", *(f"_{name}" for name in _PICKLED)), packed
-        )
+        # A pickled generator would not load with a `map_location`, or without its device.
+        packed["generator"] = self._generator.get_state(), self._generator.device.type == "cpu"
+        ours = "_ranks", "_skips", "_generator", *(f"_{name}" for name in _PICKLED)
+        return saving.pickled(self, ours, packed)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         saving.unpickle(self, state, self._restore)
@@ -323,6 +322,12 @@ class SGLD(Optimizer):
         vars(self).update(
             {f"_{name}": packed[name] for name in _PICKLED}, _ranks=None, _skips=Skips()
         )
+        if isinstance(packed["generator"], torch.Generator):  # Releases up to 1.2 pickled it whole.
+            self._generator = packed["generator"]
+            return
+        (state, was_on_cpu), first = packed["generator"], members(self)[0][1]
+        self._generator = torch.Generator("cpu" if was_on_cpu or first.is_meta else first.device)
+        resume_generator(self._generator, state)
 
 
 def _read_entry(parameter: Tensor, entry: Entry, is_needed: bool, where: str) -> Entry:

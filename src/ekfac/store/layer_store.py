@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
@@ -24,7 +25,7 @@ from ekfac.linalg.precision import full_precision, working_dtype
 from ekfac.options import Settings
 from ekfac.statistics.calls import Pass, Sums
 from ekfac.store.layer_data import LayerData, Layout
-from ekfac.summary import LayerSummary, Summary
+from ekfac.summary import LayerSummary, Summary, state_beside_adamws, weights_by_kind
 
 Data = TypeVar("Data", bound=LayerData)
 Results = dict[Block, dict[str, Tensor]]
@@ -256,7 +257,16 @@ class LayerStore(Generic[Data]):
             size = sum(map(math.prod, self.layout(block, shape).values()))
             size *= working_dtype(block.weight.dtype).itemsize
             layers[block.name] = LayerSummary(shape.input_factor, shape.output_factor, size)
-        return Summary(layers, self.index.skipped())
+        found = Summary(layers, self.index.skipped())
+        named = self.index.named_parameters()
+        trained = {name: p for name, p in named if p.requires_grad and not is_lazy(p)}
+        plain = sum(p.numel() for name, p in trained.items() if name in found.skipped)
+        covered = sum(p.numel() for p in trained.values()) - plain
+        overview = (
+            weights_by_kind({"are preconditioned": covered, "keep their plain gradient": plain}),
+            state_beside_adamws(found.bytes, trained.values(), "Your optimiser's comes on top."),
+        )
+        return replace(found, overview=overview)
 
 
 def _new_form(block: Block, data: LayerData) -> tuple[Shape, torch.device, torch.dtype] | None:

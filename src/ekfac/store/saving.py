@@ -19,6 +19,7 @@ from ekfac.saved import (
     anything,
     basis,
     both,
+    copied_to_cpu,
     count,
     each,
     factor,
@@ -71,13 +72,12 @@ def save(store: LayerStore[Any]) -> dict[str, Any]:
 
 def _save_layer(store: LayerStore[Any], block: Block, data: LayerData) -> dict[str, Any]:
     entry = data.save()
-    entry["tensors"] = {name: t.clone() for name, t in data.tensors.items()}
+    entry["tensors"] = copied_to_cpu(data.tensors)
     if not data.ready and block.shape is not None and not block.skip_reason:
         # torch.distributed.checkpoint restores only what a fresh object's state already has.
         layout = store.layout(block, block.shape)
-        entry["tensors"] = {
-            name: torch.zeros(sizes, **block.like) for name, sizes in layout.items()
-        }
+        zeros = partial(torch.zeros, dtype=block.like["dtype"], device="cpu")
+        entry["tensors"] = {name: zeros(sizes) for name, sizes in layout.items()}
     entry["overdue"] |= bool(block.hook_fault and block.skip_reason)
     return entry
 
@@ -112,8 +112,8 @@ def _checked_layer(store: LayerStore[Any], block: Block, where: str, entry: Any)
         for name, sizes in store.layout(block, shape).items()
     }
     entry = read(entry, {"positions": positive, "tensors": layout}, where)
-    copy = partial(torch.clone, memory_format=torch.contiguous_format)
-    return entry | {"tensors": {name: copy(entry["tensors"][name].detach()) for name in layout}}
+    how = block.like | {"copy": True, "memory_format": torch.contiguous_format}
+    return entry | {"tensors": {name: entry["tensors"][name].detach().to(**how) for name in layout}}
 
 
 def _require_fit(block: Block, saved: Shape, ready: bool) -> None:

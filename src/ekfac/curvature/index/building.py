@@ -3,7 +3,9 @@
 import math
 import secrets
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -25,38 +27,41 @@ from ekfac.linalg.precision import full_precision
 from ekfac.statistics.rows import Rows
 
 _MOST_GAP = 1e-3  # between two dampings that are taken for the same
+# Operating systems and file servers leave these in an empty folder, as well as hidden files.
+_SYSTEM_FILES = {"lost+found", "thumbs.db", "desktop.ini", "system volume information"}
+_SYSTEM_FILES |= {"$recycle.bin", "#recycle", "@eadir"}
 
 
 class Build:
-    """Each rank writes the records of its share to a file of its own."""
+    """Each rank writes the records of its share to a file of its own.
+
+    Only rank 0 looks at the folder and the header. NFS caches "file not found", so a rank that had
+    looked before they were written might not see them afterwards.
+    """
 
     def __init__(self, folder: Path, sweep: Sweep, train: Order, inverse: Inverse) -> None:
         self._folder, self._sweep, self._train, self._inverse = folder, sweep, train, inverse
         self._ranks = sweep.watch.ranks
 
-    def run(self, origin: Origin, example_bytes: int) -> None:
+    def run(self, origin: Origin, example_bytes: int) -> Header:
+        """Builds what is still missing, and returns the header of the whole index."""
         items, folder = self._sweep.items(self._train, "index"), self._folder
+        if self._ranks.on_first_rank(partial(_is_free, folder)):
+            items = self._start(items, origin, example_bytes)
+        header = self._ranks.on_first_rank(partial(Header.read, folder))
         with self._ranks.together():
-            is_new = _is_free(folder)
-        if any(self._ranks.gather(is_new)):
-            items = self._start(items, origin, example_bytes, is_new)
-        with self._ranks.together():
-            header = Header.read(folder)
             header.require_origin(origin, folder)
             self._require_alike(header, example_bytes)
             sketch = Sketch(header, self._inverse)
         try:
             with self._sweep.together():
                 count = self._write(header, sketch, items)
-            if header.shares is None:
-                self._finish(header, count)
+            return self._finish(header, count) if header.shares is None else header
         except OSError as error:
             error.add_note(f"What has been written to {folder} is kept: build again to resume.")
             raise
 
-    def _start(
-        self, items: Iterator[Item], origin: Origin, example_bytes: int, is_new: bool
-    ) -> Iterator[Item]:
+    def _start(self, items: Iterator[Item], origin: Origin, example_bytes: int) -> Iterator[Item]:
         """Plans by the first batches. It returns `items` as they were."""
         parts, seen, size, several = self._inverse.parts, [], 0, set[str]()
         room = example_bytes - sum(field_bytes(len(parts), 0))
@@ -73,8 +78,8 @@ class Build:
         sizes, lists = zip(*self._ranks.gather((size, several)), strict=True)
         if not max(sizes):
             raise ValueError("train is empty")
-        with self._ranks.together(), full_precision():
-            if self._ranks.rank == 0 and is_new:
+        with self._ranks.at_own_pace(), full_precision():
+            if self._ranks.rank == 0:
                 one_row = [block for block in parts if not any(block.name in n for n in lists)]
                 layers = {b.name: each for b, each in plan(self._inverse, one_row, room).items()}
                 header = Header(
@@ -97,6 +102,9 @@ class Build:
         """Returns the number of records. The last batch that has any is run again, as a check."""
         file = header.file(self._folder, self._ranks.rank)
         if header.shares is None:
+            # Making the folder asks its server, even if the user's own look for it is cached.
+            with suppress(FileExistsError):
+                self._folder.mkdir(parents=True)
             file.path.touch()
             count = file.count_sound()
         else:
@@ -131,15 +139,15 @@ class Build:
             raise other_data
         return count
 
-    def _finish(self, header: Header, count: int) -> None:
+    def _finish(self, header: Header, count: int) -> Header:
         places, examples = self._train.places(count)
         first = int(places[0] - self._train.local_places(0, 1)[0]) if count else 0
-        with self._ranks.together():
+        with self._ranks.at_own_pace():
             header.file(self._folder, self._ranks.rank).seal(count)
         shares = self._ranks.gather(Share(records=count, first=first))
-        with self._ranks.together():
-            if self._ranks.rank == 0:
-                replace(header, examples=examples, shares=shares).write(self._folder)
+        whole = replace(header, examples=examples, shares=shares)
+        self._ranks.on_first_rank(partial(whole.write, self._folder))
+        return whole
 
     def _taken(self, how: str) -> FileExistsError:
         return FileExistsError(
@@ -152,9 +160,14 @@ def _is_free(folder: Path) -> bool:
     """False if it holds an index."""
     if (folder / NAME).is_file():
         return False
-    if folder.exists() and not (folder.is_dir() and {p.name for p in folder.iterdir()} <= {DRAFT}):
+    if folder.exists() and not (folder.is_dir() and all(map(_is_litter, folder.iterdir()))):
         raise FileExistsError(f"{folder} exists, and is no index: give a new or an empty folder")
     return True
+
+
+def _is_litter(path: Path) -> bool:
+    """Tells whether a file in the folder is none of the user's data."""
+    return path.name.startswith(".") or path.name.lower() in (DRAFT, *_SYSTEM_FILES)
 
 
 def _last_batch(file: RecordFile, count: int, most: int) -> Records:

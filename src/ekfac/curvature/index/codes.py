@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ekfac.curvature.by_example import bilinear, whole_pieces
 from ekfac.curvature.index.projection import Projection, hashed, selected
+from ekfac.linalg.decomposer import here_or_on_cpu
 from ekfac.linalg.noise import probes
 from ekfac.linalg.products import chunk_elements, matmul
 from ekfac.statistics.rows import Rows
@@ -79,7 +80,13 @@ class Signs:
         return matmul(kept.view(-1, _BLOCK), self._hadamard).reshape_as(kept)
 
     def inner(self, queries: Tensor, codes: Tensor) -> Tensor:
-        """(query, example). A byte's share is looked up, for an eighth of a product's work."""
+        """(query, example). On a CPU a byte's share is looked up, for an eighth of the work.
+
+        An accelerator is quick at products, and MPS may have no `embedding_bag`.
+        """
+        if not queries.is_cpu:
+            step = max(chunk_elements(queries.device) // queries.shape[1], 1)
+            return torch.cat([queries @ self.decode(some).T for some in codes.split(step)], 1)
         by_byte = queries.T.contiguous().unflatten(0, (-1, 8))
         found = queries.new_zeros(len(codes), len(queries))
         step = max(chunk_elements(queries.device) // max(256 * len(queries), len(codes)), 1)
@@ -142,7 +149,7 @@ def _low_rank(matrices: Tensor) -> tuple[Tensor, Tensor]:
     """Orthonormal rows `left`, and `right`, such that leftᵀ right is near to each matrix."""
     right = probes(_RANK, matrices.shape[-1], matrices.dtype, matrices.device)
     for _ in range(2):
-        left = torch.linalg.qr((right @ matrices.mT).mT).Q.mT
+        left = here_or_on_cpu(lambda x: torch.linalg.qr(x).Q, (right @ matrices.mT).mT).mT
         right = left @ matrices
     return left, right
 

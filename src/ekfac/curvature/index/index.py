@@ -10,7 +10,7 @@ from torch import nn
 
 from ekfac.curvature.forward import Loss
 from ekfac.curvature.index.building import Build
-from ekfac.curvature.index.header import origin_of
+from ekfac.curvature.index.header import Header, origin_of
 from ekfac.curvature.index.stored import Stored
 from ekfac.curvature.inverse import Inverse
 from ekfac.curvature.matrix import Curvature
@@ -43,7 +43,7 @@ class Index:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._stored = Stored(_folder(path))
+        self._stored = Stored(folder := _folder(path), Header.read(folder))
 
     @classmethod
     @spelled_out(PassOptions)
@@ -76,8 +76,11 @@ class Index:
             sweep = loss_sweep(watch, curvature, loss_fn, loss_reduction, progress=progress)
             inverse = Inverse(parts, eps, curvature.examples)
             build = Build(folder, sweep, Order("train", train, watch.ranks), inverse)
-            build.run(origin_of(watch.net, curvature), size)
-        return cls(folder)
+            header = build.run(origin_of(watch.net, curvature), size)
+            index = cls.__new__(cls)  # Over NFS, reading the header again could find the old one.
+            with watch.ranks.together():
+                vars(index)["_stored"] = Stored(folder, header)
+        return index
 
     @property
     def path(self) -> Path:

@@ -94,7 +94,7 @@ class RecordFile:
     def damage(self, evidence: str) -> ValueError:
         return ValueError(
             f"{self.path} is damaged, or of another index: {evidence}. Restore the file, or build "
-            "the index again in another folder"
+            "the index again in another folder, which every rank must be able to see"
         )
 
     def count_sound(self) -> int:

@@ -46,7 +46,7 @@ class Search:
         yield from _regrouped(waiting, count)
 
     def _table(self, queries: Projected) -> Tensor:
-        with self._ranks.together():
+        with self._ranks.at_own_pace():
             values, places = zip(*self._pieces(queries), strict=True)
         columns = torch.cat([each[0] for each in places])
         return tables.placed(
@@ -54,7 +54,7 @@ class Search:
         )
 
     def _highest(self, queries: Projected, count: int) -> Chosen:
-        with self._ranks.together():
+        with self._ranks.at_own_pace():
             mine = tables.highest(self._pieces(queries), count)
         return mine.among_ranks(self._ranks, count)
 

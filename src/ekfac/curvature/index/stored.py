@@ -13,8 +13,8 @@ from ekfac.curvature.watch import Watch
 class Stored:
     """Opening it checks the header and the files' sizes. Records are checked as they are read."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.header = folder, Header.read(folder)
+    def __init__(self, folder: Path, header: Header) -> None:
+        self.folder, self.header = folder, header
         if self.header.shares is None:
             raise ValueError(
                 f"the index at {folder} is unfinished: call Index.build again, which resumes it"

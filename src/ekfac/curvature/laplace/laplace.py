@@ -25,6 +25,7 @@ from ekfac.curvature.matrix import Curvature, notes_of, parts_of
 from ekfac.curvature.vectors import PerLayer
 from ekfac.layers.discovery import unwrap
 from ekfac.options import LIKELIHOODS, ModelOptions, Settings, integer, known, number, spelled_out
+from ekfac.saved import copied_to_cpu
 
 Noise = float | Sequence[float] | Tensor
 
@@ -240,8 +241,8 @@ class Laplace:
         return stacked if count else {name: tensor[0] for name, tensor in stacked.items()}
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain, versioned data. It leaves out the net's weights, and holds no example."""
-        return saving.save(self._posterior, self._temperature)
+        """Returns a copy as plain data on the CPU, without the net's weights or any example."""
+        return copied_to_cpu(saving.save(self._posterior, self._temperature))
 
     @classmethod
     def from_state_dict(
@@ -250,12 +251,12 @@ class Laplace:
         """Rebuilds it for a net that has the same weights. `examples` is the option, if needed."""
         laplace = cls.__new__(cls)
         laplace.__setstate__({"net": unwrap(net), "state": state, "examples": examples})
-        with vars(laplace)["_posterior"].linearising():  # which raises for any other net
-            return laplace
+        vars(laplace)["_posterior"] = vars(laplace)["_posterior"].beside_the_net()
+        return laplace
 
     def __getstate__(self) -> dict[str, Any]:
-        fitter = self._posterior.fitter
-        return {"net": fitter.net, "state": self.state_dict(), "examples": fitter.settings.examples}
+        fitter, state = self._posterior.fitter, saving.save(self._posterior, self._temperature)
+        return {"net": fitter.net, "state": state, "examples": fitter.settings.examples}
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
         self._posterior, self._temperature = saving.load(**pickled)

@@ -4,17 +4,19 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from operator import methodcaller
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ekfac.autograd import outside_inference_mode
 from ekfac.curvature.forward import Forward, Objective
 from ekfac.curvature.laplace.anchor import Anchor
 from ekfac.curvature.laplace.evidence import Evidence
 from ekfac.curvature.laplace.fitting import Fitted, Fitter, Ratios
 from ekfac.curvature.laplace.linearised import Linearised
-from ekfac.curvature.matrix import Curvature, parts_of
+from ekfac.curvature.matrix import Curvature, notes_of, parts_of
 from ekfac.curvature.pairing import meaning_of, paired
 from ekfac.curvature.parts import Part
 from ekfac.curvature.sweep import Sweep
@@ -72,6 +74,20 @@ class Posterior:
         self.anchor.check()
         fitted = self.fitter.again(self.fitted, ratios)
         return None if fitted is None else replace(self, fitted=fitted)
+
+    @outside_inference_mode()
+    def beside_the_net(self) -> "Posterior":
+        """Moves the curvature to the devices of its layers. It raises for any other net."""
+        with self.linearising():
+            parts, net = dict(parts_of(self.unit)), self.anchor.net
+        for name, part in parts.items():
+            weight = net.get_parameter(part.weight)
+            if weight.device != part.spectrum.values.device:
+                move = methodcaller("to", weight.device, working_dtype(weight.dtype))
+                parts[name] = replace(part, spectrum=part.spectrum.map(move))
+        moved = Curvature(parts, self.unit.shapes, self.unit.skipped, notes_of(self.unit))
+        unit = replace(self.fitted.unit, curvature=moved)
+        return replace(self, fitted=replace(self.fitted, unit=unit))
 
     def evidence(self) -> Evidence:
         parts, totals, size = parts_of(self.unit), self.fitted.totals, self.fitted.unit.examples

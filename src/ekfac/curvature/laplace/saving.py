@@ -14,7 +14,7 @@ from ekfac.curvature.laplace.fitting import Fitted, Fitter
 from ekfac.curvature.laplace.posterior import Posterior
 from ekfac.curvature.laplace.temperature import Temperature
 from ekfac.curvature.laplace.totals import Totals
-from ekfac.curvature.matrix import Curvature, notes_of, parts_of
+from ekfac.curvature.matrix import Curvature, contents_of, notes_of, parts_of
 from ekfac.formats.curvature import todays_laplace
 from ekfac.options import LIKELIHOODS, Settings, integer, number
 from ekfac.saved import (
@@ -52,10 +52,11 @@ _SCHEMA = {
 
 
 def save(posterior: Posterior, temperature: Temperature | None) -> dict[str, Any]:
+    """Returns plain data, which shares its tensors with the posterior."""
     fitted, fitter = posterior.fitted, posterior.fitter
     options = {"method": fitter.method, "samples": fitter.samples}
     return {
-        **{"version": 2, "kind": "Laplace", "curvature": posterior.unit.state_dict()},
+        **{"version": 2, "kind": "Laplace", "curvature": contents_of(posterior.unit)},
         "prior_precision": posterior.with_prior_times(1).prior,
         "noise": posterior.scale,
         "ratios": fitted.ratios and list(fitted.ratios),

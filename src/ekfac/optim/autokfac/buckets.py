@@ -9,14 +9,15 @@ import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from itertools import chain
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import Parameter, is_lazy
 
-from ekfac.distributed.shards import as_shard, device_of, is_sharded, local
+from ekfac.distributed.shards import as_shard, device_of, is_sharded, local, placed_like
 from ekfac.linalg.batching import bins
+from ekfac.linalg.device_numbers import DeviceNumbers
 from ekfac.linalg.eigenbasis import Basis, leading_count
 from ekfac.linalg.newton_schulz import least_norm
 from ekfac.linalg.noise import probes
@@ -24,7 +25,7 @@ from ekfac.linalg.precision import working_dtype
 from ekfac.linalg.products import fastest_dtype
 from ekfac.optim.autokfac import step_size
 from ekfac.optim.autokfac.sharding import Exchange, Sharding, added
-from ekfac.optim.autokfac.state import MATRIX, SIDES, Scalars, matrix_shape
+from ekfac.optim.autokfac.state import MATRIX, SIDES, Scalars, matrix_shape, rule_of
 from ekfac.optim.groups import Entry, Group
 from ekfac.options import Settings
 
@@ -35,6 +36,7 @@ _CPU_ELEMENTS, _ACCELERATOR_ELEMENTS = 5 * 2**20, 2**26
 # of a small batch, and only the largest singular values are lowered.
 _WIDEST_NEWTON_SCHULZ = 128
 _GRAD = attrgetter("grad")
+_DECAY = step_size.Options._fields.index("decay")
 
 
 class Member(NamedTuple):
@@ -43,6 +45,10 @@ class Member(NamedTuple):
     parameter: Tensor
     entry: Entry
     group: int
+
+    @property
+    def is_matrix(self) -> bool:
+        return rule_of(self.entry) == MATRIX
 
 
 class Curvature(NamedTuple):
@@ -128,7 +134,7 @@ class Stack:
         self.places, own = places, [plan.members[place] for place in places]
         self.parameters, self._entries = [m.parameter for m in own], [m.entry for m in own]
         first, entry = self.parameters[0], self._entries[0]
-        self.matrix = matrix_shape(first) if entry["rule"] == MATRIX else None
+        self.matrix = matrix_shape(first) if own[0].is_matrix else None
         self.is_pulled = bool(self.matrix) and any(groups[m.group]["steps_per_epoch"] for m in own)
         self._is_sharded, self._shape = is_sharded(first), local(first).shape
 
@@ -238,10 +244,10 @@ class Plan:
         self._largest_norm = min(torch.finfo(each).max for each in dtypes) ** 0.5
 
         def kind(place: int) -> Hashable:
-            parameter, entry, group = members[place]
+            parameter, _, group = member = members[place]
             layout = parameter.shape, parameter.dtype, parameter.device
-            placements = getattr(parameter, "placements", None)
-            return layout, placements, entry["rule"] == MATRIX, groups[group]["amsgrad"]
+            split = [getattr(parameter, name, None) for name in ("device_mesh", "placements")]
+            return layout, *split, member.is_matrix, groups[group]["amsgrad"]
 
         # Ranks must agree on the stacks, so the load comes from a shape that they all know.
         shared = sharding.ranks.size
@@ -259,9 +265,11 @@ class Plan:
 
         self.is_plain = shared == 1 and set(map(type, self.parameters)) <= {Tensor, Parameter}
         self._shares = sharding.shares(self.parameters, like)
-        self._columns = [2 * m.group + (m.entry["rule"] == MATRIX) for m in members]
-        self.group_weights, self._sent = weights_by_group(groups), list[Any]()
-        self.options = like.new_zeros(len(step_size.Options._fields), len(members))
+        self.group_weights, fields = weights_by_group(groups), len(step_size.Options._fields)
+        self.options = like.new_zeros(fields, len(members))
+        self._group_options = DeviceNumbers(like.new_zeros(2 * len(groups), fields))
+        self._has_gradient = DeviceNumbers(like.new_zeros(len(members)))
+        self._rows = self.order.new_tensor([2 * m.group + m.is_matrix for m in members])
         self.last_step = like.new_zeros(3, len(members))
         self.skipped, self.largest_norms = like.new_zeros(()), like.new_zeros(len(members))
         self.absent: list[int] = []
@@ -272,6 +280,8 @@ class Plan:
         self.absent = [place for place, gradient in enumerate(gradients) if gradient is None]
         for place in self.absent:
             gradients[place] = torch.zeros_like(self.parameters[place])
+        if not self.is_plain:
+            gradients = list(map(placed_like, gradients, self.parameters))
         return Tensors(
             [gradient.to_dense() if gradient.is_sparse else gradient for gradient in gradients],
             unpack(self.members[0].entry["step"], len(Scalars._fields), len(self.members)),
@@ -282,20 +292,14 @@ class Plan:
         """Writes the options of the coming step to the device, without waiting for it."""
         step_size.track_peaks(groups)
         found = step_size.group_options(groups, self.group_weights, step)
-        if any(isinstance(group["lr"], Tensor) for group in groups):
-            self._sent, zero = [], self.options.new_zeros(())
-            numbers = [(zero + number).reshape(()) for number in chain.from_iterable(found)]
-            table = torch.stack(numbers).to(zero).view(len(found), -1)
-        elif self._sent != [found, self.absent]:
-            self._sent = [found, self.absent]
-            table = torch.tensor(found, dtype=self.options.dtype, device="cpu")
-        else:
-            return
-        table = table.T[:, self._columns]
-        if self.absent:  # As in AdamW, a parameter without a gradient does not decay.
-            table[step_size.Options._fields.index("decay"), self.absent] = 0
-        # MPS does not keep the source of a non-blocking copy alive.
-        self.options.copy_(table, non_blocking=not self.options.is_mps)
+        has_gradient = [1.0] * len(self.members)
+        for place in self.absent:
+            has_gradient[place] = 0.0
+        are_new = self._group_options.set(list(chain(*found))), self._has_gradient.set(has_gradient)
+        if any(are_new):
+            torch.index_select(self._group_options.tensor.T, 1, self._rows, out=self.options)
+            # As in AdamW, a parameter without a gradient does not decay.
+            self.options[_DECAY].mul_(self._has_gradient.tensor)
 
     def local_norms(self, tensors: Sequence[Tensor]) -> Tensor:
         """Returns the norm of this rank's part of one tensor for each member."""

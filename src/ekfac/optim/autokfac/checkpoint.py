@@ -5,7 +5,6 @@
 """
 
 import json
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -26,7 +25,15 @@ from ekfac.optim.autokfac import step_size
 from ekfac.optim.autokfac.averaging import WeightAverage, with_average
 from ekfac.optim.autokfac.run import Run
 from ekfac.optim.autokfac.sharding import Sharding
-from ekfac.optim.autokfac.state import ADAM, SIDES, Scalars, completed, matrix_shape, validated
+from ekfac.optim.autokfac.state import (
+    ADAM,
+    SIDES,
+    Scalars,
+    completed,
+    matrix_shape,
+    stored_rule,
+    validated,
+)
 from ekfac.optim.groups import Entry, Group, members
 from ekfac.options import integer, number
 from ekfac.saved import (
@@ -107,7 +114,7 @@ def checked(optimizer: Optimizer, run: Run, saved: Any) -> saving.Checked:
         if not (entry or (is_needed and saved["state"])):
             return {}
         if is_lazy(parameter):  # Its shape is not known until the net is loaded too.
-            return read(entry, dict.fromkeys(entry.keys() - {"rule"}, _read_copy), where)
+            return read(entry, dict.fromkeys(entry, _read_copy) | {"rule": _read_rule}, where)
         group = group_of[parameter] | {"amsgrad": "max_square" in entry}
         fresh = completed({}, parameter, group, run.settings)
         needed = list(fresh) if old is None else ["step", "momentum"]
@@ -137,7 +144,7 @@ def checked(optimizer: Optimizer, run: Run, saved: Any) -> saving.Checked:
 
 def _read_tensors(entry: Entry, fresh: Entry, where: str) -> Entry:
     """Returns checked copies of the entry's items, laid out as those of a `fresh` entry are."""
-    schema: dict[str, Any] = {"rule": both(count, partial(_checked_number, at_most=ADAM))}
+    schema: dict[str, Any] = {"rule": _read_rule}
     for key, like in (fresh | {"average": fresh["momentum"]}).items():
         if key in Scalars._fields:
             schema[key] = both(both(tensor(()), squares), _read_copy)
@@ -147,7 +154,14 @@ def _read_tensors(entry: Entry, fresh: Entry, where: str) -> Entry:
                 schema[key] = both(schema[key], squares)
     keys = schema.keys() & entry.keys()
     found = read({key: entry[key] for key in keys}, {key: schema[key] for key in keys}, where)
-    return found | ({"rule": ADAM} if fresh["rule"] == ADAM else {})
+    return found | ({"rule": fresh["rule"]} if fresh["rule"] == ADAM else {})
+
+
+def _read_rule(where: str, saved: Any) -> Tensor:
+    rule = saved if type(saved) is int else float(read(saved, tensor(()), where))
+    if rule not in range(ADAM + 1):
+        raise ValueError(f"{where} should be 0, 1 or 2, but is {rule:g}")
+    return stored_rule(int(rule))
 
 
 def _read_copy(where: str, saved: Any) -> Tensor:
@@ -169,9 +183,9 @@ def _checked_group(group: Group) -> Group:
     return validated(read(group, schema, "a group"))
 
 
-def _checked_number(where: str, saved: Any, at_most: float = math.inf) -> Any:
+def _checked_number(where: str, saved: Any) -> Any:
     """Keeps the number's type, so that a rate that is a tensor rounds as it did."""
-    number(where, saved, at_most=at_most)
+    number(where, saved)
     return saved
 
 

@@ -75,8 +75,8 @@ class AutoKFAC(Optimizer):
         only: The same, or names of parameters. All others take Adam's step.
         include: Embeddings that are to step as matrices.
         shard_state: Under DDP, shard the curvature and divide the work on it among the ranks.
-            Every rank must then call `step()` and `state_dict()`. FSDP2 always does that.
-        process_group: The ranks for that. By default, all of them, or those of FSDP2's mesh.
+            Every rank must then call `step()` and `state_dict()`. For DTensors it always is.
+        process_group: The ranks for that. By default, all of them, or those of the DTensors' mesh.
 
     Examples:
         >>> import torch
@@ -244,7 +244,7 @@ class AutoKFAC(Optimizer):
 
     @outside_inference_mode()
     def summary(self) -> Summary:
-        """Lists the matrices that have curvature, and each parameter's rule and rate."""
+        """Says what each group's `lr` became and why, and lists each parameter's rule and rate."""
         return report.summary(self, self._run.follow(self))
 
     @outside_inference_mode()
@@ -261,7 +261,7 @@ class AutoKFAC(Optimizer):
 
     @outside_inference_mode()
     def state_dict(self) -> dict[str, Any]:
-        """Returns a copy of the state, as plain data on the CPU. DTensors stay as they are."""
+        """Returns a copy of the state, as plain data on the CPU. DTensors stay sharded."""
         return saving.save(self, partial(checkpoint.contents, self, self._run.follow(self)))
 
     @outside_inference_mode()

@@ -14,7 +14,7 @@ from torch.profiler import record_function
 from ekfac.linalg.precision import full_precision
 from ekfac.optim.autokfac import step_size
 from ekfac.optim.autokfac.buckets import Curvature, Plan, Stack, Tensors
-from ekfac.optim.autokfac.state import MATRIX, Scalars, matrix_shape
+from ekfac.optim.autokfac.state import Scalars, matrix_shape
 from ekfac.optim.autokfac.update import Work
 from ekfac.optim.groups import Group
 
@@ -73,7 +73,7 @@ def _measure_steps(plan: Plan, tensors: Tensors, is_fast: list[bool]) -> None:
 
     sizes, falls = [], []
     for member, weight_norm, slope in zip(plan.members, read[0], read[1], strict=True):
-        is_matrix = member.entry["rule"] == MATRIX
+        is_matrix = member.is_matrix
         sizes.append(step_size.full_size(member.parameter, weight_norm, is_matrix))
         # A fast group settles early. If its fading gradient were the unit, it would stall the net.
         falls.append(sizes[-1] * slope if is_matrix and not is_fast[member.group] else 0)

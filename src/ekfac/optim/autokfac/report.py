@@ -1,7 +1,8 @@
 """AutoKFAC's `summary()` and `stats()`. Neither changes anything."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from ekfac.optim.autokfac import step_size
 from ekfac.optim.autokfac.buckets import weights_by_group
 from ekfac.optim.autokfac.run import Run
 from ekfac.optim.autokfac.state import (
+    DEFAULTS,
     FIRST_SCALARS,
     MATRIX,
     SIDES,
@@ -22,9 +24,33 @@ from ekfac.optim.autokfac.state import (
     basis_shapes,
     is_vocabulary,
     matrix_shape,
+    rule_of,
 )
 from ekfac.optim.autokfac.step_size import trust_limit
-from ekfac.summary import LayerSummary, ParameterSummary, Summary, layer_figures
+from ekfac.optim.groups import Entry, Group
+from ekfac.summary import (
+    LayerSummary,
+    ParameterSummary,
+    Summary,
+    layer_figures,
+    state_beside_adamws,
+    weights_by_kind,
+)
+
+
+class _NextStep(NamedTuple):
+    """A parameter's coming step, unless a refresh changes it first. See `step_size.rates`."""
+
+    group: int
+    is_matrix: bool
+    own: float
+    floor: float
+    limit: float
+    calm: float
+
+    @property
+    def rate(self) -> float:
+        return max(self.own, self.floor)
 
 
 def summary(optimizer: Optimizer, run: Run) -> Summary:
@@ -34,23 +60,85 @@ def summary(optimizer: Optimizer, run: Run) -> Summary:
     step_size.track_peaks(groups)
     options = step_size.group_options(groups, weights_by_group(groups), steps + 1)
     places = {p: place for place, group in enumerate(groups) for p in group["params"]}
+    names = {p: name for p, name in _all_names(optimizer, run).items() if not is_lazy(p)}
+    trained = {p: optimizer.state.get(p, {}) for p in names if p.requires_grad and p in places}
+    for_adam = {p: _reason_for_adam(p, rule_of(entry), reasons) for p, entry in trained.items()}
+    rows = {p: 2 * places[p] + (not reason) for p, reason in for_adam.items()}
+    coming = _next_steps(trained, rows, options, steps)
+
     layers, skipped, parameters = {}, {}, {}
-    for parameter, name in _all_names(optimizer, run).items():
-        if is_lazy(parameter):
-            continue
-        if not (parameter.requires_grad and parameter in places):
+    for parameter, name in names.items():
+        if parameter not in trained:
             parameters[name] = ParameterSummary("not trained", 0.0)
             if parameter.requires_grad:
                 skipped[name] = "it is in no parameter group"
             continue
-        entry = optimizer.state.get(parameter, {})
-        if reason := _reason_for_adam(parameter, entry.get("rule", UNDECIDED), reasons):
+        if reason := for_adam[parameter]:
             skipped[name] = reason
         else:
             layers[name.removesuffix(".weight")] = _layer(parameter, run.settings.max_factor_dim)
-        rate = _next_rate(parameter, entry, options[2 * places[parameter] + (not reason)], steps)
-        parameters[name] = ParameterSummary("Adam" if reason else "curvature from gradients", rate)
-    return Summary(layers, skipped, parameters)
+        rule = "Adam" if reason else "curvature from gradients"
+        parameters[name] = ParameterSummary(rule, coming[parameter].rate)
+
+    overview = []
+    for place, group in enumerate(groups):
+        if own := [step for step in coming.values() if step.group == place]:
+            overview += _about_a_group(place, group, options[2 * place], own, steps + 1)
+    counts = {
+        "take a preconditioned step": sum(p.numel() for p in trained if not for_adam[p]),
+        "take Adam's step": sum(p.numel() for p in trained if for_adam[p]),
+        "are not trained": sum(p.numel() for p in names if p not in trained),
+    }
+    size = sum(_state_bytes(p, groups[places[p]], run) for p in trained)
+    holds = f"It holds {'a' if run.keeps_average else 'no'} weight average."
+    overview += [weights_by_kind(counts), state_beside_adamws(size, trained, holds)]
+    return Summary(layers, skipped, parameters, tuple(overview))
+
+
+def _about_a_group(
+    place: int, group: Group, options: step_size.Options, own: list[_NextStep], step: int
+) -> list[str]:
+    """Says what a group's `lr` comes to in the next step, and which rule decides that."""
+    kinds = {"moves its matrices by {} (root mean square)": True, "gives Adam a rate of {}": False}
+    effects = [
+        phrase.format(_span(rates))
+        for phrase, is_matrix in kinds.items()
+        if (rates := [each.rate for each in own if each.is_matrix == is_matrix])
+    ]
+    lr, multiplier, first = float(group["lr"]), group["step_multiplier"], own[0]
+    said = f"Group {place}: in step {step}, lr={lr:g} {' and '.join(effects)}."
+    if not (lr and multiplier):
+        return [said]
+    relative, highest = float(options.relative_rate), float(options.highest_rate)
+    factors = {"warm-up and decay": step_size.schedule(step), "overshoot": first.calm}
+    if group["peak"] is None:  # It was saved in format 1 or 2.
+        factors = {"overshoot": first.calm, "lr / 0.001": lr / DEFAULTS["lr"]}
+    elif highest < first.limit * relative:
+        factors["lr / 0.001"] = highest / multiplier
+    else:
+        factors |= {"trust region": first.limit, "lr / peak": relative / multiplier}
+    factors["step_multiplier"] = multiplier
+    shown = [f"{value:.2g} ({name})" for name, value in factors.items() if f"{value:.2g}" != "1"]
+    formula = " x ".join(["the full size for its fan-in", *shown])
+    at_floor = sum(each.floor > each.own for each in own)
+    if at_floor == len(own):
+        return [said, "  That is AdamW's step at this lr, which is larger than AutoKFAC's own."]
+    floor = f" For {at_floor} of {len(own)} parameters it is AdamW's at this lr, which is larger."
+    return [said, f"  Each step is {formula}.{floor if at_floor else ''}"]
+
+
+def _span(values: list[float]) -> str:
+    return " to ".join(dict.fromkeys(f"{value:.2g}" for value in (min(values), max(values))))
+
+
+def _state_bytes(parameter: Tensor, group: Group, run: Run) -> int:
+    """Returns the size that a parameter's entry has, or will have, without its few scalars."""
+    dtype, bases = (
+        working_dtype(parameter.dtype),
+        basis_shapes(parameter, run.settings.max_factor_dim),
+    )
+    copies = 2 + group["amsgrad"] + (dtype != parameter.dtype) + run.keeps_average
+    return (copies * parameter.numel() + sum(map(math.prod, bases.values()))) * dtype.itemsize
 
 
 def _reason_for_adam(parameter: Tensor, rule: int, reasons: Mapping[Tensor, str | None]) -> str:
@@ -73,22 +161,37 @@ def _layer(parameter: Tensor, max_factor_dim: int) -> LayerSummary:
     return LayerSummary(input, output, elements * working_dtype(parameter.dtype).itemsize)
 
 
-def _next_rate(
-    parameter: Tensor, entry: Mapping[str, Tensor], options: step_size.Options, steps: int
-) -> float:
-    """Works out the parameter's next rate as a step would, unless a refresh changes it first."""
-    known = [key for key in Scalars._fields if key in entry and not entry[key].is_meta]
-    values = read_together([entry[key] for key in known])
-    numbers = FIRST_SCALARS | dict(zip(known, values, strict=True))
-    if not numbers["size"]:
-        # The norm of a sharded parameter would need a collective, and one rank may ask alone.
-        is_plain = not (is_sharded(parameter) or parameter.is_meta)
-        norm = float(torch.linalg.vector_norm(parameter.detach())) if is_plain else 0.0
-        numbers["size"] = step_size.full_size(parameter, norm, bool(options.is_matrix))
-    rows = [*(numbers | {"clock": steps + 1}).values(), *map(float, options)]
-    vectors = torch.tensor(rows, dtype=torch.float64, device="cpu")[:, None]
-    state, own = Scalars(*vectors[: len(numbers)]), step_size.Options(*vectors[len(numbers) :])
-    return max(map(float, step_size.rates(state, own)))
+def _next_steps(
+    entries: Mapping[Tensor, Entry],
+    rows: Mapping[Tensor, int],
+    options: Sequence[step_size.Options],
+    steps: int,
+) -> dict[Tensor, _NextStep]:
+    """Works out the rates as a step would. `rows` gives each parameter's place in `options`."""
+    if not entries:
+        return {}
+    known = {
+        (p, key): entry[key]
+        for p, entry in entries.items()
+        for key in Scalars._fields
+        if key in entry and not entry[key].is_meta
+    }
+    # The norm of a sharded parameter would need a collective, and one rank may ask alone.
+    for p in (p for p in entries if not (is_sharded(p) or p.is_meta)):
+        known[p, "norm"] = torch.linalg.vector_norm(p.detach(), dtype=working_dtype(p.dtype))
+    read = dict(zip(known, read_together(list(known.values())), strict=True))
+    by_row, columns = [list(map(float, each)) for each in options], []
+    for p in entries:
+        numbers = {key: read.get((p, key), first) for key, first in FIRST_SCALARS.items()}
+        if not numbers["size"]:
+            numbers["size"] = step_size.full_size(p, read.get((p, "norm"), 0), bool(rows[p] % 2))
+        columns.append([*(numbers | {"clock": steps + 1}).values(), *by_row[rows[p]]])
+    table, scalars = torch.tensor(columns, dtype=torch.float64, device="cpu").T, len(FIRST_SCALARS)
+    state = Scalars(*table[:scalars])
+    own, floor = step_size.rates(state, step_size.Options(*table[scalars:]))
+    found = torch.stack([own, floor, trust_limit(state.excess), state.calm], 1).tolist()
+    pairs = zip(entries, found, strict=True)
+    return {p: _NextStep(rows[p] // 2, bool(rows[p] % 2), *each) for p, each in pairs}
 
 
 def figures(optimizer: Optimizer, run: Run) -> dict[str, float]:
@@ -103,7 +206,7 @@ def figures(optimizer: Optimizer, run: Run) -> dict[str, float]:
         rates, slopes, gradient_norms = plan.last_step
         rows = torch.stack([rates.abs(), plan.totals(slopes), gradient_norms], 1).tolist()
         for member, weight_norm, (rate, slope, norm) in zip(plan.members, norms, rows, strict=True):
-            if member.entry["rule"] == MATRIX and member.parameter in names:
+            if member.is_matrix and member.parameter in names:
                 weights += (elements := member.parameter.numel())
                 root, name = math.sqrt(elements), names[member.parameter].removesuffix(".weight")
                 if norm:

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ekfac.distributed.shards import local
-from ekfac.distributed.unsupported import refuse_deepspeed, refuse_fsdp1
+from ekfac.distributed.unsupported import refuse_deepspeed, refuse_fsdp1, refuse_partial
 from ekfac.layers.discovery import without_wrappers
 from ekfac.linalg import eigenbasis
 from ekfac.linalg.precision import read_together
@@ -160,7 +160,8 @@ class Run:
         sizes = read_together([member.entry["size"] for member in live if is_stale])
         is_due = self.is_due or not all(sizes)
         for parameter, entry, _ in live:
-            if (rule := self._rule(parameter, entry["rule"], is_due)) != entry["rule"]:
+            old = state.rule_of(entry)
+            if (rule := self._rule(parameter, old, is_due)) != old:
                 state.set_rule(entry, rule)
                 is_stale = True
         if is_stale:
@@ -172,6 +173,7 @@ class Run:
         groups, live = optimizer.param_groups, []
         places = {p: place for place, group in enumerate(groups) for p in group["params"]}
         refuse_fsdp1(places)
+        refuse_partial(places)
         refuse_deepspeed(*places)
         for gone in optimizer.state.keys() - places.keys():
             del optimizer.state[gone]

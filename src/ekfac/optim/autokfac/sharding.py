@@ -1,8 +1,9 @@
 """Sharded state, and dividing the work on it among ranks.
 
-Between steps, the state of a sharded parameter is sharded too, as DTensors. Elementwise work is
-done on the local shards. The rotations need whole matrices, so each matrix has an owner. In a step,
-one all-to-all takes a stack's shards to their owners, and another brings the results back.
+A parameter is sharded if it is a DTensor, as FSDP2 and tensor parallelism make it. Between steps
+its state is sharded too. Elementwise work is done on the local shards. The rotations need whole
+matrices, so each matrix has an owner. In a step, one all-to-all takes a stack's shards to their
+owners, and another brings the results back.
 
 With `shard_state=True` the same is done for the curvature of parameters that every rank holds
 whole. In all other cases AutoKFAC runs no collective, and each rank does its own work.
@@ -10,7 +11,8 @@ whole. In all other cases AutoKFAC runs no collective, and each rank does its ow
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from itertools import chain, cycle, islice
+from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import torch
@@ -21,9 +23,17 @@ from torch.distributed.device_mesh import DeviceMesh
 from ekfac.compiling import outside_graphs
 from ekfac.distributed.group import RankGroup
 from ekfac.distributed.route import Route
-from ekfac.distributed.shards import as_shard, device_of, full_tensor, is_sharded, local, split_like
+from ekfac.distributed.shards import (
+    as_shard,
+    device_of,
+    full_tensor,
+    group_over,
+    is_sharded,
+    local,
+    split_like,
+)
 from ekfac.linalg.precision import working_dtype
-from ekfac.optim.autokfac.state import MATRIX, SIDES
+from ekfac.optim.autokfac.state import MATRIX, SIDES, rule_of
 from ekfac.optim.groups import Entry
 from ekfac.options import Settings
 
@@ -39,14 +49,27 @@ class Sharding:
     """The ranks that share the work on some parameters. It is one rank unless state is sharded."""
 
     def __init__(self, parameters: Sequence[Any], settings: Settings) -> None:
-        group, device, self._mesh = settings.process_group, device_of(parameters[0]), None
-        meshes = [parameter.device_mesh for parameter in parameters if is_sharded(parameter)]
-        if meshes and not group:
-            group = meshes[0].get_group() if meshes[0].ndim == 1 else None
-        self.ranks = RankGroup(group if meshes or settings.shard_state else False, device)
-        if settings.shard_state and self.ranks.size > 1:
-            self._mesh = DeviceMesh.from_group(group or dist.group.WORLD, device.type)  # type: ignore[arg-type]
-        self._turns = cycle(range(self.ranks.size))
+        self._settings, self._device = settings, device_of(parameters[0])
+        self._meshes = dict.fromkeys(p.device_mesh for p in parameters if is_sharded(p))
+        self._dealt = 0
+
+    @cached_property
+    def _group(self) -> Any:
+        group = self._settings.process_group
+        if self._meshes:
+            return group or group_over(self._meshes)
+        return group if self._settings.shard_state else False
+
+    @cached_property
+    def ranks(self) -> RankGroup:
+        return RankGroup(self._group, self._device)
+
+    @cached_property
+    def _mesh(self) -> DeviceMesh | None:
+        """The mesh for the curvature of parameters that every rank holds whole, if it is split."""
+        if not (self._settings.shard_state and self.ranks.size > 1):
+            return None
+        return DeviceMesh.from_group(self._group or dist.group.WORLD, self._device.type)  # type: ignore[arg-type]
 
     def place(self, entry: Entry, parameter: Any) -> None:
         """Moves an entry's tensors to the parameter's device, and shards or gathers them."""
@@ -54,7 +77,7 @@ class Sharding:
             if not (torch.is_tensor(tensor) and tensor.ndim):
                 continue
             is_basis = key.startswith(SIDES)
-            is_curvature = entry["rule"] == MATRIX and (is_basis or key == "square")
+            is_curvature = rule_of(entry) == MATRIX and (is_basis or key == "square")
             if is_sharded(parameter) or (self._mesh and is_curvature):
                 if not is_sharded(tensor):
                     like = self._by_rows(tensor, parameter) if is_basis or self._mesh else parameter
@@ -97,7 +120,8 @@ class Sharding:
 
     def next_owners(self, count: int) -> list[int]:
         """Deals out matrices to the ranks in turn."""
-        return list(islice(self._turns, count))
+        self._dealt += count
+        return [turn % self.ranks.size for turn in range(self._dealt - count, self._dealt)]
 
 
 class Exchange:

@@ -15,7 +15,9 @@ of zero gradients, and then load into it.
 | `average` | the parameter's | The weight average, which `averaging.py` adds |
 | `left_vectors`, `left_factor` | (matrices × rows, columns kept) | See `Basis`. Also `right_` |
 | the fields of `Scalars` | () | |
-| `rule` | an integer | `UNDECIDED`, `MATRIX` or `ADAM` |
+| `rule` | (), on the CPU | `UNDECIDED`, `MATRIX` or `ADAM` |
+
+Every item is a tensor, as in AdamW's state, because trainers move an entry item by item.
 """
 
 from collections.abc import Mapping
@@ -123,11 +125,21 @@ def rule_by_gradient(gradient: Tensor) -> int:
     return ADAM if rows.count_nonzero() <= most_touched and columns.all() else MATRIX
 
 
+def rule_of(entry: Entry) -> int:
+    """Returns the rule of an entry, which may be empty."""
+    return int(entry.get("rule", UNDECIDED))
+
+
+def stored_rule(rule: int) -> Tensor:
+    """Returns a rule as an entry holds it: on the CPU, where reading it is no host sync."""
+    return torch.tensor(rule, dtype=torch.float32, device="cpu")
+
+
 def set_rule(entry: Entry, rule: int) -> None:
     """Changes a parameter's rule. The two rules keep their second moments in different bases."""
-    if (rule == MATRIX) != (entry["rule"] == MATRIX):
+    if (rule == MATRIX) != (rule_of(entry) == MATRIX):
         entry["square"] = entry["momentum"].square() * (rule != MATRIX)
-    entry["rule"] = rule
+    entry["rule"] = stored_rule(rule)
 
 
 def basis_shapes(parameter: Tensor, max_factor_dim: int) -> dict[str, tuple[int, int]]:
@@ -148,7 +160,7 @@ def completed(entry: Entry, parameter: Tensor, group: Group, settings: Settings)
     """
     dtype, sizes = working_dtype(parameter.dtype), matrix_shape(parameter)
     old = entry if entry.get("momentum", parameter).shape == parameter.shape else {}
-    new: Entry = {"rule": old.get("rule", UNDECIDED) if sizes else ADAM}
+    new: Entry = {"rule": stored_rule(rule_of(old) if sizes else ADAM)}
     for name, value in FIRST_SCALARS.items():
         new[name] = old[name] if name in old else torch.tensor(value, device="cpu")
     # A master copy counts only where it rounds to the weight, so it too may start as zeros.

@@ -4,7 +4,8 @@ As the real one does, it runs no Python on a replay, keeps every number as it wa
 reads and writes the same memory each time, and refuses to read anything back.
 """
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from unittest import mock
 
 import torch
@@ -42,15 +43,24 @@ def tensors_in(nested):
 
 
 @contextmanager
-def capture(graph):
+def capture(graph, device="cpu"):
     """As with `torch.cuda.graph`, nothing has changed afterwards."""
     with (
         mock.patch("torch.cuda.is_initialized", return_value=True),
         mock.patch("torch.cuda.is_current_stream_capturing", return_value=True),
-        Counter(torch.get_default_device().type) as counter,
+        Counter(device) as counter,
         graph,
     ):
         yield
     assert not counter.waits
     for storage, contents in graph.before.values():
         storage.copy_(contents)
+
+
+def cuda_graphs_on(device):
+    """Returns a context in which code that is written for CUDA graphs runs on this device."""
+    if device.type == "cuda":
+        return nullcontext()
+    stand_ins = {"CUDAGraph": Graph, "graph": partial(capture, device=device.type)}
+    idle = dict.fromkeys(("Stream", "synchronize"), lambda: None)
+    return mock.patch.multiple(torch.cuda, stream=nullcontext, **stand_ins, **idle)

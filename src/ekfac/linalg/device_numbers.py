@@ -1,0 +1,44 @@
+"""Sending a few numbers from the host to the device, without a host sync."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class DeviceNumbers:
+    """A tensor on the device whose elements follow numbers on the host.
+
+    The numbers travel as the arguments of a kernel. A blocking copy would wait for the device, and
+    on MPS a non-blocking one may read its source after that has been freed (pytorch#189690).
+
+    Attributes:
+        tensor: It must start as zeros. It is only written in place, so a CUDA graph can read it.
+    """
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self._cells = tensor, tensor.view(-1).unbind()
+        self._sent: Sequence[float | None] = [0.0] * len(self._cells)
+
+    def set(self, numbers: Sequence[Any]) -> bool:
+        """Writes one number for each element, and returns whether any may have changed.
+
+        A number may also be a tensor with one element. It is read only if it is on the host and
+        the target is not.
+        """
+        on_device = {}
+        if any(map(Tensor.__instancecheck__, numbers)):
+            tensors = {i: number for i, number in enumerate(numbers) if torch.is_tensor(number)}
+            on_device = {i: t for i, t in tensors.items() if self.tensor.is_cpu or not t.is_cpu}
+            numbers = [None if i in on_device else float(n) for i, n in enumerate(numbers)]
+        if not on_device and numbers == self._sent:
+            return False
+        changed = [i for i, new in enumerate(numbers) if new is not None and new != self._sent[i]]
+        if cells := [self._cells[i] for i in changed]:
+            torch._foreach_zero_(cells)
+            torch._foreach_add_(cells, [float(numbers[i]) for i in changed])
+        if cells := [self._cells[i] for i in on_device]:
+            torch._foreach_copy_(cells, [t.to(self.tensor).reshape(()) for t in on_device.values()])
+        self._sent = numbers
+        return True

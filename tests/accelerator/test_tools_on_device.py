@@ -1,0 +1,211 @@
+"""`fit`, the scores, the index and Laplace give on an accelerator what they give on the CPU."""
+
+import copy
+import random
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+import zoo
+from on_device import agree, devices_in, reloaded
+from support import Wired, mlp, seeded
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import ekfac
+from ekfac.curvature.index import codes
+
+CPU = torch.device("cpu")
+fit, influence, self_influence, Laplace, build = (
+    partial(tool, progress=False)
+    for tool in (ekfac.fit, ekfac.influence, ekfac.self_influence, ekfac.Laplace, ekfac.Index.build)
+)
+
+
+def batches_of(x, y, size=12):
+    """The batches stay on the CPU, as a loader's do."""
+    return list(zip(x.split(size), y.split(size), strict=True))
+
+
+def on_both(net, device, work):
+    """Returns what `work` gives for a copy of the net on the device, and for the net itself."""
+    return work(copy.deepcopy(net).to(device)), work(net)
+
+
+def squared(output, _):
+    return (3 * output + 1).sin().flatten(1).sum(1)
+
+
+@pytest.mark.parametrize("name", [n for n in zoo.MAPS | zoo.NORMS if n != "hugging-face"])
+def test_every_layer(name, device, tolerance):
+    """EKFAC's basis is arbitrary where eigenvalues repeat, but the trace of its matrix is not."""
+    make, shape = (zoo.MAPS | zoo.NORMS)[name]
+    layer = make()
+    data = batches_of(x := zoo.inputs_for(layer, shape), x, 7)
+
+    def work(net):
+        kfac, exact = (fit(net, data, squared, method=m, include=net) for m in ("kfac", "ekfac"))
+        return self_influence(net, kfac, data, squared, eps=0.1), exact.trace()
+
+    agree(*on_both(layer, device, work), tolerance)
+
+
+@pytest.mark.parametrize("name", zoo.FOLDINGS)
+def test_rows_are_traced_to_their_examples(name, device, tolerance):
+    net, shape = zoo.FOLDINGS[name]()
+    data = batches_of(x := torch.randn(24, *shape), x)
+
+    def work(net):
+        return self_influence(net, fit(net, data, squared, method="kfac"), data, squared, eps=0.1)
+
+    agree(*on_both(net, device, work), tolerance)
+
+
+@pytest.mark.parametrize("samples", [None, 2, "exact"])
+@pytest.mark.parametrize("likelihood", ["categorical", "bernoulli", "gaussian"])
+def test_a_fit_depends_on_neither_the_device_nor_the_batches(
+    likelihood, samples, device, tolerance
+):
+    x, y = torch.randn(24, 2, 5), torch.randint(2, (24, 2) if likelihood[0] == "c" else (24, 2, 3))
+    y = y.where(x[..., 0] > -1, -100) if likelihood == "categorical" else y.to(x.dtype)
+    v = torch.randn(59)
+
+    def work(net):
+        data = batches_of(x, y, 24 if next(net.parameters()).is_cpu else 7)
+        curvature = fit(net, data, likelihood=likelihood, samples=samples, generator=seeded(0))
+        assert devices_in(curvature.trace()) == devices_in(list(net.parameters()))
+        products = curvature.solve(v, 0.1), curvature.matvec(v), curvature.quadratic(v)
+        return products, curvature.logdet(0.1), curvature.sample(0.1, seeded(0))
+
+    agree(*on_both(mlp(), device, work), tolerance)
+
+
+def problem(positions=(2,)):
+    examples = TensorDataset(torch.randn(24, *positions, 5), torch.randint(3, (24, *positions)))
+    net, data = mlp(), batches_of(*examples.tensors)
+    return net, fit(net, data, likelihood="categorical", samples="exact"), examples, data
+
+
+def in_two_places(net, device):
+    """Returns the net, with its last layer on the device and the others on the CPU."""
+    net[-1].to(device).register_forward_pre_hook(lambda _, args: (args[0].to(device),))
+    return net
+
+
+@pytest.mark.parametrize("place", [nn.Module.to, in_two_places])
+def test_scores(place, device, tolerance):
+    net, curvature, _, data = problem()
+
+    def work(net):
+        score = partial(influence, net, curvature, data[:1], data)
+        forms = {}, {"by": "layer"}, {"by": "token"}, {"normalize": True, "query_chunk": 5}
+        tables = [score(**form) for form in forms]
+        refitted = fit(net, data, likelihood="categorical", samples="exact")
+        return tables, score(top_k=3).values, self_influence(net, refitted, data)
+
+    agree(work(place(copy.deepcopy(net), device)), work(net), tolerance)
+
+
+@pytest.mark.parametrize("positions", [(), (2,)])
+def test_an_index_is_built_and_read_on_either_device(
+    positions, device, tolerance, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(codes, "_MOST_PRODUCTS", 0)  # The queries are then cut to a low rank.
+    net, curvature, examples, data = problem(positions)
+    nets = copy.deepcopy(net).to(device), net
+    indexes = [build(tmp_path / str(n), each, curvature, data) for n, each in enumerate(nets)]
+    scores = [[influence(n, curvature, data[:1], index) for n in nets] for index in indexes]
+    for on_device, on_cpu in scores:
+        agree(on_device, on_cpu, tolerance)
+    agree(*scores, 0.1)  # Rounding may flip the sign that is stored for a coordinate near zero.
+    assert len(build(tmp_path / "1", nets[0], curvature, data)) == 24
+    rescored = influence(nets[0], curvature, data[:1], indexes[1], top_k=24, rescore=examples)
+    agree(rescored.values, influence(net, curvature, data[:1], data, top_k=24).values, tolerance)
+
+
+@pytest.mark.parametrize("place", [nn.Module.to, in_two_places])
+@pytest.mark.parametrize("likelihood", ["categorical", "bernoulli", "gaussian"])
+def test_laplace(likelihood, place, device, tolerance):
+    net, x = mlp(), torch.randn(36, 5)
+    y = x[:, :3].argmax(1) if likelihood == "categorical" else (x[:, :3] > 0).to(x.dtype)
+    data = batches_of(x, y)
+
+    def work(net):
+        laplace = Laplace(net, data[:1], likelihood).update(data[1:2]).tune()
+        found = [laplace.predict(x), laplace.covariance(x[:3]), laplace.log_evidence()]
+        laplace.tune(data[2:], per_layer=True)
+        return found, laplace.moments(x), laplace.sample(2, seeded(0))
+
+    agree(work(place(copy.deepcopy(net), device)), work(net), max(tolerance, 1e-3))
+
+
+def test_saved_tools_are_on_the_cpu_and_load_anywhere(device):
+    net, _, examples, data = problem()
+    x, twin = examples.tensors[0], copy.deepcopy(net)
+    laplace = Laplace(net.to(device), data, "categorical").tune()
+    expected, here = laplace.predict(x), devices_in(list(net.parameters()))
+    assert devices_in([laplace.state_dict(), laplace.curvature.state_dict()]) == {CPU}
+    for map_location in CPU, device:
+        state = reloaded(laplace.state_dict(), map_location)
+        for target in net, twin:
+            loaded = ekfac.Laplace.from_state_dict(target, state)
+            assert devices_in(loaded.curvature.trace()) == devices_in(list(target.parameters()))
+            agree(loaded.predict(x), expected, 1e-3)
+        agree(reloaded(laplace, map_location, weights_only=False).predict(x), expected, 1e-3)
+    for copied in copy.deepcopy(laplace).curvature, copy.deepcopy(laplace.curvature):
+        assert devices_in(copied.trace()) == here
+    net.cpu()
+    agree(laplace.predict(x), expected, 1e-3)
+
+
+def test_the_callers_autocast_changes_nothing(device):
+    net, _, examples, data = problem()
+    net.to(device)
+
+    def work():
+        laplace = Laplace(net, data, "categorical")
+        return laplace.predict(examples.tensors[0]), self_influence(net, laplace.curvature, data)
+
+    with torch.autocast(device.type, torch.bfloat16):
+        inside = work()
+    agree(inside, work(), 1e-5)
+
+
+class Unrepeatable(torch.autograd.Function):
+    """The identity, whose gradient is off by up to 3% in each entry, differently each time.
+
+    That is what flash attention's atomic sums come to, in bfloat16, through a deep net.
+    """
+
+    @staticmethod
+    def forward(context, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        draws = torch.rand(gradient.shape, generator=seeded(random.getrandbits(32)))
+        return gradient * (0.97 + 0.06 * draws).to(gradient)
+
+
+@pytest.mark.parametrize("size", [2, 3, 12])
+def test_a_backward_pass_that_does_not_repeat_is_scored(size, device, tmp_path):
+    """Yet a net in which each example leaks 5% into the next one is still refused."""
+
+    def forward(net, x):
+        hidden = Unrepeatable.apply(net.first(x.flatten(0, 1))).view(len(x), -1).tanh()
+        return net.last(hidden + net.leak * hidden.roll(1, 0))
+
+    random.seed(0)
+    twin = Wired(forward, first=nn.Linear(5, 8), last=nn.Linear(16, 3))
+    twin.leak, x, y = 0, torch.randn(24, 2, 5).bfloat16(), torch.randint(3, (24,))
+    net, data = copy.deepcopy(twin).to(device, torch.bfloat16), batches_of(x, y, size)
+    curvature = fit(net, data, likelihood="categorical")
+    expected = self_influence(twin, curvature, batches_of(x.float(), y, 1))
+    agree(self_influence(net, curvature, data), expected, 0.1)
+    for _ in range(2):  # The second call checks the last batch against its records.
+        index = build(tmp_path, net, curvature, data)
+    influence(net, curvature, data[:1], index, top_k=2, rescore=TensorDataset(x, y))
+    net.leak = 0.05
+    with pytest.raises(ValueError, match="cannot be told apart"):
+        self_influence(net, curvature, data, partial(F.cross_entropy, reduction="none"))
