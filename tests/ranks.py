@@ -897,6 +897,14 @@ def shares_may_finish_after_the_groups_timeout(folder):
         close(fit(net, slowly(labelled()), F.cross_entropy, **options).trace(), expected)
 
 
+def a_wait_that_times_out_names_the_way_to_work_alone(folder):
+    group = dist.new_group(timeout=timedelta(seconds=1))
+    if dist.get_rank() == 0:
+        with pytest.raises(RuntimeError, match="process_group=False"):
+            fit(mlp(), labelled(), F.cross_entropy, progress=False, process_group=group)
+    dist.barrier()
+
+
 def only_rank_zero_looks_for_the_header(folder):
     """Over NFS, a file that a rank has looked for in vain stays missing for it."""
     net, curvature, data_set = sequence_problem()
@@ -931,6 +939,7 @@ SCENARIOS = (
     | named(zero_redundancy_resumes)
     | named(a_rank_that_waits_says_for_whom, WORK_ALONE)
     | named(shares_may_finish_after_the_groups_timeout)
+    | named(a_wait_that_times_out_names_the_way_to_work_alone)
     | named(only_rank_zero_looks_for_the_header)
     | named(hugging_face_and_a_sharded_state)
     | named(summed_loss)

@@ -175,7 +175,8 @@ def test_the_callers_autocast_changes_nothing(device):
 class Unrepeatable(torch.autograd.Function):
     """The identity, whose gradient is off by up to 3% in each entry, differently each time.
 
-    That is what flash attention's atomic sums come to, in bfloat16, through a deep net.
+    That is what flash attention's atomic sums come to, in bfloat16, through a deep net. In float32
+    it is off by up to 1%, as if only the attention were in bfloat16.
     """
 
     @staticmethod
@@ -185,11 +186,13 @@ class Unrepeatable(torch.autograd.Function):
     @staticmethod
     def backward(context, gradient):
         draws = torch.rand(gradient.shape, generator=seeded(random.getrandbits(32)))
-        return gradient * (0.97 + 0.06 * draws).to(gradient)
+        most = 0.03 if gradient.dtype == torch.bfloat16 else 0.01
+        return gradient * (1 + most * (2 * draws - 1)).to(gradient)
 
 
 @pytest.mark.parametrize("size", [2, 3, 12])
-def test_a_backward_pass_that_does_not_repeat_is_scored(size, device, tmp_path):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_backward_pass_that_does_not_repeat_is_scored(dtype, size, device, tmp_path):
     """Yet a net in which each example leaks 5% into the next one is still refused."""
 
     def forward(net, x):
@@ -198,8 +201,8 @@ def test_a_backward_pass_that_does_not_repeat_is_scored(size, device, tmp_path):
 
     random.seed(0)
     twin = Wired(forward, first=nn.Linear(5, 8), last=nn.Linear(16, 3))
-    twin.leak, x, y = 0, torch.randn(24, 2, 5).bfloat16(), torch.randint(3, (24,))
-    net, data = copy.deepcopy(twin).to(device, torch.bfloat16), batches_of(x, y, size)
+    twin.leak, x, y = 0, torch.randn(24, 2, 5).to(dtype), torch.randint(3, (24,))
+    net, data = copy.deepcopy(twin).to(device, dtype), batches_of(x, y, size)
     curvature = fit(net, data, likelihood="categorical")
     expected = self_influence(twin, curvature, batches_of(x.float(), y, 1))
     agree(self_influence(net, curvature, data), expected, 0.1)

@@ -164,6 +164,7 @@ ORDINARY = {
     "kfac-auto": PRECONDITIONERS["kfac-auto"],
     "ekfac-auto": PRECONDITIONERS["ekfac-auto"],
     "sgld": lambda net: SGLD(net.parameters(), 1e-3, 100),
+    "sgld-tensor": lambda net: SGLD(net.parameters(), net[0].bias.new_tensor(1e-3), 100),
     "sgld-kfac": lambda net: SGLD(
         net.parameters(), 1e-3, 100, preconditioner=KFAC(net, update_freq=9)
     ),

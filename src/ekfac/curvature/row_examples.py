@@ -19,7 +19,8 @@ from ekfac.statistics.rows import examples_first
 _BASE, _BASE_IN_FLOAT16 = 32, 8  # how many powers of two one backward pass tells apart
 # An accelerator does not always add in the same order. In half precision that flips roundings, and
 # each flip causes more in the layers before it: several percent in all, under flash attention.
-_MOST_ERROR, _MOST_ERROR_IN_HALF = 1e-2, 0.25
+# A net in float32 may still run its attention in half precision, which leaves about one percent.
+_MOST_ERROR, _MOST_ERROR_IN_HALF = 0.04, 0.25
 # The first and last examples' scales differ by at least 2 to this power, so weak mixing shows too.
 _LEAST_SPAN = 4
 

@@ -90,8 +90,9 @@ class RankGroup:
             raise
         self.add([failed, *sums])
         with self._attendance.waiting():  # NCCL returns at once, and the reading waits.
-            if failed.item():
-                raise RuntimeError(ANOTHER_RANK)
+            has_failed = failed.item()
+        if has_failed:
+            raise RuntimeError(ANOTHER_RANK)
 
     @contextmanager
     def at_own_pace(self) -> Iterator[None]:

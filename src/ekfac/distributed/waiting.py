@@ -20,6 +20,7 @@ _TICK = 2.0  # The seconds between two looks by the background thread.
 # A wait is noted in the store after the first of these, and the user is told after the second.
 _TICKS_BEFORE_NOTICE, _TICKS_BEFORE_WARNING = 2, 15
 _TICKS_OF_SILENCE = 10  # After so many without a heartbeat, the collective takes over the waiting.
+_ADVICE = "Every rank must make the same calls. To work on one rank alone, pass process_group=False"
 
 
 @dataclass(eq=False)
@@ -58,6 +59,9 @@ class Attendance:
         try:
             with _watched(activity):
                 yield
+        except RuntimeError as error:  # The wait has timed out, or another rank has ended.
+            error.add_note(f"Rank {self._rank} was waiting for the other ranks. {_ADVICE}")
+            raise
         finally:
             if activity.ticks >= _TICKS_BEFORE_NOTICE:
                 with suppress(RuntimeError):  # The store goes when its host does.
@@ -104,8 +108,7 @@ class Attendance:
             who = f"rank{'s' * (len(late) > 1)} {', '.join(late)}" if late else "a collective"
             return (
                 f"rank {self._rank} has waited {activity.ticks * _TICK:.0f} seconds for {who}, and "
-                "goes on waiting. Every rank must make the same calls to ekfac, and a rank with "
-                "more data takes longer. To work on one rank alone, pass process_group=False"
+                f"goes on waiting. A rank with more data takes longer. {_ADVICE}"
             )
         return None
 

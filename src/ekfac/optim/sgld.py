@@ -230,11 +230,14 @@ class SGLD(Optimizer):
         for group, parameter in moving:
             spread = (2 * group["temperature"] / self._num_data) ** 0.5
             change = local(noise[id(parameter)]).mul_(spread).sub_(local(drift[id(parameter)]))
+            root = group["lr"] ** 0.5
+            if isinstance(root, Tensor):  # As `alpha`, it would be read back from the device.
+                change, root = change.mul_(root), 1
             if parameter.itemsize != 2:
-                local(parameter).add_(change, alpha=group["lr"] ** 0.5)
+                local(parameter).add_(change, alpha=root)
                 continue
             self.state[parameter]["master"] = master = self._master(parameter)
-            local(parameter).copy_(local(master).add_(change, alpha=group["lr"] ** 0.5))
+            local(parameter).copy_(local(master).add_(change, alpha=root))
         self._steps += 1
 
     def _master(self, parameter: Tensor) -> Tensor:
