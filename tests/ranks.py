@@ -980,7 +980,8 @@ HYBRID |= tensor_parallel.SCENARIOS
 if torch.__version__ < "2.13":
     # torch 2.7 cannot run HSDP on a CPU, or unflatten entries that differ in their keys.
     HYBRID = {}
-    del SCENARIOS["every_form_of_checkpoint-auto-flattened"]
+    for kind in ("auto", "sgld"):
+        del SCENARIOS[f"every_form_of_checkpoint-{kind}-flattened"]
 # A third rank makes shards uneven and changes the world's size. It adds nothing to the rest.
 UNEVEN = (
     "equals_one",

@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ekfac.distributed.group import RankGroup
@@ -18,7 +17,10 @@ from ekfac.messages import NumericalWarning, warn
 
 def widened(table: Tensor, terms: int) -> Tensor:
     """Batches differ in their number of tokens."""
-    return table if len(table) == terms else F.pad(table, (0, 0, 0, 0, 0, terms - len(table)))
+    if len(table) == terms:
+        return table
+    # In torch 2.7, `pad` refuses a table without any example.
+    return torch.cat([table, table.new_zeros(terms - len(table), *table.shape[1:])])
 
 
 def joined(tables: Sequence[Tensor], axis: int) -> Tensor:
