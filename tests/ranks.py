@@ -868,9 +868,10 @@ WORK_ALONE = {
 
 @contextmanager
 def quick_clock():
-    """The warning comes after 0.3 seconds, in place of 30."""
+    """The warning comes after 0.75 seconds, in place of 30."""
     time.sleep(waiting._TICK)  # The background thread may be asleep for so long.
-    with mock.patch.object(waiting, "_TICK", 0.02):
+    dist.barrier()
+    with mock.patch.multiple(waiting, _TICK=0.05, _TICKS_OF_SILENCE=100):
         yield
 
 
@@ -878,7 +879,7 @@ def a_rank_that_waits_says_for_whom(kind, folder):
     call, is_late = WORK_ALONE[kind](mlp()), dist.get_rank() == 1
     said = pytest.warns(EkfacWarning, match=r"for rank 1, .*process_group=False")
     with quick_clock(), nullcontext() if is_late else said:
-        time.sleep(1.5 * is_late)
+        time.sleep(2.5 * is_late)
         call()
 
 
@@ -898,7 +899,7 @@ def shares_may_finish_after_the_groups_timeout(folder):
 
 
 def a_wait_that_times_out_names_the_way_to_work_alone(folder):
-    group = dist.new_group(timeout=timedelta(seconds=1))
+    group = dist.new_group(timeout=timedelta(seconds=2))
     if dist.get_rank() == 0:
         with pytest.raises(RuntimeError, match="process_group=False"):
             fit(mlp(), labelled(), F.cross_entropy, progress=False, process_group=group)
