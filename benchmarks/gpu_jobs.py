@@ -120,7 +120,7 @@ class Flattener:
 def steppers_of(name, net, lr=1e-3, capturable=False):
     """Returns the things to step, in order. Muon leaves all but the hidden weights to AdamW."""
     if name == "AutoKFAC":
-        return [AutoKFAC(net, capturable=True) if capturable else AutoKFAC(net)]
+        return [AutoKFAC(net, capturable=capturable)]
     hidden = Flattener(p for p in net.blocks.parameters() if p.ndim > 1 and name == "Muon")
     rest = [parameter for parameter in net.parameters() if parameter not in hidden.views]
     steppers = [torch.optim.AdamW(rest, lr, fused=True, capturable=capturable)]

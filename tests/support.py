@@ -170,11 +170,11 @@ def hooks_on(net):
     )
 
 
-def through_a_file(state):
+def through_a_file(state, map_location=None, weights_only=True):
     buffer = io.BytesIO()
     torch.save(state, buffer)
     buffer.seek(0)
-    return torch.load(buffer, weights_only=True)
+    return torch.load(buffer, map_location=map_location, weights_only=weights_only)
 
 
 def break_linalg(monkeypatch, how, when=lambda matrix: True):

@@ -70,7 +70,7 @@ def test_a_norm_layer_divides_by_its_running_squares(kind, name, monkeypatch):
 
 @pytest.mark.parametrize("width", [5, 100])
 def test_a_basis_sees_a_whole_factor_as_its_dense_matrix_would(width):
-    vectors, kept = first_vectors(width, torch.float64).to(torch.empty(0)), basis_columns(width)[1]
+    vectors, kept = first_vectors(width, torch.float64), basis_columns(width)[1]
     basis = Basis(vectors.repeat(2, 1, 1), torch.zeros(2, width, kept), is_left=False)
     rows = torch.randn(2, 200, width)
     basis.observe(basis.rotate(rows.clone()))

@@ -1,14 +1,17 @@
 """What the tests on an accelerator share."""
 
-import io
 from functools import partial
 
+import pytest
 import torch
 from support import METHODS, backward, loss_of, seeded
 from torch.utils._pytree import tree_leaves
 
 from ekfac import EKFAC, KFAC
+from ekfac.distributed.shards import full_tensor
 from ekfac.optim import SGLD, AutoKFAC
+
+CPU = torch.device("cpu")
 
 
 class Preconditioned:
@@ -52,10 +55,11 @@ STEPPERS |= {
     "autokfac-parameters": lambda net: AutoKFAC(net.parameters(), amsgrad=True, steps_per_epoch=9),
     "sgld": sampler,
 }
+every_stepper = pytest.mark.parametrize("make", STEPPERS.values(), ids=STEPPERS)
 
 
 def weights(net):
-    return torch.cat([p.detach().cpu().flatten() for p in net.parameters()])
+    return torch.cat([full_tensor(p.detach()).cpu().flatten() for p in net.parameters()])
 
 
 def train(net, stepper, batches, loop=backward):
@@ -75,12 +79,6 @@ def agree(actual, expected, tolerance):
         assert found.shape == wanted.shape
         assert wanted.any()
         assert (found - wanted).norm() <= tolerance * wanted.norm()
-
-
-def reloaded(thing, map_location=None, weights_only=True):
-    torch.save(thing, file := io.BytesIO())
-    file.seek(0)
-    return torch.load(file, map_location=map_location, weights_only=weights_only)
 
 
 def devices_in(nested):

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from graphs import cuda_graphs_on
 from on_device import STEPPERS, agree, train, weights
-from support import data, mlp
+from support import close, data, mlp
 
 import ekfac.capture.compiled  # noqa: F401  (It defines the operators.)
 from ekfac.optim import AutoKFAC
@@ -27,11 +27,15 @@ def test_the_manuals_snippet_of_a_cuda_graph(device):
     labelled = [(x.to(device), x[:, :3].argmax(1).to(device)) for x in batches]
     with cuda_graphs_on(device):
         namespace["train_in_a_graph"](net, labelled)
-    optimizer = AutoKFAC(twin)
-    train(
-        twin, optimizer, batches, lambda n, x: F.cross_entropy(n(x), x[:, :3].argmax(1)).backward()
-    )
-    optimizer.eval()
+
+    def classifying(net, x):
+        F.cross_entropy(net(x), x[:, :3].argmax(1)).backward()
+
+    eager = copy.deepcopy(twin).to(device)
+    for each in eager, twin:
+        train(each, optimizer := AutoKFAC(each), batches, classifying)
+        optimizer.eval()
+    close(weights(net), weights(eager), 1e-5)
     agree(weights(net) - before, weights(twin) - before, 1e-3)
 
 

@@ -10,7 +10,7 @@ import pytest
 import simulator
 import torch
 import torch.distributed as dist
-from on_device import STEPPERS, agree, devices_in
+from on_device import CPU, STEPPERS, agree, devices_in, weights
 from support import data, loss_of, mlp, named
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
@@ -21,8 +21,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
 import ekfac
-from ekfac.distributed.shards import full_tensor, is_sharded, local
+from ekfac.distributed.shards import is_sharded, local
 from ekfac.optim import AutoKFAC
+from ekfac.precondition.states import automatic
 
 RANKS, WRAPS = 2, ("replicated", "fsdp", "offloaded")
 
@@ -33,10 +34,6 @@ def wrapped(net, wrap):
         policy = CPUOffloadPolicy(pin_memory=False) if wrap == "offloaded" else OffloadPolicy()
         fully_shard(net, mesh=init_device_mesh(simulator.NAME, (RANKS,)), offload_policy=policy)
     return net
-
-
-def weights(net):
-    return torch.cat([full_tensor(p.detach()).cpu().flatten() for p in net.parameters()])
 
 
 def train(net, stepper, batches, is_alone=False):
@@ -59,7 +56,7 @@ def training_equals_one_process(name, wrap, folder):
     options = {"shard_state": True} if name != "ekfac" else {}
     stepper, alone = STEPPERS[name](net, **options), STEPPERS[name](twin, process_group=False)
     agree(train(net, stepper, batches), train(twin, alone, batches, is_alone=True), 1e-8)
-    assert devices_in(stepper.state_dict()) == {torch.device("cpu")}
+    assert devices_in(stepper.state_dict()) == {CPU}
 
 
 FORMS = {
@@ -111,6 +108,7 @@ def run_scenarios(rank, folder):
     simulator.install()
     torch.set_num_threads(1)
     torch.set_default_dtype(torch.float64)
+    automatic._PLAIN_STEPS, automatic._RAMP_STEPS = 0, 3  # As in tests/conftest.py.
     store = (folder / "store").as_uri()
     dist.init_process_group(simulator.COLLECTIVES, store, timedelta(seconds=30), RANKS, rank)
     failures = []

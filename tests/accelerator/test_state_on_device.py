@@ -5,15 +5,12 @@ import pickle
 
 import pytest
 import torch
-from on_device import STEPPERS, agree, devices_in, reloaded, train
-from support import assert_same_state, backward, data, mlp
+from on_device import CPU, STEPPERS, agree, devices_in, every_stepper, train
+from support import assert_same_state, backward, data, mlp, through_a_file
 from torch import nn
 
 from ekfac import EKFAC
 from ekfac.optim import SGLD, AutoKFAC
-
-CPU = torch.device("cpu")
-every_stepper = pytest.mark.parametrize("make", STEPPERS.values(), ids=STEPPERS)
 
 
 @every_stepper
@@ -26,7 +23,7 @@ def test_a_state_resumes_on_either_device(map_location, make, device):
     expected = train(net, stepper, batches[4:])
     for other, tolerance in zip(copies, (0, 1e-2), strict=True):
         resumed = make(other)
-        resumed.load_state_dict(reloaded(state, device if map_location == "device" else CPU))
+        resumed.load_state_dict(through_a_file(state, device if map_location == "device" else CPU))
         agree(train(other, resumed, batches[4:]), expected, tolerance)
 
 
@@ -38,8 +35,8 @@ def test_a_whole_object_resumes_on_either_device(how, make, device):
     copied = {
         "deepcopy": copy.deepcopy,
         "pickle": lambda pair: pickle.loads(pickle.dumps(pair)),
-        "to-cpu": lambda pair: reloaded(pair, CPU, weights_only=False),
-        "to-device": lambda pair: reloaded(pair, device, weights_only=False),
+        "to-cpu": lambda pair: through_a_file(pair, CPU, weights_only=False),
+        "to-device": lambda pair: through_a_file(pair, device, weights_only=False),
     }[how]((net, stepper))
     assert next(copied[0].parameters()).is_cpu == (how == "to-cpu")
     tolerance = 1e-2 if how.startswith("to-") else 0
@@ -58,7 +55,7 @@ def test_a_samplers_own_generator_crosses_devices(source, target, how, device):
     def resumed():
         place = places[target == "other"]
         if how == "pickle":
-            return reloaded((net, sampler), place, weights_only=False)
+            return through_a_file((net, sampler), place, weights_only=False)
         other = copy.deepcopy(net).to(place)
         (new := SGLD(other.parameters(), 1e-3, 100)).load_state_dict(sampler.state_dict())
         return other, new

@@ -1,4 +1,7 @@
-"""`fit`, the scores, the index and Laplace give on an accelerator what they give on the CPU."""
+"""`fit`, the scores, the index and Laplace give on an accelerator what they give on the CPU.
+
+The batches stay on the CPU, as a loader's do.
+"""
 
 import copy
 import random
@@ -8,24 +11,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 import zoo
-from on_device import agree, devices_in, reloaded
-from support import Wired, mlp, seeded
+from on_device import CPU, agree, devices_in
+from scoring import Laplace, batched, build, fit, influence, self_influence
+from support import Wired, mlp, seeded, through_a_file
 from torch import nn
 from torch.utils.data import TensorDataset
 
 import ekfac
 from ekfac.curvature.index import codes
-
-CPU = torch.device("cpu")
-fit, influence, self_influence, Laplace, build = (
-    partial(tool, progress=False)
-    for tool in (ekfac.fit, ekfac.influence, ekfac.self_influence, ekfac.Laplace, ekfac.Index.build)
-)
-
-
-def batches_of(x, y, size=12):
-    """The batches stay on the CPU, as a loader's do."""
-    return list(zip(x.split(size), y.split(size), strict=True))
 
 
 def on_both(net, device, work):
@@ -42,7 +35,7 @@ def test_every_layer(name, device, tolerance):
     """EKFAC's basis is arbitrary where eigenvalues repeat, but the trace of its matrix is not."""
     make, shape = (zoo.MAPS | zoo.NORMS)[name]
     layer = make()
-    data = batches_of(x := zoo.inputs_for(layer, shape), x, 7)
+    data = batched(7, x := zoo.inputs_for(layer, shape), x)
 
     def work(net):
         kfac, exact = (fit(net, data, squared, method=m, include=net) for m in ("kfac", "ekfac"))
@@ -54,7 +47,7 @@ def test_every_layer(name, device, tolerance):
 @pytest.mark.parametrize("name", zoo.FOLDINGS)
 def test_rows_are_traced_to_their_examples(name, device, tolerance):
     net, shape = zoo.FOLDINGS[name]()
-    data = batches_of(x := torch.randn(24, *shape), x)
+    data = batched(12, x := torch.randn(24, *shape), x)
 
     def work(net):
         return self_influence(net, fit(net, data, squared, method="kfac"), data, squared, eps=0.1)
@@ -72,7 +65,7 @@ def test_a_fit_depends_on_neither_the_device_nor_the_batches(
     v = torch.randn(59)
 
     def work(net):
-        data = batches_of(x, y, 24 if next(net.parameters()).is_cpu else 7)
+        data = batched(24 if next(net.parameters()).is_cpu else 7, x, y)
         curvature = fit(net, data, likelihood=likelihood, samples=samples, generator=seeded(0))
         assert devices_in(curvature.trace()) == devices_in(list(net.parameters()))
         products = curvature.solve(v, 0.1), curvature.matvec(v), curvature.quadratic(v)
@@ -83,7 +76,7 @@ def test_a_fit_depends_on_neither_the_device_nor_the_batches(
 
 def problem(positions=(2,)):
     examples = TensorDataset(torch.randn(24, *positions, 5), torch.randint(3, (24, *positions)))
-    net, data = mlp(), batches_of(*examples.tensors)
+    net, data = mlp(), batched(12, *examples.tensors)
     return net, fit(net, data, likelihood="categorical", samples="exact"), examples, data
 
 
@@ -129,7 +122,7 @@ def test_an_index_is_built_and_read_on_either_device(
 def test_laplace(likelihood, place, device, tolerance):
     net, x = mlp(), torch.randn(36, 5)
     y = x[:, :3].argmax(1) if likelihood == "categorical" else (x[:, :3] > 0).to(x.dtype)
-    data = batches_of(x, y)
+    data = batched(12, x, y)
 
     def work(net):
         laplace = Laplace(net, data[:1], likelihood).update(data[1:2]).tune()
@@ -147,12 +140,12 @@ def test_saved_tools_are_on_the_cpu_and_load_anywhere(device):
     expected, here = laplace.predict(x), devices_in(list(net.parameters()))
     assert devices_in([laplace.state_dict(), laplace.curvature.state_dict()]) == {CPU}
     for map_location in CPU, device:
-        state = reloaded(laplace.state_dict(), map_location)
+        state = through_a_file(laplace.state_dict(), map_location)
         for target in net, twin:
             loaded = ekfac.Laplace.from_state_dict(target, state)
             assert devices_in(loaded.curvature.trace()) == devices_in(list(target.parameters()))
             agree(loaded.predict(x), expected, 1e-3)
-        agree(reloaded(laplace, map_location, weights_only=False).predict(x), expected, 1e-3)
+        agree(through_a_file(laplace, map_location, weights_only=False).predict(x), expected, 1e-3)
     for copied in copy.deepcopy(laplace).curvature, copy.deepcopy(laplace.curvature):
         assert devices_in(copied.trace()) == here
     net.cpu()
@@ -202,9 +195,9 @@ def test_a_backward_pass_that_does_not_repeat_is_scored(dtype, size, device, tmp
     random.seed(0)
     twin = Wired(forward, first=nn.Linear(5, 8), last=nn.Linear(16, 3))
     twin.leak, x, y = 0, torch.randn(24, 2, 5).to(dtype), torch.randint(3, (24,))
-    net, data = copy.deepcopy(twin).to(device, dtype), batches_of(x, y, size)
+    net, data = copy.deepcopy(twin).to(device, dtype), batched(size, x, y)
     curvature = fit(net, data, likelihood="categorical")
-    expected = self_influence(twin, curvature, batches_of(x.float(), y, 1))
+    expected = self_influence(twin, curvature, batched(1, x.float(), y))
     agree(self_influence(net, curvature, data), expected, 0.1)
     for _ in range(2):  # The second call checks the last batch against its records.
         index = build(tmp_path, net, curvature, data)

@@ -12,7 +12,15 @@ import simulator
 import torch
 import torch.nn.functional as F
 from loops import LOOPS
-from on_device import PRECONDITIONERS, STEPPERS, Preconditioned, agree, train, weights
+from on_device import (
+    PRECONDITIONERS,
+    STEPPERS,
+    Preconditioned,
+    agree,
+    every_stepper,
+    train,
+    weights,
+)
 from support import Wired, backward, convnet, data, loss_of, mlp
 from torch import nn
 
@@ -23,7 +31,6 @@ from ekfac.messages import EkfacWarning
 from ekfac.optim import SGLD, AutoKFAC
 
 NETS = {"sequence": (mlp, (3, 5)), "conv": (convnet, (2, 4, 4))}
-every_stepper = pytest.mark.parametrize("make", STEPPERS.values(), ids=STEPPERS)
 
 
 @every_stepper

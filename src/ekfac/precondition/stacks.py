@@ -198,9 +198,11 @@ class StackCache:
         )
         for members in map(tuple, lists):
             rank = ranks[members[0]]
-            reusable = members in old and old[members].fits(states, rank)
-            self._stacks[members] = old.pop(members) if reusable else Stack(states, members, rank)
-            self._stacks[members].find_parameters()
+            if members in old and old[members].fits(states, rank):
+                self._stacks[members] = old.pop(members)
+                self._stacks[members].find_parameters()
+            else:
+                self._stacks[members] = Stack(states, members, rank)
         if old:
             kept = {block for members in self._stacks if len(members) > 1 for block in members}
             for stack in old.values():

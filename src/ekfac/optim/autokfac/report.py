@@ -133,10 +133,8 @@ def _span(values: list[float]) -> str:
 
 def _state_bytes(parameter: Tensor, group: Group, run: Run) -> int:
     """Returns the size that a parameter's entry has, or will have, without its few scalars."""
-    dtype, bases = (
-        working_dtype(parameter.dtype),
-        basis_shapes(parameter, run.settings.max_factor_dim),
-    )
+    dtype = working_dtype(parameter.dtype)
+    bases = basis_shapes(parameter, run.settings.max_factor_dim)
     copies = 2 + group["amsgrad"] + (dtype != parameter.dtype) + run.keeps_average
     return (copies * parameter.numel() + sum(map(math.prod, bases.values()))) * dtype.itemsize
 

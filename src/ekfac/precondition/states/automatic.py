@@ -19,6 +19,7 @@ from torch import Tensor
 from ekfac.linalg.decomposer import Decomposer
 from ekfac.linalg.eigenbasis import Basis, basis_columns, first_vectors
 from ekfac.linalg.kronecker import diagonal_of
+from ekfac.linalg.newton_schulz import least_norm
 from ekfac.precondition.states.base import BaseState
 from ekfac.statistics.batch import Batch
 
@@ -224,4 +225,4 @@ def _bases(tensors: dict[str, Tensor]) -> dict[str, Basis]:
 
 def _floored(norm: Tensor) -> Tensor:
     """Makes a norm safe to divide by, so that a gradient of zero stays zero."""
-    return norm.clamp(min=torch.finfo(norm.dtype).tiny ** 0.5)
+    return norm.clamp(min=least_norm(norm.dtype))
