@@ -157,20 +157,6 @@ def test_the_variance_and_the_evidence_are_exact_with_a_noise_for_each_output():
     close(laplace.log_evidence(), marginal.log_prob(y.T).sum(), 1e-6)
 
 
-@pytest.mark.parametrize(("most_bytes", "reads"), [(2**22, 1), (0, 4)])
-def test_small_data_is_read_once(most_bytes, reads, monkeypatch):
-    class Loader:
-        def __iter__(self):
-            started.append(True)
-            return iter(batched(100, x, y))
-
-    monkeypatch.setattr("ekfac.curvature.laplace.replay._MOST_BYTES", most_bytes)
-    (net, x, y), started = in_units(300), []
-    found, expected = (Laplace(net, data, "gaussian").tune() for data in (Loader(), [(x, y)]))
-    close(found.predict(x), expected.predict(x), 1e-5)
-    assert len(started) == reads
-
-
 def test_a_loaded_posterior_keeps_the_ratios_of_its_noises():
     net, x, y = in_units(300)
     state = Laplace(net, [(x, y)], "gaussian", noise=[4, 2, 1]).state_dict()

@@ -206,7 +206,7 @@ def test_bad_vectors_and_states():
     with pytest.raises(ValueError, match="eps"):
         fitted.logdet(0)
     for damage, message in [
-        (lambda state: state.update(version=3), "version 3"),
+        (lambda state: state.update(version=4), "version 4"),
         (lambda state: state["layers"].pop("2"), r"2\.weight"),
         (lambda state: state["layers"]["2"]["values"].fill_(math.inf), "layer '2'"),
     ]:

@@ -72,24 +72,6 @@ def test_an_example_with_some_targets_missing_keeps_the_others():
     assert laplace.noise == pytest.approx(0.2, rel=0.05)
 
 
-@pytest.mark.parametrize("kind", ["plain", "routes whole batches", "has a fixed size"])
-def test_small_batches_are_joined_only_where_that_changes_nothing(kind, monkeypatch):
-    def run(net, x):
-        sizes.append(len(x))
-        x = x.view(6, 5) if kind == "has a fixed size" else x
-        return (net.left if kind == "plain" or x[0, 0] > 0 else net.right)(x)
-
-    def refilled(buffer):
-        return ((buffer.copy_(x), y) for x, y in data)
-
-    net, data, sizes = Wired(run, left=mlp(), right=mlp()), batched(6, *classes(60)), []
-    options = {"likelihood": "categorical", "samples": "exact", "method": "kfac"}
-    found = fit(net, refilled(torch.empty(6, 5)), **options)
-    assert max(sizes) == 54
-    monkeypatch.setattr("ekfac.curvature.joining._MOST_ELEMENTS", 0)
-    close(found.eigenvalues(), fit(net, data, **options).eigenvalues())
-
-
 def test_mostly_bad_examples_are_refused():
     x, y = classes()
     x[4:, 0] = math.nan

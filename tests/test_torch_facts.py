@@ -8,7 +8,6 @@ from torch.utils.checkpoint import checkpoint
 from ekfac.autograd import (
     after_backward,
     argument,
-    axis_argument,
     backward_roots,
     hookable,
     in_backward,
@@ -106,10 +105,8 @@ def test_a_node_knows_its_shape_and_vmap_its_axes():
 
 
 def test_a_node_shows_its_operations_arguments():
-    logits, weights = torch.randn(2, 3, requires_grad=True), torch.tensor([1.0, 2, 4])
-    node = nn.functional.cross_entropy(logits, torch.tensor([0, 2]), weights).grad_fn
-    assert (argument(node, "reduction"), argument(node, "total_weight")) == (1, 5)
-    assert axis_argument(logits.transpose(-1, 0).grad_fn, "dim0", 2) == [1]
+    leaf = torch.ones(3, requires_grad=True)
+    assert argument(leaf.add(leaf, alpha=2).grad_fn, "alpha") == 2
 
 
 def test_nodes_are_numbered_as_they_are_made():

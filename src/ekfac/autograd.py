@@ -68,12 +68,6 @@ def argument(node: Node, name: str) -> Any:
     return getattr(node, f"_saved_{name}", None)
 
 
-def axis_argument(node: Node, name: str, axes: int) -> list[int]:
-    """One or more axes, which torch gives as unsigned numbers."""
-    given = argument(node, name)
-    return [(axis - 2**64 * (axis >> 63)) % axes for axis in (given if name == "dims" else [given])]
-
-
 class _Saving(torch.autograd.Function):
     """Saves a tensor, and is in no loss's graph."""
 
@@ -144,18 +138,23 @@ def hookable(output: Tensor) -> tuple[Tensor, Tensor]:
     A hook on a view is silently lost if the view is then modified in place. The base of a
     plain reshape gets the same gradient; any other view has to be copied.
     """
-    base = output._base
-    if base is None:
-        return output, output
-    if (
-        not output.is_nested
-        and base.grad_fn is not None
-        and output.grad_fn is not None
-        and output.grad_fn.next_functions[0][0] is base.grad_fn
-        and base.numel() == output.numel()
-        and base.is_contiguous()
-        and output.is_contiguous()
-    ):
+    if (base := plain_base(output)) is not None:
         return output, base
     output = output.clone()
     return output, output
+
+
+def plain_base(tensor: Tensor) -> Tensor | None:
+    """Returns the tensor that this one just reshapes, or itself. None for any other view."""
+    if (base := tensor._base) is None:
+        return tensor
+    is_reshape = (
+        not tensor.is_nested
+        and base.grad_fn is not None
+        and tensor.grad_fn is not None
+        and tensor.grad_fn.next_functions[0][0] is base.grad_fn
+        and base.numel() == tensor.numel()
+        and base.is_contiguous()
+        and tensor.is_contiguous()
+    )
+    return base if is_reshape else None

@@ -82,6 +82,7 @@ class Settings:
     examples: Any = None
     class_axis: int | None = None
     ignore_padding: bool = True
+    ignore_index: int = -100
     shard_state: bool | None = None
 
     def __post_init__(self) -> None:
@@ -117,6 +118,7 @@ class Settings:
             cleaned["examples"] = integer("examples", self.examples)
         if self.class_axis is not None:
             cleaned["class_axis"] = integer("class_axis", self.class_axis, least=-math.inf)
+        cleaned["ignore_index"] = integer("ignore_index", self.ignore_index, least=-math.inf)
         if self.max_fisher_norm is not None:
             cleaned["max_fisher_norm"] = number("max_fisher_norm", self.max_fisher_norm, above=0)
             if self.constraint_norm:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ekfac.capture.meaning import Meaning
 from ekfac.layers.block import Block
 from ekfac.options import Settings, integer
 from ekfac.statistics.calls import Call, CallShapes, Sizes
@@ -38,8 +39,15 @@ def takes_arguments(function: Callable[..., Any]) -> bool:
     return bool(inspect.signature(function).parameters)
 
 
-def count(calls: Sequence[Call], settings: Settings, targets: Sizes = ()) -> Count:
-    """From `examples=`, the targets, the net's calls or the layers', whichever is there first."""
+def count(
+    calls: Sequence[Call], settings: Settings | Meaning, targets: Sizes = (), pools: bool = False
+) -> Count:
+    """From `examples=`, the targets, the net's calls or the layers', whichever is there first.
+
+    Args:
+        pools: Whether a loss may pool several rows of the output for each target. The caller must
+            then check the count, since the number of boxes in some pictures may divide it too.
+    """
     net_calls = {call.net_call.shapes for call in calls if call.net_call.shapes is not None}
     if settings.examples is not None:
         return Count(_given(settings.examples, net_calls))
@@ -51,7 +59,7 @@ def count(calls: Sequence[Call], settings: Settings, targets: Sizes = ()) -> Cou
     if targets and (size := reader.size(targets)):
         # Other targets, such as the boxes in some pictures, have a count of their own.
         outputs = {reader.size(shapes.output) for shapes in net_calls if shapes.output}
-        if size in outputs or (size > 1 and counted.examples % size == 0):
+        if size in outputs or (pools and size > 1 and counted.examples % size == 0):
             return Count(size)
     return counted
 
@@ -78,7 +86,7 @@ class Reader:
     batch_first: bool
 
     @classmethod
-    def of(cls, calls: Sequence[Call], settings: Settings) -> "Reader":
+    def of(cls, calls: Sequence[Call], settings: Settings | Meaning) -> "Reader":
         axes = [(call.length, call.layer.outer_axis(call.axis)) for call in calls]
         upright, sideways = ({size for size, axis in axes if axis == side} for side in (0, 1))
         return cls(upright, sideways, settings.batch_first)

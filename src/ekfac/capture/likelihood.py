@@ -11,10 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ekfac.autograd import unmapped
-from ekfac.capture.output_graph import lost_its_first_axis
-from ekfac.linalg.precision import working_dtype
-
-IGNORED = -100  # the label of a position that has no target
+from ekfac.linalg.precision import read_together, working_dtype
 
 _EXPECTED = {
     "categorical": "logits of shape (N, ..., classes), with two or more classes",
@@ -38,8 +35,8 @@ class Prediction:
     live: Tensor | None = None
     labels: Any = None
 
-    def with_labels(self, labels: Any) -> "Prediction":
-        """A label of -100 or NaN is missing, and its position has no target."""
+    def with_labels(self, labels: Any, ignore_index: int) -> "Prediction":
+        """A label of `ignore_index` or NaN is missing, and its position has no target."""
         if not isinstance(labels, Tensor):
             return replace(self, labels=labels)
         is_soft = labels.is_floating_point()  # for classes, their probabilities
@@ -49,12 +46,31 @@ class Prediction:
         labels = labels.to(self.values.device).view(sizes)
         if not is_soft and self.likelihood == "gaussian":
             return replace(self, labels=labels)
-        missing = labels.isnan() if is_soft else labels.long() == IGNORED
+        missing = labels.isnan() if is_soft else labels.long() == ignore_index
+        if is_soft and self.likelihood == "bernoulli":
+            missing |= labels == ignore_index
         if missing.is_cpu and not missing.any():  # looking costs a CPU nothing
             return replace(self, labels=labels)
         labels = labels.masked_fill(missing, 0)
         live = ~(missing.any(-1) if missing.shape != self.targets else missing)
         return Prediction(self.likelihood, self.values, self.live_among(live), labels)
+
+    def with_valid_labels(self) -> "Prediction":
+        """Refuses a label that is out of range, unless it is masked. It waits for the device."""
+        labels, is_categorical = self.labels, self.likelihood == "categorical"
+        if self.likelihood == "gaussian" or not self.is_labelled or labels.shape != self.targets:
+            return self
+        labels = self.masked(labels if labels.is_floating_point() else labels.long())
+        most = self.values.shape[-1] - 1 if is_categorical else 1
+        low, high = read_together(labels.aminmax()) if labels.numel() else (0, 0)
+        if low < 0 or high > most:
+            label = low if low < 0 else high
+            raise ValueError(
+                f"a batch has the label {label:g}, but those of likelihood={self.likelihood!r} "
+                f"run from 0 to {most} for this net. If it marks a missing target, pass "
+                f"ignore_index={label:g}"
+            )
+        return replace(self, labels=labels)
 
     def live_among(self, chosen: Tensor) -> Tensor:
         """Of the positions that a mask chooses, those that have a target."""
@@ -183,7 +199,7 @@ def values_of(likelihood: str, output: Any, is_lone: bool = False) -> Tensor:
     values = getattr(values, "logits", values)
     if isinstance(values, Tensor) and (found := unmapped(values)) is not None and found[1]:
         values = found[0].movedim(found[1], list(range(len(found[1]))))
-    if is_lone and isinstance(values, Tensor) and lost_its_first_axis(values):
+    if is_lone and isinstance(values, Tensor) and 1 not in values.shape:
         values = values[None]
     if not (isinstance(values, Tensor) and values.is_floating_point() and values.ndim):
         raise unsuitable(likelihood, values)

@@ -1,4 +1,9 @@
-"""What a batch and the net's output mean to a likelihood. Each point is settled once, and kept."""
+"""What a batch means: its examples, their losses, its mask and its class axis.
+
+`Meaning` states all of that in one place. The user declares some fields. The functions at the end
+of this file fill in the class axis, the mask and the shift, and `curvature/reduction.py` fills in
+the reduction. Each field is settled once. Without evidence, the error names the argument to pass.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,8 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ekfac.capture.likelihood import IGNORED, Prediction, along, describe, unsuitable
-from ekfac.capture.output_graph import head_of
+from ekfac.capture.head import Head
+from ekfac.capture.likelihood import Prediction, along, describe, unsuitable
+from ekfac.options import Settings
 
 CLASS_AXIS = "pass class_axis=1 if the classes are second, or class_axis=-1 if they are last"
 
@@ -18,45 +24,71 @@ Given = Mapping[str, Any]  # the labels and masks, by the names that Hugging Fac
 
 @dataclass
 class Meaning:
-    """None stands for what no batch has shown yet.
+    """How to read the batches of one loader. None stands for what no batch has shown yet.
 
     Attributes:
-        class_axis: Of logits that have positions too.
+        examples: The option of that name. With None they are counted in each batch.
+        batch_first: Whether the examples are on the first axis of a sequence, or on the second.
+        reduction: Whether a scalar loss is the `"mean"` or the `"sum"` of the examples' own.
+        class_axis: Where the classes are, in logits that have positions too.
+        ignore_index: The label of a position that has no target.
         masked: Whether the output's positions are those of the attention mask.
         shifted: Whether each position predicts the label of the next.
         was_shifted: The same for another loader of this net. It serves where labels do not tell.
+        outputs_last: Whether a regression's last axis holds separate outputs, and not positions.
     """
 
-    class_axis: int | None = None
+    examples: Any
+    batch_first: bool
+    class_axis: int | None
+    ignore_index: int
+    reduction: str | None = None
     masked: bool | None = None
     shifted: bool | None = None
     was_shifted: bool | None = None
+    outputs_last: bool | None = None
+
+    @classmethod
+    def declared(cls, settings: Settings, **known: Any) -> "Meaning":
+        """Returns what the user's options say, together with any fields that are `known`."""
+        layout = settings.examples, settings.batch_first, settings.class_axis
+        return cls(*layout, settings.ignore_index, **known)
 
     def read(
-        self, likelihood: str, values: Tensor, output: Any, given: Given, lenient: bool = False
+        self,
+        likelihood: str,
+        values: Tensor,
+        output: Any,
+        given: Given,
+        head: Head | None,
+        lenient: bool = False,
     ) -> Prediction:
-        """`values` are the output's logits or means.
+        """Lines up the mask and the labels with `values`, the output's logits or means.
 
         Args:
             lenient: Whether classes may be taken to be last, since the loss will bear that out.
         """
         labels, raw = given.get("labels"), values
         if likelihood == "categorical":
-            axis = self.axis_of(values, output, labels, lenient)
+            axis = self.axis_of(values, output, labels, head, lenient)
             values = values if axis == values.ndim - 1 else values.movedim(axis, -1)
             if isinstance(labels, Tensor) and labels.shape == raw.shape:  # probabilities
                 labels = labels.movedim(axis, -1)
-        prediction = Prediction(likelihood, values)
-        live = self._live(raw, prediction.targets, output, given)
-        if likelihood == "categorical" and len(prediction.targets) == 2:
-            labels = self._next_labels(labels, prediction.targets, live, output, given)
-        return Prediction(likelihood, values, live).with_labels(labels)
+        sizes = Prediction(likelihood, values).targets
+        live = self._mask(raw, sizes, output, given, head)
+        if likelihood == "categorical" and len(sizes) == 2:
+            labels = self._next_labels(labels, sizes, live, output, given)
+        return Prediction(likelihood, values, live).with_labels(labels, self.ignore_index)
 
-    def axis_of(self, logits: Tensor, output: Any, labels: Any, lenient: bool = False) -> int:
-        """The one that holds the classes, counted from the front."""
+    def axis_of(
+        self, logits: Tensor, output: Any, labels: Any, head: Head | None, lenient: bool = False
+    ) -> int:
+        """Returns the axis that holds the classes, counted from the front."""
         if self.class_axis is None and logits.ndim > 2:
-            self.class_axis = _class_axis(logits, output, labels)
-            if self.class_axis is None and not lenient:
+            self.class_axis = _class_axis(logits, output, labels, head)
+            if self.class_axis is None and lenient:
+                self.class_axis = -1
+            if self.class_axis is None:
                 raise ValueError(
                     f"nothing shows which axis of the logits {tuple(logits.shape)} holds the "
                     f"classes: {CLASS_AXIS}"
@@ -68,38 +100,54 @@ class Meaning:
             raise unsuitable("categorical", logits)
         return axis % logits.ndim
 
-    def _live(self, values: Tensor, sizes: torch.Size, output: Any, given: Given) -> Tensor | None:
+    def outputs_of(self, means: Tensor, head: Head | None) -> int:
+        """Returns how many outputs of a regression may each have a noise of their own."""
+        if self.outputs_last is None and means.ndim > 2 and head is not None:
+            self.outputs_last = head.has_features_last if head.axis is None else head.axis == -1
+        return means.shape[-1] if means.ndim == 2 or (means.ndim > 2 and self.outputs_last) else 1
+
+    def shift(self, labels: Tensor, live: Tensor | None) -> Tensor:
+        """Moves each label of (example, position) to the position that predicts it."""
+        if live is not None:
+            is_live = along(live.to(labels.device), labels).bool()
+            labels = labels.long().where(is_live, self.ignore_index)
+        return F.pad(labels[..., 1:].long(), (0, 1), value=self.ignore_index)
+
+    def _mask(
+        self, values: Tensor, sizes: torch.Size, output: Any, given: Given, head: Head | None
+    ) -> Tensor | None:
         has_decoder = _is_a("Seq2Seq", output) or any(str(k).startswith("decoder_") for k in given)
         name = "decoder_attention_mask" if has_decoder else "attention_mask"
         mask = given.get(name)
         if not isinstance(mask, Tensor) or mask.ndim != 2:
             return None
         if self.masked is None:
-            self.masked = mask.shape == sizes[:2] and _has_positions(values, mask, self.class_axis)
-        if self.masked and mask.shape != sizes[:2]:
+            fits = mask.shape == sizes[:2]
+            self.masked = fits and _has_positions(values, output, mask, head, self.class_axis)
+        if self.masked is None or (self.masked and mask.shape != sizes[:2]):
             raise ValueError(
-                f"the output's positions were those of {name} at first, but now it has shape "
-                f"{tuple(values.shape)} and the mask {tuple(mask.shape)}. If the mask is not of "
-                "the output, give it to the net under another name"
+                f"nothing shows whether the positions of the output {tuple(values.shape)} are "
+                f"those of {name} {tuple(mask.shape)}. If they are, return (examples, positions, "
+                "outputs). If they are not, give the mask to the net under another name"
             )
         return mask.to(values.device, torch.bool) if self.masked else None
 
     def _next_labels(
         self, labels: Any, sizes: torch.Size, live: Tensor | None, output: Any, given: Given
     ) -> Any:
-        """The labels, each at the position that predicts it."""
+        """Returns the labels, each at the position that predicts it."""
         if (ready := given.get("shift_labels")) is not None:
             return ready
         if not are_classes(labels, sizes):
             return labels
-        return shift(labels, live) if self._shifts(labels, output, given) else labels
+        return self.shift(labels, live) if self._shifts(labels, output, given) else labels
 
     def _shifts(self, labels: Tensor, output: Any, given: Given) -> bool:
         if self.shifted is None and not (is_causal(output) or self.was_shifted):
             self.shifted = False
         if self.shifted is not None:
             return self.shifted
-        are_next, are_same = _match(labels, given.get("input_ids"))
+        are_next, are_same = _match(labels, given.get("input_ids"), self.ignore_index)
         shifts = are_same if are_next != are_same else self.was_shifted is not False
         if not (are_next and are_same):  # as in a batch without any labels
             self.shifted = shifts
@@ -114,41 +162,40 @@ def _is_a(kind: str, output: Any) -> bool:
     return any(kind in base.__name__ for base in type(output).__mro__)
 
 
+def _is_hugging_face(output: Any) -> bool:
+    """Its classes of output document their layout."""
+    return type(output).__module__.startswith("transformers.")
+
+
 def are_classes(labels: Any, sizes: torch.Size) -> bool:
     return isinstance(labels, Tensor) and labels.shape == sizes and not labels.is_floating_point()
 
 
-def shift(labels: Tensor, live: Tensor | None) -> Tensor:
-    if live is not None:
-        labels = labels.long().where(along(live.to(labels.device), labels).bool(), IGNORED)
-    return F.pad(labels[..., 1:].long(), (0, 1), value=IGNORED)
-
-
-def _match(labels: Tensor, tokens: Any) -> tuple[bool, bool]:
-    """Whether the labels are the next tokens, and whether they are the tokens themselves."""
+def _match(labels: Tensor, tokens: Any, ignore_index: int) -> tuple[bool, bool]:
+    """Tells whether the labels are the next tokens, and whether they are the tokens themselves."""
     if not are_classes(tokens, labels.shape) or labels.is_meta:
         return False, False
-    tokens, ignored = tokens.to(labels.device), labels == IGNORED
+    tokens, ignored = tokens.to(labels.device), labels == ignore_index
     are_next = ((labels[:, :-1] == tokens[:, 1:]) | ignored[:, :-1]).all()
     return bool(are_next), bool(((labels == tokens) | ignored).all())
 
 
-def _class_axis(logits: Tensor, output: Any, labels: Any) -> int | None:
+def _class_axis(logits: Tensor, output: Any, labels: Any, head: Head | None) -> int | None:
     second, last = logits.select(1, 0).shape, logits.shape[:-1]
     if second != last and (are_classes(labels, second) or are_classes(labels, last)):
         return 1 if labels.shape == second else -1
-    if type(output).__module__.startswith("transformers."):
+    if _is_hugging_face(output):
         return 1 if _is_a("Segment", output) else -1
-    head = head_of(logits)
-    if head is None or head.axis is None:
-        return None
-    return -1 if head.axis == logits.ndim - 1 else head.axis
+    return None if head is None else head.axis
 
 
-def _has_positions(values: Tensor, mask: Tensor, class_axis: int | None) -> bool:
-    """Whether an axis as long as the mask is of its tokens, and not of labels or heads."""
-    if (head := head_of(values)) is None:
+def _has_positions(
+    values: Tensor, output: Any, mask: Tensor, head: Head | None, class_axis: int | None
+) -> bool | None:
+    """Tells whether an axis as long as the mask holds its tokens, and not labels or heads."""
+    if _is_hugging_face(output):
         return values.ndim > 2
-    if values.ndim == 2:  # a token's only output, or else an example's several
-        return head.width == 1 and head.rows == mask.numel()
-    return head.rows >= mask.numel() and (head.axis != 1 or class_axis == 1)
+    if head is None or head.feature is None:
+        return True if values.ndim > 2 else None
+    holds_features = head.axis in (1, 1 - values.ndim) and class_axis != 1
+    return head.rows >= mask.numel() and not holds_features  # With fewer rows it follows pooling.

@@ -6,10 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ekfac.capture.head import Head
 from ekfac.capture.likelihood import Prediction, along
-from ekfac.capture.loss_graph import has_step
 from ekfac.capture.meaning import CLASS_AXIS
-from ekfac.capture.output_graph import last_operation
 from ekfac.linalg.precision import read_together
 
 _FEWEST_TARGETS = 4  # for each example. With fewer, a mean is too like a sum for it to matter
@@ -17,18 +16,28 @@ _FEWEST_VALUES = 64  # fewer logits may look like probabilities by chance
 _LEAST_PROBABILITY = 1e-4  # that a gradient is divided by
 
 
-def of_output(prediction: Prediction) -> str | None:
-    """It waits for the device."""
+def of_output(prediction: Prediction, head: Head | None) -> str | None:
+    """Looks for probabilities in place of logits. It waits for the device."""
     likelihood, values = prediction.likelihood, prediction.values
-    last = last_operation(values)
-    is_linear = last in ("Addmm", "Mm", "Linear", "Convolution")
-    if likelihood == "gaussian" or is_linear or values.is_meta or not values.numel():
+    if likelihood == "gaussian" or values.is_meta or not values.numel():
         return None
-    values = values.detach().float()
-    low, high, off = read_together([*values.aminmax(), (values.sum(-1) - 1).abs().max()])
-    looks_so = off < 1e-2 if likelihood == "categorical" else high - low > 0.5
-    looks_so = looks_so and 0 <= low <= high <= 1 and values.numel() >= _FEWEST_VALUES
-    if looks_so or last == ("Softmax" if likelihood == "categorical" else "Sigmoid"):
+    rounding, wide = 16 * torch.finfo(values.dtype).eps, values.detach().float()
+    low, high, off = read_together([*wide.aminmax(), (wide.sum(-1) - 1).abs().max()])
+    if not 0 <= low <= high <= 1:
+        return None
+    if likelihood == "categorical":
+        looks_so = off < max(rounding, 1e-5)
+    elif (
+        head
+        and (slope := head.gradient(torch.ones_like(values))) is not None
+        and head.feature is not None
+    ):
+        # A sigmoid's derivative is p (1 - p).
+        found, expected = read_together([slope.float().sum(), (wide * (1 - wide)).sum()])
+        looks_so = math.isclose(found, expected, rel_tol=max(rounding, 1e-3))
+    else:
+        looks_so = high - low > 0.5 and values.numel() >= _FEWEST_VALUES
+    if looks_so:
         return (
             f"likelihood={likelihood!r} expects logits, but the net's output looks like "
             "probabilities: move the last softmax or sigmoid out of the net, into the loss"
@@ -54,8 +63,9 @@ class Comparison(NamedTuple):
         if prediction.likelihood == "gaussian":
             # A loss of w r² / 2 has the gradient w r. Other terms would make w seem smaller.
             weight = squares[0] / (2 * loss.detach().to(targets).sum())
-            if has_step(loss, "Add") or has_step(loss, "Sub"):
-                weight = weight.maximum((squares[0] / targets).sqrt())
+            # So it is believed only where it is exactly that of a mean of r² or of r² / 2.
+            is_exact = ((weight * targets - 1.5).abs() - 0.5).abs() < 0.02
+            weight = weight.where(is_exact, weight.maximum((squares[0] / targets).sqrt()))
         else:  # the gradient is w (p - y), and some y is at 0 or 1
             room = means.where(gradient > 0, 1 - means)
             ratios = (gradient.abs() / room).where(room > _LEAST_PROBABILITY, 0)

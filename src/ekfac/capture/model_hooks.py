@@ -132,6 +132,9 @@ class ModelHooks:
         inputs = [sizes_of(tensor) for tensor in tensors_in((args, kwargs))]
         outputs = [sizes_of(tensor) for tensor in tensors_in(output)]
         outputs = [sizes for sizes in outputs if sizes not in ((), (1,))]  # those are losses
+        # A list of images has its length for a size, and their first axes are only channels.
+        lists = (each for each in (*args, *kwargs.values()) if isinstance(each, list | tuple))
+        inputs += [(len(each),) for each in lists if outputs and (len(each),) == outputs[0][:1]]
         given = None if self._count is None else self._count(*args, **kwargs)
         return tuple(sizes for sizes in inputs if sizes), outputs[0] if outputs else (), given
 

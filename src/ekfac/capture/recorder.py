@@ -14,6 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from ekfac.autograd import in_backward, made_by, outside_transforms, renew_hooks
 from ekfac.capture.accumulator import GramAccumulator
 from ekfac.capture.compiled import CompiledHook
+from ekfac.capture.head import Head
 from ekfac.capture.hooks import Attachment, Hook
 from ekfac.capture.layouts import plain_call
 from ekfac.capture.model_hooks import ModelHooks
@@ -115,8 +116,15 @@ class Recorder:
         if output is None or self._sampler is None or not destinations:
             return
         self._log.forget_cleared()
-        device, passes = destinations[-1].call.block.device, len(self._log.passes)
-        with self._sampler.draw(arguments, output, device, passes) as seed:
+        last, passes = destinations[-1], len(self._log.passes)
+
+        def head_of(values: Tensor) -> Head | None:
+            # Under FSDP2, a backward pass that only this rank makes would hang.
+            backward = partial(self.side_pass.gradients, values, [last.edge])
+            is_alone = not is_sharded(last.call.block.weight)
+            return Head(last, values, lambda seed: backward(seed)[0]) if is_alone else None
+
+        with self._sampler.draw(arguments, output, head_of, last.call.block.device, passes) as seed:
             self.side_pass.differentiate(destinations, [seed], retain_graph=True)
 
     def accepts(self, block: Block, layer: LinearMap, module: nn.Module) -> bool:

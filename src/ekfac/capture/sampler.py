@@ -1,6 +1,6 @@
 """Drawing targets from the model's own prediction, during training."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ from torch import Tensor
 from ekfac.autograd import backward_roots
 from ekfac.capture import misuse
 from ekfac.capture.examples import tensors_in
+from ekfac.capture.head import Head
 from ekfac.capture.likelihood import Prediction, checked_loss, values_of
 from ekfac.capture.meaning import Meaning
 from ekfac.capture.misuse import Comparison
@@ -41,7 +42,7 @@ class Sampler:
     """Makes the sampled loss of each forward pass. On the first step it looks for misuse."""
 
     def __init__(self, settings: Settings, seed: int | None = None) -> None:
-        self._likelihood, self.meaning = settings.likelihood, Meaning(settings.class_axis)
+        self._likelihood, self.meaning = settings.likelihood, Meaning.declared(settings)
         self._checking, self._of_output = True, list[str | None]()
         self._comparison: Comparison | None = None
         self.resume(seed_for(settings.likelihood) if seed is None else seed)
@@ -56,7 +57,12 @@ class Sampler:
 
     @contextmanager
     def draw(
-        self, arguments: Mapping[str, Any], output: Any, device: torch.device, passes: int
+        self,
+        arguments: Mapping[str, Any],
+        output: Any,
+        head_of: Callable[[Tensor], Head | None],
+        device: torch.device,
+        passes: int,
     ) -> Iterator[Seed]:
         """The start of the extra backward pass, which is to be run inside."""
         assert self._likelihood is not None
@@ -69,11 +75,12 @@ class Sampler:
         first = next(tensors_in(arguments), None)
         is_lone = first is not None and not first.is_nested and first.shape[:1] == (1,)
         values = values_of(self._likelihood, output, is_lone)
-        prediction = self.meaning.read(self._likelihood, values, output, arguments, lenient=True)
+        head = head_of(values)
+        prediction = self.meaning.read(self._likelihood, values, output, arguments, head, True)
         (slope,) = prediction.sampled(self._stream[1])
         yield prediction.values, slope
         if self._checking:
-            self._of_output = self._of_output or [misuse.of_output(prediction)]
+            self._of_output = self._of_output or [misuse.of_output(prediction, head)]
             # Without its graph, which would otherwise hold itself through the hook.
             bare = Prediction(self._likelihood, prediction.values.detach(), prediction.live)
             # The loss is of the net's own tensor, which may have the classes elsewhere.

@@ -59,6 +59,7 @@ def fit(
     progress: bool = True,
     sua: bool = False,
     ignore_padding: bool = True,
+    ignore_index: int = -100,
     **options: Unpack[ModelOptions],
 ) -> Curvature:
     """Estimates the per-example Fisher matrix over a data set, in bounded memory.
@@ -83,6 +84,8 @@ def fit(
         progress: Draw a progress bar on standard error.
         sua: As in `BaseKFAC`, but only for convolutions without a bias.
         ignore_padding: Leave out a linear layer's positions whose gradient is exactly zero.
+        ignore_index: The label of a position that has no target, unless `loss_fn` is called. Any
+            other label that is out of range is an error. The scores take it from the curvature.
         **options: `batch_first`, `skip`, `include`, `only`, `examples`, `class_axis`,
             `max_factor_dim` and `process_group`, as in `BaseKFAC`.
 
@@ -97,10 +100,12 @@ def fit(
     if not (loss_fn is None or callable(loss_fn) or likelihood):
         raise TypeError(f"loss_fn must be callable or None, not {loss_fn!r}")
     check_samples(1 if samples is None else samples, likelihood)
-    settings = Settings(sua=sua, ignore_padding=ignore_padding, **known(options, ModelOptions))
+    given = known(options, ModelOptions)
+    settings = Settings(sua=sua, ignore_padding=ignore_padding, ignore_index=ignore_index, **given)
     draws = samples or ("signs" if isinstance(likelihood, str) else 1)
-    objective = Objective(loss_fn, likelihood, draws if likelihood else 0, loss_reduction)
-    return estimate(net, loader, settings, objective, method, generator, progress).curvature
+    objective = Objective(loss_fn, likelihood, draws if likelihood else 0)
+    how = settings, objective, method, generator, progress
+    return estimate(net, loader, *how, reduction=loss_reduction).curvature
 
 
 def check_samples(samples: Samples, likelihood: Likelihood | None) -> None:
@@ -121,6 +126,7 @@ def estimate(
     progress: bool,
     observers: tuple[Observer, Observer] = (Observer(), Observer()),
     earlier: Estimate | None = None,
+    reduction: str | None = None,
 ) -> Estimate:
     """The fit of the loader's data and of the `earlier`. Each sweep has its observer."""
     if method not in ("ekfac", "kfac"):
@@ -134,7 +140,8 @@ def estimate(
     seed = seed_for(objective.likelihood if objective.samples != "exact" else None, generator)
     with watching(net, settings, f"fit(method={method!r})") as watch:
         refuse_sua_with_bias(watch.index.blocks)
-        meaning = meaning_of(earlier.curvature, watch) if earlier else Meaning(settings.class_axis)
+        meaning = Meaning.declared(settings, reduction=reduction)
+        meaning = meaning_of(earlier.curvature, watch) if earlier else meaning
         sweep = Sweep(watch, objective, meaning, progress)
         screened = partial(Screening, sweep, loader)
         # Only the CPU's stream gives the same numbers however they are cut into batches.
@@ -145,7 +152,7 @@ def estimate(
         tables = {b: spectrum for b, spectrum in spectra.items() if b.description.elementwise}
         if method == "ekfac":
             # Targets are drawn alike in both sweeps. New signs keep the table from overfitting.
-            draws = draws if objective.samples == "signs" else stream()
+            draws = stream() if isinstance(objective.samples, int) else draws
             tables = _with_tables(screened("eigenvalues", True, observers[1]), draws, spectra)
         examples = int(watch.ranks.add_numbers([first.examples])[0])
         if earlier is not None:

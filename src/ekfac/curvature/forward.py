@@ -1,5 +1,6 @@
 """One batch's forward pass, and the backward passes that are taken through it."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -8,23 +9,29 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
+from ekfac.autograd import plain_base
 from ekfac.capture.examples import Reader, count, tensors_in
+from ekfac.capture.head import Head
 from ekfac.capture.likelihood import Prediction, checked_loss, values_of
-from ekfac.capture.meaning import Meaning, are_classes, is_causal, shift
+from ekfac.capture.meaning import Meaning, are_classes, is_causal
 from ekfac.capture.side_pass import Destination, Seed
 from ekfac.curvature import row_examples
 from ekfac.curvature.items import Item, moved
 from ekfac.curvature.lockstep import Wish
+from ekfac.curvature.torch_losses import TorchLoss
 from ekfac.curvature.watch import Watch
 from ekfac.layers.block import Block
 from ekfac.linalg.noise import fixed_noise
+from ekfac.linalg.precision import working_dtype
 from ekfac.options import Likelihood
 from ekfac.statistics.batch import Recording
 from ekfac.statistics.calls import Call, Pass
-from ekfac.statistics.rows import Rows
+from ekfac.statistics.rows import Rows, examples_first
 
 Loss = Callable[[Any, Any], Tensor]
+Gradients = tuple[Tensor | None, ...]
 
 _FEW_OUTPUTS = 64
 
@@ -36,7 +43,6 @@ class Objective:
     Attributes:
         samples: How many targets the likelihood draws, `"signs"`, `"exact"` or `"exact if few"`.
             With 0 the loss serves: `loss_fn`, or else the likelihood's on the batch's labels.
-        reduction: How the user says that `loss_fn` joins the examples.
         name: What the user calls `loss_fn`.
         deviations: Of a Gaussian likelihood, along the output's last axis. None is all ones.
     """
@@ -44,7 +50,6 @@ class Objective:
     loss_fn: Loss | None
     likelihood: Likelihood | None
     samples: int | str = 0
-    reduction: str | None = None
     name: str = "loss_fn"
     deviations: tuple[float, ...] | None = None
 
@@ -66,41 +71,76 @@ class Objective:
 
 
 class Forward:
-    """The net's output for a batch, with the layers' calls.
+    """The net's output for a batch, with the layers' calls, read as `meaning` says.
+
+    Args:
+        examples: Their number, for a part of a batch. By default they are counted.
 
     Attributes:
+        divisor: What a scalar loss was divided by, if it is a mean.
+        is_plain_loss: Whether it is one of torch's, which joins every batch's examples alike.
         gain: What turns `loss` into the sum of the examples' own. A `Sweep` sets it.
     """
 
     @torch.enable_grad()
-    def __init__(self, watch: Watch, item: Item, objective: Objective, meaning: Meaning) -> None:
+    def __init__(
+        self,
+        watch: Watch,
+        item: Item,
+        objective: Objective,
+        meaning: Meaning,
+        examples: int | None = None,
+    ) -> None:
         self.item, self.objective, self.meaning = item, objective, meaning
-        self._settings, self.side_pass = watch.settings, watch.recorder.side_pass
+        self.side_pass, self._is_detached = watch.recorder.side_pass, False
         self.gain: Tensor | float = 1.0
-        self._given_loss: Tensor | None = None
         self._lockstep, self._device = watch.lockstep, watch.index.device
         self._lockstep.wait(Wish.PART if item.is_part else Wish.WHOLE, item)
         self.side_pass.gather()
         try:
             with self._lockstep.forward(item):
                 self.output = watch.net(*item.args, **item.kwargs)
-            if objective.loss_fn is not None and objective.calls_loss_fn:
-                first = next(tensors_in(self.output), None)
-                target = moved(item.target, self._device if first is None else first.device)
-                loss = objective.loss_fn(self.output, target)
-                self._given_loss = checked_loss(loss, objective.name, per_example=True)
+            torch_loss = self._call_loss_fn()
         finally:
             self.destinations = self.side_pass.take()
         self.calls = [destination.call for destination in self.destinations]
-        self._reader = Reader.of(self.calls, self._settings)
-        self.examples = self._count(self._given_loss)
+        self._reader = Reader.of(self.calls, meaning)
+        self._take_loss(torch_loss, examples or self._count(self._given_loss))
+
+    def with_output(self, item: Item, output: Any, examples: int) -> "Forward":
+        """Returns the pass that another output would have given. The net is not run."""
+        other = copy.copy(self)
+        vars(other).pop("loss", None)
+        vars(other).update(item=item, output=output, destinations=[], _is_detached=True)
+        Forward._take_loss(other, Forward._call_loss_fn(other), examples)
+        return other
+
+    def _call_loss_fn(self) -> TorchLoss:
+        loss_fn, torch_loss = self.objective.loss_fn, TorchLoss()
+        self._given_loss: Tensor | None = None
+        if loss_fn is not None and self.objective.calls_loss_fn:
+            first = next(tensors_in(self.output), None)
+            target = moved(self.item.target, self._device if first is None else first.device)
+            with torch_loss:
+                self._given_loss = loss_fn(self.output, target)
+            if not self._is_detached:
+                checked_loss(self._given_loss, self.objective.name, per_example=True)
+        return torch_loss
+
+    def _take_loss(self, torch_loss: TorchLoss, examples: int) -> None:
+        self.examples, first = examples, next(tensors_in(self.output), None)
+        self.divisor, self.is_plain_loss = torch_loss.describe(self._given_loss, first, examples)
 
     def _count(self, loss: Tensor | None) -> int:
-        labels = next(tensors_in(self.item.labels), None)
-        sizes = () if labels is None or labels.is_nested else tuple(labels.shape)
-        examples, is_guess = count(self.calls, self._settings, sizes) if self.calls else (0, False)
+        examples, is_guess = count(self.calls, self.meaning) if self.calls else (0, False)
+        labels, first = self.item.labels, next(tensors_in(self.item.labels), None)
+        # A list with an entry for each example holds tensors of any size, such as an image's boxes.
+        is_list = isinstance(labels, list | tuple) and len(labels) == examples
+        if self.calls and not (first is None or first.is_nested or is_list):
+            found = count(self.calls, self.meaning, tuple(first.shape), pools=loss is not None)
+            examples, is_guess = found
         if loss is not None and loss.numel() != 1:
-            if self._settings.examples is not None and len(loss) != examples:
+            if self.meaning.examples is not None and len(loss) != examples:
                 raise ValueError(
                     f"{self.objective.name} returned {len(loss)} losses for {examples} examples: "
                     "sum each example's own"
@@ -126,9 +166,14 @@ class Forward:
 
     @property
     def is_sideways(self) -> bool:
-        return not self._settings.batch_first or bool(
+        return not self.meaning.batch_first or bool(
             self._reader.sideways and not self._reader.upright
         )
+
+    @property
+    def is_folded(self) -> bool:
+        """Whether an example has several rows of the output."""
+        return any(tensor.shape[axis] != self.examples for tensor, axis in self.ends()[:1])
 
     @property
     def has_each_loss(self) -> bool:
@@ -162,31 +207,68 @@ class Forward:
         lacks_labels = given["labels"] is None and given.get("shift_labels") is None
         is_text = is_causal(self.output) and are_classes(tokens, values.shape[:2])
         if needs_labels and lacks_labels and is_text:
-            given["shift_labels"] = shift(tokens, mask if getattr(mask, "ndim", 0) == 2 else None)
-        return (meaning or self.meaning).read(self.likelihood, values, self.output, given)
+            given["shift_labels"] = self.meaning.shift(
+                tokens, mask if getattr(mask, "ndim", 0) == 2 else None
+            )
+        how = self.likelihood, values, self.output, given, self.last_layer(values)
+        return (meaning or self.meaning).read(*how).with_valid_labels()
+
+    def last_layer(self, values: Tensor) -> Head | None:
+        """Returns the last recorded call, as it is seen from the output's values."""
+        if not self.destinations:
+            return None
+        last = self.destinations[-1]
+        return Head(last, values, lambda seed: self.gradients(values, [last.edge], seed)[0])
 
     def head(self, output: Tensor) -> Destination | None:
         """The call of a linear layer that makes the output itself, if its weight has no other."""
-        nodes = [node := output.grad_fn]
-        if node is not None and node.name().startswith(("ViewBackward", "UnsafeViewBackward")):
-            nodes.append(node.next_functions[0][0])
+        node = getattr(plain_base(output), "grad_fn", None)
         for place in self.destinations:
             call, edge = place.call, place.edge
-            makes_it = edge is not None and edge.node in nodes and place.sizes == output.shape
+            makes_it = edge is not None and edge.node is node and place.sizes == output.shape
             if makes_it and call.layer.description.rows_are_input:
                 return place if sum(c.block is call.block for c in self.calls) == 1 else None
         return None
 
+    def axis_of(self, tensor: Tensor) -> int | None:
+        """Returns the axis that may hold the examples, each with the same number of entries."""
+        if not (tensor.ndim and self.examples) or tensor.is_nested:
+            return None
+        axis = self._reader.axis(tensor.shape)
+        length = tensor.shape[axis]
+        is_multiple = length and not length % self.examples and not self.is_sideways
+        return axis if length == self.examples or is_multiple else None
+
+    def ends(self) -> list[tuple[Tensor, int]]:
+        """Returns the differentiable outputs that have an axis of examples, each with that axis."""
+        found = ((t, self.axis_of(t)) for t in tensors_in(self.output) if t.requires_grad)
+        return [(tensor, axis) for tensor, axis in found if axis is not None]
+
     def whose(self, tensor: Tensor) -> Tensor | None:
         """The example of each entry of an output, ready to be broadcast. None if it is unknown."""
-        axis = self._reader.axis(tensor.shape) if tensor.ndim else None
-        if axis is None or tensor.is_nested or not self.examples:
+        if (axis := self.axis_of(tensor)) is None:
             return None
-        length, folds = tensor.shape[axis], not self.is_sideways
-        if length != self.examples and (length % self.examples or not folds):
-            return None
+        length = tensor.shape[axis]
         whose = torch.arange(length, device=tensor.device) * self.examples // length
         return whose.view(-1, *[1] * (tensor.ndim - axis - 1))
+
+    def gradient_norms(self) -> list[float]:
+        """Returns the norm of each example's part of the loss's gradient at the outputs.
+
+        If the net returns nothing but its loss, the last layer's output serves.
+        """
+        ends, found = self.ends(), list[Tensor]()
+        if ends:
+            slopes = self.gradients(self.loss, [tensor for tensor, _ in ends])
+            pairs = zip(slopes, ends, strict=True)
+            found = [slope.movedim(axis, 0) for slope, (_, axis) in pairs if slope is not None]
+        for call, edge, arrange, _ in [] if found else self.destinations[-1:]:
+            slope = self.gradients(self.loss, [edge])[0]
+            if slope is not None and not call.length % self.examples:
+                found = [examples_first(call, arrange(slope))]
+        rows = (slope.reshape(self.examples, -1) for slope in found)
+        norms = [vector_norm(row, dim=1, dtype=working_dtype(row.dtype)) for row in rows]
+        return torch.stack([n.to(norms[0]) for n in norms]).norm(dim=0).tolist() if norms else []
 
     def seeds(self, generator: torch.Generator) -> Iterator[Seed]:
         """Starts for backward passes that give each example the gradient of its own loss."""
@@ -203,9 +285,8 @@ class Forward:
         else:
             prediction = self.prediction()
             if samples == "exact if few":
-                samples = (
-                    "exact" if prediction.values.numel() <= _FEW_OUTPUTS * self.examples else 1
-                )
+                are_few = prediction.values.numel() <= _FEW_OUTPUTS * self.examples
+                samples = "exact" if are_few else "signs"
             slopes: Iterable[Tensor]
             if isinstance(samples, int):
                 slopes = prediction.sampled(generator, samples)
@@ -232,12 +313,12 @@ class Forward:
         return (slope.flatten(0, 1).movedim(0, axis) for slope in upright.exact())
 
     def example_axis(self, output: Tensor) -> int:
-        if (whose := self.whose(output)) is None and self.examples > 1:
+        if (axis := self.axis_of(output)) is None and self.examples > 1:
             raise ValueError(
                 f"an output of shape {tuple(output.shape)} cannot be shared out among "
                 f"{self.examples} examples: pass examples= or batch_first="
             )
-        return 0 if whose is None else output.ndim - whose.ndim
+        return axis or 0
 
     def find_row_examples(self) -> set[Block]:
         """Sets the calls' `row_examples`, and returns the blocks for which that is not possible."""
@@ -268,12 +349,16 @@ class Forward:
             seeds = [(t, torch.ones_like(t)) for t in tensors_in(self.output) if t.requires_grad]
         self._backward(wish, seeds)
 
-    def slope(self, loss: Tensor, values: Tensor) -> Tensor | None:
-        """The gradient of a loss at the output's values."""
+    def gradients(self, start: Any, ends: list[Any], seed: Tensor | None = None) -> Gradients:
+        """Returns the gradient of `start` at some tensors or edges, and keeps the graph."""
+        seed = torch.ones_like(start) if seed is None else seed
+        if self._is_detached:
+            return torch.autograd.grad(start, ends, seed, retain_graph=True, allow_unused=True)
         # FSDP2 gathers weights on the way, so this pass has to go as far as all others.
-        ends = [place.edge for place in self.destinations if self._lockstep.is_needed]
-        self._lockstep.wait(Wish.FROM_LOSS, self.item)
-        return self.side_pass.gradients(loss, [values, *ends], torch.ones_like(loss))[0]
+        others = [place.edge for place in self.destinations if self._lockstep.is_needed]
+        is_loss = start is self._given_loss or not start.ndim
+        self._lockstep.wait(Wish.FROM_LOSS if is_loss else Wish.FROM_OUTPUTS, self.item)
+        return self.side_pass.gradients(start, [*ends, *others], seed)[: len(ends)]
 
     def own_rows(self) -> dict[Block, Rows]:
         """With the gradient of each example's own loss."""

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from ekfac.capture.examples import tensors_in
 from ekfac.distributed.shards import device_of
 
+Axis = Callable[[Tensor], int | None]  # gives the axis that holds a tensor's examples, if any does
+
 
 @dataclass(frozen=True)
 class Item:
@@ -69,23 +71,49 @@ class Item:
     def map(self, function: Callable[[Tensor], Tensor]) -> "Item":
         """With that in place of each tensor."""
         parts = self.args, self.kwargs, self.target
-        args, kwargs, target = _mapped(lambda t: function(t) if isinstance(t, Tensor) else t, parts)
+        args, kwargs, target = mapped(lambda t: function(t) if isinstance(t, Tensor) else t, parts)
         return replace(self, args=args, kwargs=kwargs, target=target)
 
     def to(self, device: torch.device) -> "Item":
         args, kwargs, target = moved((self.args, self.kwargs, self.target), device)
         return replace(self, args=args, kwargs=kwargs, target=target)
 
-    def part(self, examples: Sequence[int], total: int) -> "Item | None":
-        """Some of the examples, if all that has a first axis of that length has them there."""
+    def part(
+        self, examples: Sequence[int], total: int, axis_of: Axis | None = None
+    ) -> "Item | None":
+        """Returns some of the `total` examples, or None if no input has anything to cut."""
 
-        def has_examples(leaf: Tensor) -> bool:
-            return is_dense(leaf) and leaf.shape[:1] == (total,)
+        def first_axis(tensor: Tensor) -> int | None:
+            return 0 if is_dense(tensor) and tensor.shape[:1] == (total,) else None
 
-        if not any(map(has_examples, tensors_in((self.args, self.kwargs)))):
+        def some(structure: Any) -> Any:
+            return cut(structure, examples, total, axis_of or first_axis)
+
+        args, kwargs = tuple(map(some, self.args)), some(self.kwargs)
+        old, new = (list(tensors_in(each)) for each in ((self.args, self.kwargs), (args, kwargs)))
+        if old and list(map(id, old)) == list(map(id, new)):
             return None
-        part = self.map(lambda leaf: leaf[list(examples)] if has_examples(leaf) else leaf)
-        return replace(part, is_part=True)
+        return replace(self, args=args, kwargs=kwargs, target=some(self.target), is_part=True)
+
+
+def cut(structure: Any, examples: Sequence[int], total: int, axis_of: Axis) -> Any:
+    """Takes some examples from nested tensors and lists. All else is taken to be shared."""
+    if isinstance(structure, Tensor):
+        if (axis := axis_of(structure)) is None:
+            return structure
+        chosen = torch.tensor(list(examples), dtype=torch.long, device=structure.device)
+        grouped = structure.unflatten(axis, (total, -1))
+        return grouped.index_select(axis, chosen).flatten(axis, axis + 1)
+    if type(structure) in (tuple, list) and len(structure) == total:
+        tensors = list(tensors_in(structure))
+        # A list with an entry for each example, unless its entries are batches themselves.
+        if not tensors or any(axis_of(tensor) is None for tensor in tensors):
+            return type(structure)(structure[n] for n in examples)
+    if hasattr(structure, "__array_interface__") and getattr(structure, "shape", ())[:1] == (
+        total,
+    ):
+        return structure[list(examples)]
+    return _children(lambda child: cut(child, examples, total, axis_of), structure, lambda x: x)
 
 
 def require_loader(name: str, loader: Any) -> None:
@@ -115,14 +143,19 @@ def moved(item: Any, device: torch.device) -> Any:
             return leaf.to(device, copy=leaf.is_inference())
         return leaf.to(device) if hasattr(leaf, "to") else leaf
 
-    return _mapped(move, item)
+    return mapped(move, item)
 
 
-def _mapped(function: Callable[[Any], Any], item: Any) -> Any:
+def mapped(function: Callable[[Any], Any], item: Any) -> Any:
+    """Applies a function to each leaf of nested mappings, tuples and lists."""
+    return _children(lambda child: mapped(function, child), item, function)
+
+
+def _children(visit: Callable[[Any], Any], item: Any, on_leaf: Callable[[Any], Any]) -> Any:
     if isinstance(item, Mapping):
-        return {key: _mapped(function, value) for key, value in item.items()}
+        return {key: visit(value) for key, value in item.items()}
     if type(item) in (tuple, list):
-        return type(item)(_mapped(function, value) for value in item)
+        return type(item)(map(visit, item))
     if hasattr(item, "_asdict") and not hasattr(item, "to"):
-        return type(item)(*(_mapped(function, value) for value in item))
-    return function(item)
+        return type(item)(*map(visit, item))
+    return on_leaf(item)

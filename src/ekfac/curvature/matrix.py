@@ -42,6 +42,7 @@ _NOTES = {
     "likelihood": optional(one_of(*LIKELIHOODS)),
     "batch_first": flag,
     "class_axis": optional(partial(integer, least=-64)),
+    "ignore_index": partial(integer, least=-math.inf),
     "masked": optional(flag),
     "shifted": optional(flag),
 }
@@ -163,7 +164,7 @@ class Curvature:
     @outside_inference_mode()
     def from_state_dict(cls, state: Mapping[str, Any]) -> "Curvature":
         """Rebuilds a snapshot from `state_dict()`, on the device of its tensors. No net needed."""
-        state = read_versioned(todays_curvature(state), "Curvature", _SCHEMA, version=2)
+        state = read_versioned(todays_curvature(state), "Curvature", _SCHEMA, version=3)
         parts = {name: Part.load(name, entry) for name, entry in state["layers"].items()}
         shapes = {name: tuple(sizes) for name, sizes in state["shapes"].items()}
         read(shapes, dict.fromkeys(by_parameter(parts), anything), "the state's 'shapes'")
@@ -213,7 +214,7 @@ class Curvature:
 
 def contents_of(curvature: Curvature) -> dict[str, Any]:
     """Returns the saved form, with the very tensors. So a pickle keeps them on their device."""
-    header = {"version": 2, "kind": "Curvature"} | notes_of(curvature)
+    header = {"version": 3, "kind": "Curvature"} | notes_of(curvature)
     layers = {name: part.save() for name, part in parts_of(curvature).items()}
     return header | {"layers": layers, "shapes": curvature.shapes, "skipped": curvature.skipped}
 

@@ -9,7 +9,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ekfac.capture.loss_graph import weighs_classes
 from ekfac.capture.meaning import Meaning
 from ekfac.curvature.forward import Forward
 from ekfac.linalg.precision import read_together, working_dtype
@@ -20,7 +19,11 @@ _LEAST_COSINE = 0.5  # at which a shift is believed
 
 
 def compare(forward: Forward) -> bool:
-    """Settles the shift, and refuses a default loss that differs. False if it cannot yet tell."""
+    """Settles the shift, and refuses a default loss that differs. False if it cannot yet tell.
+
+    A weight on a rare class shows only in a batch that has it. So for a default loss with one
+    label for each example, where comparing is cheap, it never says that it can tell.
+    """
     output, meaning = forward.output, forward.meaning
     own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
     if not (isinstance(own, Tensor) and own.requires_grad):
@@ -28,7 +31,7 @@ def compare(forward: Forward) -> bool:
     logits = forward.values()
     if not (logits.requires_grad and forward.prediction().is_labelled):
         return True
-    theirs = forward.slope(own, logits)
+    theirs = forward.gradients(own, [logits])[0]
     if theirs is None:  # it was made from another tensor
         return True
     tolerance = 1e-4 if logits.dtype.itemsize > 2 else 1e-2
@@ -38,20 +41,20 @@ def compare(forward: Forward) -> bool:
         other = _cosine(forward, replace(meaning, shifted=not meaning.shifted), logits, theirs)
         if other is not None and other > max(cosine + _MARGIN, _LEAST_COSINE):
             meaning.shifted, cosine = not meaning.shifted, other
-    if forward.objective.is_default_loss and (cosine < 1 - tolerance or weighs_classes(own)):
+    if forward.objective.is_default_loss and cosine < 1 - tolerance:
         raise ValueError(
             f"the net returns a loss of its own, which is not that of likelihood="
             f"{forward.likelihood!r} on the batch's labels: pass as {forward.objective.name} a "
             "function that returns the net's loss for each example, of shape (N,)"
         )
-    return True
+    return not (forward.objective.is_default_loss and logits.ndim == 2)
 
 
 @torch.enable_grad()
 def _cosine(forward: Forward, meaning: Meaning, logits: Tensor, theirs: Tensor) -> float | None:
     """Padding is left out, which a model's own loss counts unless its labels say not to."""
     losses = forward.prediction(meaning=meaning).losses()
-    if (ours := forward.slope(losses.sum(), logits)) is None:
+    if (ours := forward.gradients(losses.sum(), [logits])[0]) is None:
         return None
     ours = ours.to(working_dtype(ours.dtype))
     theirs = theirs.to(ours).where(ours != 0, 0)

@@ -8,8 +8,6 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ekfac.capture.likelihood import IGNORED
-
 _OF_THE_PACKING = ("seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 _LABELS = ("labels", "shift_labels")
 
@@ -26,11 +24,12 @@ class Document(NamedTuple):
         return self.stop - self.start
 
 
-def unpacked(batch: Any, most_growth: float) -> list[dict[str, Any]] | None:
+def unpacked(batch: Any, most_growth: float, ignore_index: int) -> list[dict[str, Any]] | None:
     """Padded batches with a row for each document, in order. None if the batch is not packed.
 
     Args:
         most_growth: The factor by which padding may multiply a batch's tokens.
+        ignore_index: The label that padding gets.
     """
     tokens = batch.get("input_ids") if isinstance(batch, Mapping) else None
     if not isinstance(tokens, Tensor) or tokens.is_nested or tokens.ndim != 2:
@@ -41,7 +40,9 @@ def unpacked(batch: Any, most_growth: float) -> list[dict[str, Any]] | None:
     documents = list(_documents(batch, tokens))
     if len(documents) <= len(tokens):
         return None
-    return [_padded(batch, tokens, group) for group in _groups(documents, most_growth)]
+    return [
+        _padded(batch, tokens, group, ignore_index) for group in _groups(documents, most_growth)
+    ]
 
 
 def _is_by_token(value: Any, tokens: Tensor) -> bool:
@@ -79,12 +80,14 @@ def _groups(documents: list[Document], most_growth: float) -> Iterator[list[Docu
     yield group
 
 
-def _padded(batch: Mapping[str, Any], tokens: Tensor, group: list[Document]) -> dict[str, Any]:
+def _padded(
+    batch: Mapping[str, Any], tokens: Tensor, group: list[Document], ignore_index: int
+) -> dict[str, Any]:
     def rows(value: Tensor, padding: int = 0) -> Tensor:
         return pad_sequence([value[row, start:stop] for row, start, stop in group], True, padding)
 
     found = {
-        key: rows(value, IGNORED * (key in _LABELS)) if _is_by_token(value, tokens) else value
+        key: rows(value, ignore_index * (key in _LABELS)) if _is_by_token(value, tokens) else value
         for key, value in batch.items()
         if key not in (*_OF_THE_PACKING, "attention_mask")
     }

@@ -26,6 +26,7 @@ class PassOptions(TypedDict, total=False):
     batch_first: bool
     examples: int | Callable[..., int] | None
     class_axis: int | None
+    ignore_index: int
     process_group: Any
 
 
@@ -44,11 +45,8 @@ def paired(
         raise ValueError(
             f"the curvature covers {listed('parameter', frozen)}: call requires_grad_()"
         )
-    notes = {
-        k: note for k, note in notes_of(curvature).items() if k in ("batch_first", "class_axis")
-    }
     only, sua = list(map(escape, curvature.shapes)), any(p.shape.sua for p in parts.values())
-    settings = Settings(only=only, sua=sua, **{**notes, **options})
+    settings = Settings(only=only, sua=sua, **{**options_of(curvature), **options})
     with watching(net, settings, "scores") as watch:
         names = {parameter: name for name, parameter in parameters.items()}
         by_place = {(part.weight, part.shape.weight_start): part for part in parts.values()}
@@ -64,10 +62,17 @@ def paired(
         yield watch, dict(sorted(found.items(), key=lambda f: place[f[1].weight, f[1].shape]))
 
 
-def meaning_of(curvature: Curvature, watch: Watch) -> Meaning:
+def options_of(curvature: Curvature) -> dict[str, Any]:
+    """Returns the options that say how the fit read its batches."""
+    notes = notes_of(curvature)
+    return {name: notes[name] for name in ("batch_first", "class_axis", "ignore_index")}
+
+
+def meaning_of(curvature: Curvature, watch: Watch, reduction: str | None = None) -> Meaning:
     """What the fit settled, for another loader. Its labels may be laid out otherwise."""
     notes = notes_of(curvature)
-    return Meaning(watch.settings.class_axis, notes["masked"], was_shifted=notes["shifted"])
+    known = {"masked": notes["masked"], "was_shifted": notes["shifted"], "reduction": reduction}
+    return Meaning.declared(watch.settings, **known)
 
 
 def loss_sweep(
@@ -82,8 +87,8 @@ def loss_sweep(
     Settings(loss_reduction=reduction or "mean")
     if not (function is None or callable(function)):
         raise TypeError(f"{name} must be callable or None, not {function!r}")
-    objective = Objective(function, curvature.likelihood, 0, reduction, name)  # type: ignore[arg-type]
-    return Sweep(watch, objective, meaning_of(curvature, watch), progress)
+    objective = Objective(function, curvature.likelihood, 0, name)  # type: ignore[arg-type]
+    return Sweep(watch, objective, meaning_of(curvature, watch, reduction), progress)
 
 
 def _beside(part: Part, block: Block) -> Part:

@@ -108,7 +108,8 @@ def influence(
         loss_reduction: How a `loss_fn` or `measure` of shape () joins the examples. None
             finds it out.
         progress: Draw progress bars on standard error.
-        **options: `batch_first`, `examples`, `class_axis` and `process_group`, as in `BaseKFAC`.
+        **options: `batch_first`, `examples`, `class_axis` and `process_group`, as in `BaseKFAC`,
+            and `ignore_index`, as in `fit`. What the curvature was fitted with is the default.
 
     Returns:
         A (query, train) tensor. With `top_k`, the `values` and `indices` of the highest scores,

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from ekfac.curvature.forward import Forward
 from ekfac.curvature.items import Item
-from ekfac.curvature.joining import Joining
 from ekfac.curvature.sweep import Sweep
 from ekfac.messages import NumericalWarning, warn
 
@@ -43,8 +42,8 @@ class Screening:
 
     def run(self, take_in: Callable[[Forward], bool]) -> None:
         """`take_in` returns False, having changed nothing, for a batch that is not finite."""
-        for forward in Joining(self.sweep, self._by_example).forwards(self._items):
-            self._screen(forward, take_in)
+        for item in self._items:
+            self._screen(self.sweep.forward(item, self._by_example), take_in)
             self._require_mostly_finite(_PATIENCE)
         self._require_mostly_finite(0)
         if self._bad or self._unlabelled:

@@ -61,6 +61,7 @@ def snapshot(
         "likelihood": likelihood if isinstance(likelihood, str) else None,
         "batch_first": index.settings.batch_first,
         "class_axis": meaning.class_axis,
+        "ignore_index": meaning.ignore_index,
         "masked": meaning.masked,
         "shifted": meaning.shifted,
     }

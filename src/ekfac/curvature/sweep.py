@@ -16,12 +16,12 @@ from ekfac.curvature.items import Item, is_empty
 from ekfac.curvature.packing import unpacked
 from ekfac.curvature.progress import with_progress
 from ekfac.curvature.reduction import Reduction
-from ekfac.curvature.trial import FEW, trying
+from ekfac.curvature.trial import trying
 from ekfac.curvature.watch import Watch
 from ekfac.layers.block import Block
 from ekfac.messages import listed
 
-_MOST_COMPARISONS = 4  # with the net's own loss, in search of a batch that tells
+_FEW = 8  # examples, whose rows are traced in the first batch
 _MOST_PADDING = 2  # as a factor on the tokens of documents that were packed
 
 
@@ -35,7 +35,7 @@ class Sweep:
         self._progress = progress and watch.ranks.rank == 0
         self._reduction = Reduction(watch)
         self._reads_output = objective.uses_named_likelihood or objective.is_default_loss
-        self._comparisons = _MOST_COMPARISONS if self._reads_output else 0
+        self._compares = self._reads_output  # with the loss that the net returns
         self._is_checked = self._are_rows_probed = False
         self._is_folded = False  # whether some call's first axis has been more than the examples
         self._shared: set[Block] = set()  # whose rows belong to no single example
@@ -56,12 +56,12 @@ class Sweep:
         return self.watch.lockstep.together(run)
 
     def items(self, loader: Iterable[Any], label: str) -> Iterator[Item]:
-        net, may_unpack = self.watch.net, self.watch.settings.examples is None
+        net, may_unpack = self.watch.net, self.meaning.examples is None
         takes_mask = "attention_mask" in inspect.signature(net.forward).parameters
         growth = _MOST_PADDING if takes_mask else 1
         for batch in with_progress(loader, label) if self._progress else loader:
             if not is_empty(batch):
-                batches = unpacked(batch, growth) if may_unpack else None
+                batches = unpacked(batch, growth, self.meaning.ignore_index) if may_unpack else None
                 yield from (Item.of(each, net) for each in batches or [batch])
 
     def forwards(self, loader: Iterable[Any], label: str) -> Iterator[Forward]:
@@ -79,8 +79,8 @@ class Sweep:
             return forward
         if not self._is_checked:
             self._check(forward)
-        if self._comparisons:
-            self._comparisons = 0 if own_loss.compare(forward) else self._comparisons - 1
+        if self._compares:
+            self._compares = not own_loss.compare(forward)
         if forward.loss is not None:
             forward.gain = self._reduction.gain(forward)
         if forward.examples > 1 and not self._are_rows_probed:
@@ -99,8 +99,10 @@ class Sweep:
                 fix = "" if found.blocks is findings.differentiated else f"{found.fix}, or "
                 raise ValueError(f"{found.describe()}: {fix}name the layers in skip=")
             self._note_shared(findings.broadcast)
-        if self._reads_output and (fault := misuse.of_output(forward.prediction())):
-            raise ValueError(fault)
+        if self._reads_output:
+            prediction = forward.prediction()
+            if fault := misuse.of_output(prediction, forward.last_layer(prediction.values)):
+                raise ValueError(fault)
 
     def _probe_rows(self, whole: Forward) -> None:
         """A first axis may be as long as the batch, and yet hold something else."""
@@ -113,7 +115,8 @@ class Sweep:
         ):
             return  # its rows are the output's
         with trying(self.watch, whole) as trial:
-            probed = (trial(range(FEW)) if whole.examples > FEW else None) or whole
+            may_cut = whole.examples > _FEW and not whole.is_sideways
+            probed = (trial.through_net(range(_FEW)) if may_cut else None) or whole
             self._note_shared(probed.find_row_examples())
         self._is_folded |= any(call.row_examples is not None for call in probed.calls)
 
@@ -124,6 +127,7 @@ class Sweep:
             raise ValueError(
                 f"the rows of {listed('layer', sorted(block.name for block in blocks))} cannot be "
                 "told apart by example: a call is broadcast over the batch, or examples are mixed "
-                "after it. Give each example its own rows, pass examples= or batch_first=, or name "
-                "the layers in skip="
+                "after it, as by a loss that couples them. Give each example its own rows, return "
+                "one loss for each example, pass examples= or batch_first=, or name the layers in "
+                "skip="
             )

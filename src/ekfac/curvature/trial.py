@@ -1,31 +1,86 @@
-"""Running a few of a batch's examples on their own, for what its shapes do not show."""
+"""Running a few of a batch's examples on their own, to check what the batch means."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import is_dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from ekfac.capture.preserving import restoring
 from ekfac.curvature.forward import Forward
+from ekfac.curvature.items import cut, is_dense, mapped
 from ekfac.curvature.watch import Watch
-
-# A pass of some of a batch's examples. None if the net or the loss cannot take a part.
-Trial = Callable[[Sequence[int]], Forward | None]
-
-FEW = 8
 
 
 @contextmanager
-def trying(watch: Watch, whole: Forward) -> Iterator[Trial]:
-    item, objective, meaning, total = whole.item, whole.objective, whole.meaning, whole.examples
-
-    def run(examples: Sequence[int]) -> Forward | None:
-        if whole.is_sideways or (part := item.part(examples, total)) is None:
-            return None
-        try:
-            forward = Forward(watch, part, objective, meaning)
-            fits = forward.examples == len(examples)
-            return forward if fits and forward.has_each_loss >= whole.has_each_loss else None
-        except Exception:  # the whole batch ran, so the fault is in the way that it was cut
-            return None
-
+def trying(watch: Watch, whole: Forward) -> Iterator["Trial"]:
+    """Leaves the net's buffers and the random state as if no trial had been made."""
     with restoring(watch.net, watch.index.device):
-        yield run
+        yield Trial(watch, whole)
+
+
+class Trial:
+    """Makes passes of some examples of `whole`.
+
+    A pass is None if the net or the loss cannot take it. The whole batch ran, so any error comes
+    from the way in which it was cut.
+    """
+
+    def __init__(self, watch: Watch, whole: Forward) -> None:
+        self._watch, self._whole = watch, whole
+        self._lengths = {whole.examples, *(t.shape[axis] for t, axis in whole.ends()[:1])}
+
+    def through_net(self, examples: Sequence[int]) -> Forward | None:
+        """Runs the net and the loss again."""
+        whole = self._whole
+        with suppress(Exception):
+            if (item := whole.item.part(examples, whole.examples, self._axis_of)) is not None:
+                part = Forward(self._watch, item, whole.objective, whole.meaning, len(examples))
+                return part if part.has_each_loss == whole.has_each_loss else None
+        return None
+
+    @torch.enable_grad()
+    def on_outputs(
+        self, examples: Sequence[int], nudge: bool = False, attach: bool = True
+    ) -> Forward | None:
+        """Runs the loss alone, on detached copies of those examples' outputs.
+
+        Args:
+            nudge: Whether to change the first example's outputs.
+            attach: Whether the copies require a gradient. If not, the loss must not either.
+        """
+        whole = self._whole
+
+        def copy(leaf: Any) -> Any:
+            if not isinstance(leaf, Tensor):
+                return leaf
+            if (axis := whole.axis_of(leaf)) is None:
+                return None  # It belongs to the whole batch, as a loss that the net returns does.
+            part = cut(leaf.detach(), examples, whole.examples, lambda _: axis)
+            if nudge and leaf.requires_grad:
+                first = part.narrow(axis, 0, part.shape[axis] // len(examples))
+                first.mul_(0.5).add_(0.1)
+            return part.requires_grad_(attach and leaf.requires_grad)
+
+        with suppress(Exception):
+            target = cut(whole.item.target, examples, whole.examples, self._axis_of)
+            output, item = map_output(copy, whole.output), replace(whole.item, target=target)
+            part = whole.with_output(item, output, len(examples))
+            assert part.loss is not None
+            is_alike = part.has_each_loss == whole.has_each_loss
+            return part if is_alike and part.loss.requires_grad == attach else None
+        return None
+
+    def _axis_of(self, tensor: Tensor) -> int | None:
+        """A length that is just some multiple of the number of examples is no reason to cut."""
+        axis = self._whole.axis_of(tensor) if is_dense(tensor) else None
+        return axis if axis is not None and tensor.shape[axis] in self._lengths else None
+
+
+def map_output(function: Any, output: Any) -> Any:
+    """Applies a function to each leaf of a net's output. Hugging Face's keeps its class."""
+    if is_dataclass(output) and not isinstance(output, type):
+        return replace(output, **mapped(function, vars(output)))
+    return mapped(function, output)

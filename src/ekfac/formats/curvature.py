@@ -1,4 +1,4 @@
-"""Format 1 of `Curvature` and of `Laplace`."""
+"""The earlier formats of `Curvature` and of `Laplace`."""
 
 from typing import Any
 
@@ -12,7 +12,10 @@ _NOTES = {"batch_first": True} | dict.fromkeys(
 
 
 def todays_curvature(saved: Any) -> Any:
-    return {**_NOTES, **saved, "version": 2} if is_of_version(saved, 1) else saved
+    """Format 2 had no `ignore_index`."""
+    if is_of_version(saved, 1):
+        saved = {**_NOTES, **saved, "version": 2}
+    return {**saved, "ignore_index": -100, "version": 3} if is_of_version(saved, 2) else saved
 
 
 def todays_laplace(saved: Any) -> Any:

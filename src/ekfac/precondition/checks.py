@@ -45,7 +45,7 @@ class Checks:
     def end_pass(self, collector: FactorCollector, ended: Pass) -> None:
         is_checked = self._scale_checked or collector.settings.is_automatic
         if not is_checked and ended.last and ended.last.weight.grad is not None:
-            self._probe = ScaleProbe(ended.last)
+            self._probe = ScaleProbe(ended.last, ended.calls[ended.last])
         findings = collector.findings
         if findings is None or collector.settings.likelihood:  # whose statistics are not the loss's
             return

@@ -6,13 +6,14 @@ import math
 from torch import Tensor
 from torch.amp import GradScaler
 
-from ekfac.autograd import backward_roots
-from ekfac.capture.loss_graph import has_step
 from ekfac.distributed.shards import local
 from ekfac.layers.block import Block
 from ekfac.options import Settings
+from ekfac.statistics.calls import Call
 
 _LEAST_LOSS_SCALE = 256
+# For the sum of the sizes of the head's output gradients. A mean cross-entropy's is at most 2.
+_MOST_PLAUSIBLE = 16
 _STILL_SCALED = "the gradients are still scaled: call scaler.unscale_(optimizer) before step()"
 _NOT_NAMED = (
     "the loss seems to be scaled by a GradScaler, which the statistics must be divided by: pass it "
@@ -23,9 +24,10 @@ _NOT_NAMED = (
 class ScaleProbe:
     """Made as a backward pass ends, to tell at the step what has become of its gradient."""
 
-    def __init__(self, block: Block) -> None:
+    def __init__(self, block: Block, calls: list[Call]) -> None:
         self._block, self._size = block, _size(block)
-        self._was_multiplied = any(has_step(loss, "Mul") for loss in backward_roots())
+        kept = (call.gy for call in calls if call.gy is not None and "output" not in call.grams)
+        self._output_sizes = [gradient.float().abs().sum() for gradient in kept]
 
     def fault(self, settings: Settings, is_linear: bool) -> str | None:
         """If the step `is_linear` in the gradient, the scale may be divided out afterwards."""
@@ -39,7 +41,8 @@ class ScaleProbe:
             return None  # the gradients of drawn targets have no scale
         was_divided = math.frexp(ratio)[0] == 0.5 and ratio >= _LEAST_LOSS_SCALE
         # Clipping hides the division, and a loop may leave it to `scaler.step`.
-        return _NOT_NAMED if was_divided or (self._was_multiplied and _any_is_scaling()) else None
+        is_large = not self._output_sizes or float(sum(self._output_sizes)) > _MOST_PLAUSIBLE
+        return _NOT_NAMED if was_divided or (is_large and _any_is_scaling()) else None
 
 
 def _size(block: Block) -> Tensor:
@@ -47,7 +50,7 @@ def _size(block: Block) -> Tensor:
 
 
 def _any_is_scaling() -> bool:
-    """A scaler leaves no other trace than a product, so it is looked for among Python's objects."""
+    """A scaler leaves no other trace, so it is looked for among Python's objects."""
 
     def found() -> bool:
         kinds = [GradScaler]

@@ -14,7 +14,6 @@ from ekfac.curvature.estimate import Estimate
 from ekfac.curvature.fit import Samples, estimate
 from ekfac.curvature.forward import Forward, Objective
 from ekfac.curvature.items import Item
-from ekfac.curvature.laplace.replay import Replay
 from ekfac.curvature.laplace.reservoir import Reservoir
 from ekfac.curvature.laplace.totals import Totals
 from ekfac.curvature.screening import Observer
@@ -59,8 +58,7 @@ class Fitter:
         generator: torch.Generator | None,
         earlier: Fitted | None = None,
     ) -> Fitted:
-        if not isinstance(loader, Iterator | _Chain):
-            loader = list(loader) if isinstance(loader, list) else Replay(loader)
+        loader = list(loader) if isinstance(loader, list) else loader  # The user may add to theirs.
         samples = self.samples or "exact if few"
         objective = Objective(None, self.likelihood, samples, deviations=ratios)
         is_gaussian = self.likelihood == "gaussian"
@@ -111,7 +109,7 @@ class _Tally(Observer):
         self.totals: Totals | None = None
 
     def measure(self, forward: Forward) -> list[float]:
-        self._last = Totals.of(forward.prediction(needs_labels=True), self._noises)
+        self._last = Totals.of(forward, self._noises)
         return self._last.losses.tolist()
 
     def take(self, item: Item, examples: int) -> None:

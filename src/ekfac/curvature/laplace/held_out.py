@@ -38,7 +38,7 @@ def totals_of(posterior: Posterior, held_out: Iterable[Any]) -> Totals:
     with posterior.linearising(is_labelled=True) as (sweep, _), _blaming_held_out():
         for item in sweep.items(held_out, ""):
             if (forward := sweep.forward(item, by_example=False)).examples:
-                totals = Totals.of(forward.prediction(True), outputs if outputs > 1 else None, True)
+                totals = Totals.of(forward, outputs if outputs > 1 else None, True)
                 found = totals + found
     if found is None or not found.targets.sum():
         raise ValueError(

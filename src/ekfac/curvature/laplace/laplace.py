@@ -46,9 +46,11 @@ class Laplace:
         likelihood: `"categorical"` or `"bernoulli"` for logits, or `"gaussian"` for means.
         noise: The standard deviation of a Gaussian likelihood, or one for each output.
         prior_precision: τ: one number, or a dict with one for each of `curvature.layers`.
-        samples: As for `fit`. None is `"exact"` up to 64 outputs an example, and otherwise 1.
+        samples: As for `fit`. None is `"exact"` up to 64 outputs an example, and otherwise
+            `fit`'s random signs.
         method: As for `fit`.
         generator: As for `fit`.
+        ignore_index: As for `fit`.
         progress: Draw a progress bar on standard error.
         **options: As for `fit`. With `only=` the last layer, predictions need no backward pass.
 
@@ -73,6 +75,7 @@ class Laplace:
         samples: Samples | None = None,
         method: Literal["ekfac", "kfac"] = "ekfac",
         generator: torch.Generator | None = None,
+        ignore_index: int = -100,
         progress: bool = True,
         **options: Unpack[ModelOptions],
     ) -> None:
@@ -82,7 +85,8 @@ class Laplace:
         scale, ratios = split(_checked_noise(noise, likelihood))
         if not isinstance(prior_precision, Mapping):
             number("prior_precision", prior_precision, above=0)
-        settings, net = Settings(**known(options, ModelOptions)), unwrap(net)
+        settings = Settings(ignore_index=ignore_index, **known(options, ModelOptions))
+        net = unwrap(net)
         fitter = Fitter(net, settings, likelihood, samples, method, progress)
         fitted = fitter.fit(loader, ratios, generator)
         self._posterior = Posterior(Anchor(net, {}), fitter, fitted, prior_precision, scale)
@@ -153,7 +157,7 @@ class Laplace:
     ) -> Self:
         """Sets the prior and the noise from the evidence, and calibrates `predict`.
 
-        To give each of up to 64 outputs its own noise, it may sweep the training data again.
+        To give each output of a regression its own noise, it may sweep the training data again.
 
         Args:
             held_out: A loader that the net has not seen, to calibrate by. Each rank gives all.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
+from functools import cached_property
 from itertools import islice
 
 import torch
@@ -30,7 +31,6 @@ class Linearised:
 
     Attributes:
         values: The net's logits or means.
-        class_axis: Counted from the end. None unless the likelihood is categorical.
     """
 
     @torch.enable_grad()
@@ -43,11 +43,16 @@ class Linearised:
     ) -> None:
         self._forward, self._parts, self._covariances = forward, parts, covariances
         self.values = values_of(likelihood, forward.output, is_lone=forward.examples == 1)
-        self.class_axis: int | None = None
-        if likelihood == "categorical":
-            axis = forward.meaning.axis_of(self.values, forward.output, None)
-            self.class_axis = axis - self.values.ndim
-        self._dtype = working_dtype(self.values.dtype)
+        self._likelihood, self._dtype = likelihood, working_dtype(self.values.dtype)
+
+    @cached_property
+    def class_axis(self) -> int | None:
+        """Counted from the end, or None. Moments need no classes, as of one answer's reward."""
+        if self._likelihood != "categorical":
+            return None
+        forward, values = self._forward, self.values
+        axis = forward.meaning.axis_of(values, forward.output, None, forward.last_layer(values))
+        return axis - values.ndim
 
     @torch.enable_grad()
     def variances(self, most: int | None = None) -> Tensor:

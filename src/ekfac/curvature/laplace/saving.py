@@ -14,7 +14,8 @@ from ekfac.curvature.laplace.fitting import Fitted, Fitter
 from ekfac.curvature.laplace.posterior import Posterior
 from ekfac.curvature.laplace.temperature import Temperature
 from ekfac.curvature.laplace.totals import Totals
-from ekfac.curvature.matrix import Curvature, contents_of, notes_of, parts_of
+from ekfac.curvature.matrix import Curvature, contents_of, parts_of
+from ekfac.curvature.pairing import options_of
 from ekfac.formats.curvature import todays_laplace
 from ekfac.options import LIKELIHOODS, Settings, integer, number
 from ekfac.saved import (
@@ -79,9 +80,8 @@ def load(
         state["options"],
     )
     _require_fit(state, unit)
-    layout = {name: notes_of(unit)[name] for name in ("batch_first", "class_axis")}
     only, widest = list(map(escape, unit.shapes)), options["max_factor_dim"]
-    settings = Settings(only=only, examples=examples, max_factor_dim=widest, **layout)
+    settings = Settings(only=only, examples=examples, max_factor_dim=widest, **options_of(unit))
     likelihood = state["curvature"]["likelihood"]
     posterior = Posterior(
         Anchor(net, state["fingerprints"]),

@@ -8,11 +8,9 @@ import torch
 from torch import Tensor
 
 from ekfac.capture.likelihood import Prediction
-from ekfac.capture.output_graph import head_of
+from ekfac.curvature.forward import Forward
 from ekfac.options import integer, number
 from ekfac.saved import finite, listed, optional, read
-
-MOST_NOISES = 64
 
 _ROWS = ("targets", "losses", "sums", "squares")
 
@@ -32,9 +30,11 @@ class Totals:
 
     @classmethod
     @torch.no_grad()
-    def of(cls, prediction: Prediction, noises: int | None, lenient: bool = False) -> "Totals":
+    def of(cls, forward: Forward, noises: int | None, lenient: bool = False) -> "Totals":
         """`noises` is how many the user gave. If `lenient`, what is not finite does not count."""
-        values, losses, width = prediction.values, prediction.losses(), _width(prediction, noises)
+        prediction = forward.prediction(needs_labels=True)
+        values, losses = prediction.values, prediction.losses()
+        width = _width(forward, prediction, noises)
         live = losses.isfinite() if lenient else torch.ones_like(losses, dtype=torch.bool)
         live = prediction.live_among(live)
         labels = prediction.labels.to(losses) if prediction.likelihood == "gaussian" else losses
@@ -93,15 +93,14 @@ class Totals:
         return cls(torch.tensor(rows, dtype=torch.float64, device="cpu"), saved["classes"])
 
 
-def _width(prediction: Prediction, noises: int | None) -> int:
+def _width(forward: Forward, prediction: Prediction, noises: int | None) -> int:
     values = prediction.values
-    width = values.shape[-1] if prediction.likelihood == "gaussian" and values.ndim > 1 else 1
-    if noises is not None:
-        require_length(noises, width)
-        return width
-    if values.ndim > 2 and getattr(head_of(values), "axis", None) != values.ndim - 1:
-        return 1  # its last axis holds positions
-    return width if width <= MOST_NOISES else 1
+    if prediction.likelihood != "gaussian":
+        return 1
+    if noises is None:
+        return forward.meaning.outputs_of(values, forward.last_layer(values))
+    require_length(noises, values.shape[-1] if values.ndim > 1 else 1)
+    return noises
 
 
 def require_length(noises: int, outputs: int) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from ekfac.curvature.laplace import held_out as passes
 from ekfac.curvature.laplace.posterior import Posterior, split
 from ekfac.curvature.laplace.temperature import Temperature, likeliest, safe_floor, within_budget
-from ekfac.curvature.laplace.totals import MOST_NOISES, Totals
+from ekfac.curvature.laplace.totals import Totals
 from ekfac.distributed.shards import is_sharded
 
 _POWER = 10  # of the share of the targets that is determined, for the share that a net has fitted
@@ -49,7 +49,7 @@ def regression(
     """With the noise tuned too."""
     unseen = None if held_out is None else passes.totals_of(posterior, held_out)
     posterior, share = _at_most_evidence(posterior, per_layer, tunes_noise=True)
-    has_several = 1 < posterior.fitted.totals.outputs <= MOST_NOISES
+    has_several = posterior.fitted.totals.outputs > 1
     for _ in range(_MOST_SWEEPS * (has_several and posterior.fitted.loaders is not None)):
         fitted = _fitted_share(posterior, share)
         scale, ratios = split(_squares(posterior.fitted.totals, fitted, unseen).sqrt())
