@@ -3,22 +3,31 @@
 Integers add up the same in any order, so every device and compiler gives the same sums.
 """
 
-from collections.abc import Mapping
-from functools import cache
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+from itertools import chain
 from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
+from ekfac.autograd import versions
 from ekfac.distributed.shards import full_tensor, is_sharded
 from ekfac.linalg.precision import read_together
+from ekfac.modules import saved_tensors_of
 
 Key = TypeVar("Key")
+Fingerprints = dict[str, int | None]
 
 # A prime, so that rows which change places, or signs that all change, do not cancel in a column.
 _COLUMNS = 8191
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _MODULUS = 2**31 - 1
+_SMALL = 2**14  # the most elements of a tensor that a quick look reads whole
+_SAMPLED = 128  # about how many elements of a larger tensor it reads
+_PLAIN = {Tensor, nn.Parameter}
 
 
 def column_sums(flat: Tensor) -> Tensor:
@@ -32,38 +41,131 @@ def column_sums(flat: Tensor) -> Tensor:
 
 
 def fingerprints(tensors: Mapping[Key, Tensor]) -> dict[Key, int | None]:
-    """A number for each tensor's values, whatever its dtype, layout and sharding. In one read.
+    """Returns a number for each tensor's values, whatever its precision, strides and sharding.
 
-    It is None for those that have no plain values. If some are sharded, every rank must ask.
+    It is None for a tensor without values. If some are sharded, every rank must ask.
     """
-    plain = {key: _fingerprint(t) for key, t in tensors.items() if _has_plain_values(t)}
-    numbers = map(int, read_together(list(plain.values())))
-    return dict.fromkeys(tensors) | dict(zip(plain, numbers, strict=True))
+    parts = {key: list(map(_fingerprint, dense_parts(tensor))) for key, tensor in tensors.items()}
+    numbers = map(int, read_together([number for each in parts.values() for number in each]))
+    return {
+        key: sum((place + 1) * next(numbers) for place in range(len(each))) if each else None
+        for key, each in parts.items()
+    }
 
 
-def fingerprints_of(net: nn.Module) -> dict[str, int | None]:
-    """Of its parameters, and of the buffers that are saved with them."""
-    buffers = dict(net.named_buffers())
-    saved = net.state_dict().keys() if buffers else ()
-    return fingerprints(
-        dict(net.named_parameters()) | {k: t for k, t in buffers.items() if k in saved}
-    )
+def fingerprints_of(net: nn.Module) -> Fingerprints:
+    """Returns those of the net's parameters, and of every other tensor that is saved with them.
+
+    Quantised layers save tensors that are neither parameters nor buffers. Their names end in `]`.
+    """
+    saved, buffers = net.state_dict(keep_vars=True), dict(net.named_buffers())
+    # The count of batches changes no output, and older checkpoints lack it.
+    names = (name for name in buffers if name in saved and not name.endswith("num_batches_tracked"))
+    found = dict(net.named_parameters()) | {name: buffers[name] for name in names}
+    known = set(map(id, chain(net.parameters(), buffers.values())))
+    for name, entry in saved.items():
+        for place, part in enumerate(entry if isinstance(entry, tuple) else [entry]):
+            if isinstance(part, Tensor) and id(part) not in known:
+                found[f"{name}[{place}]"] = part
+    return fingerprints(found)
 
 
 def changed(then: Mapping[str, int | None], now: Mapping[str, int | None]) -> list[str]:
-    return [name for name in {**then, **now} if then.get(name) != now.get(name)]
+    """Names the tensors that differ. One that had no fingerprint saved is unchecked."""
+    added = [name for name in now if name not in then and not name.endswith("]")]
+    known = (name for name, number in then.items() if number is not None)
+    compared = (name for name in known if name in now or not name.endswith("]"))
+    return [name for name in compared if then[name] != now.get(name)] + added
 
 
-def _has_plain_values(tensor: Tensor) -> bool:
-    is_plain = type(tensor) in (Tensor, nn.Parameter) or is_sharded(tensor)
-    is_dense = is_plain and tensor.layout == torch.strided and not tensor.is_meta
-    return is_dense and (tensor.is_floating_point() or tensor.is_complex())
+class Remembered:
+    """Fingerprints that are computed again only when a quick look at the tensors shows a change.
+
+    The look takes in each tensor's address and version, all values of a small tensor, and a fixed
+    sample of a large one's. So it can miss only a write through `.data`, or from outside torch,
+    to a few values of a large tensor.
+    """
+
+    def __init__(self) -> None:
+        self._marks: list[int] | None = None
+        self._samples: dict[object, Tensor] = {}
+        self._found: Fingerprints = {}
+
+    def of_net(self, modules: list[nn.Module]) -> Fingerprints:
+        """Takes `modules_of(net)`. It returns the same object as long as nothing has changed."""
+        net = modules[0]
+        # torch's quantised layers hide their weights in objects that have no address or version.
+        if any(kind.__module__.startswith("torch.ao.") for kind in set(map(type, modules))):
+            return fingerprints_of(net)
+        return self.of(saved_tensors_of(modules), partial(fingerprints_of, net))
+
+    @torch.no_grad()
+    def of(self, tensors: list[Tensor], compute: Callable[[], Fingerprints]) -> Fingerprints:
+        """Returns what `compute` gave, or gives now if the tensors seem to have changed."""
+        if not _PLAIN.issuperset(map(type, tensors)):
+            if any(map(is_sharded, tensors)):
+                return compute()  # which is a collective, so all ranks must take the same way
+            tensors = list(chain.from_iterable(map(_inner_tensors, tensors)))
+        try:
+            marks = [*map(Tensor.data_ptr, tensors), *versions(tensors)]
+            kinds = defaultdict[object, list[Tensor]](list)
+            for tensor in tensors:
+                # Small tensors are kept apart, since `cat` is quicker if all are contiguous.
+                is_small = tensor.numel() <= _SMALL
+                sample = tensor.flatten() if is_small else _sample(tensor)
+                kinds[tensor.dtype, tensor.device, is_small].append(sample)
+            # As bytes, so that NaN equals itself.
+            samples = [torch.cat(alike).view(torch.uint8) for alike in kinds.values()]
+            is_same = marks == self._marks and list(kinds) == list(self._samples)
+            if is_same and all(map(torch.equal, samples, self._samples.values())):
+                return self._found
+        except (RuntimeError, ValueError):  # A sparse or lazy tensor has no address, for one.
+            return compute()
+        self._found = compute()
+        self._marks, self._samples = marks, dict(zip(kinds, samples, strict=True))
+        return self._found
 
 
-def _fingerprint(tensor: Tensor) -> Tensor:
-    values = full_tensor(tensor.detach())
+def dense_parts(tensor: Tensor) -> list[Tensor]:
+    """Returns dense tensors that hold its values, be it sparse, nested, quantised or a wrapper."""
+    if is_lazy(tensor) or tensor.is_meta:
+        return []
+    if tensor.is_nested:
+        return list(tensor.detach().unbind())
+    if (inner := _inner_tensors(tensor))[0] is not tensor:
+        return [part for each in inner for part in dense_parts(each)]
+    if tensor.is_quantized:
+        return [tensor.dequantize()]
+    if tensor.layout == torch.strided or tensor.is_mkldnn:
+        return [full_tensor(tensor.detach()).to_dense()]
+    sparse = tensor.detach().to_sparse().coalesce()
+    return [sparse.indices(), sparse.values()]
+
+
+def _inner_tensors(tensor: Tensor) -> list[Tensor]:
+    """Returns those that a subclass such as torchao's wraps, or else the tensor itself."""
+    if is_sharded(tensor) or not hasattr(tensor, "__tensor_flatten__"):
+        return [tensor]
+    inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    return [leaf for each in inner if isinstance(each, Tensor) for leaf in _inner_tensors(each)]
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    size = tensor.numel()
+    # It goes by the order in memory, so that no layout needs a copy. An odd step keeps the sample
+    # from staying in a few columns.
+    if not tensor.is_contiguous():
+        size = 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+    step = size // _SAMPLED | 1
+    return tensor.as_strided(((size - 1) // step + 1,), (step,))
+
+
+def _fingerprint(values: Tensor) -> Tensor:
     flat = (torch.view_as_real(values) if values.is_complex() else values).flatten().contiguous()
-    sums = column_sums(flat.float()).long()
+    if flat.is_floating_point():
+        sums = column_sums(flat.float()).long()
+    else:
+        sums = column_sums(flat.int() if flat.itemsize < 4 else flat.long()).long()
     # Two more float32s hold the rest of a float64. They are 0 if it was cast from one.
     for weight in (3, 5) if flat.dtype == torch.float64 else ():
         flat = flat - flat.float()

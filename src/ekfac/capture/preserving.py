@@ -10,6 +10,7 @@ from torch.nn.parameter import is_lazy
 
 from ekfac.autograd import version
 from ekfac.distributed.shards import local
+from ekfac.modules import buffers_of, modules_of
 from ekfac.process_wide import ProcessWide
 
 # Compiled graphs would not see hooks that are new, and hide their own operations.
@@ -19,7 +20,7 @@ UNCOMPILED = ProcessWide(partial(torch.compiler.set_stance, "force_eager"))
 @contextmanager
 def restoring(net: nn.Module, device: torch.device) -> Iterator[None]:
     """Later calls of the net give what they would have given without those inside."""
-    with _same_random_state(device), same_buffers(net), _same_attributes(net):
+    with _same_random_state(device), same_buffers(modules_of(net)), _same_attributes(net):
         yield
 
 
@@ -30,12 +31,11 @@ def _same_random_state(device: torch.device) -> AbstractContextManager[None]:
 
 
 @contextmanager
-def same_buffers(net: nn.Module) -> Iterator[None]:
+def same_buffers(modules: list[nn.Module]) -> Iterator[None]:
     with ExitStack() as undo:
-        for module in net.modules():
-            for name, buffer in module.named_buffers(recurse=False):
-                undo.callback(setattr, module, name, buffer)
-                _put_back_later(buffer, undo)
+        for module, name, buffer in buffers_of(modules):
+            undo.callback(setattr, module, name, buffer)
+            _put_back_later(buffer, undo)
         yield
 
 
@@ -43,14 +43,15 @@ def same_buffers(net: nn.Module) -> Iterator[None]:
 def _same_attributes(net: nn.Module) -> Iterator[None]:
     """Such as the state that a recurrent net carries from call to call."""
     with ExitStack() as undo:
-        for module in net.modules():
+        for module in modules_of(net):
             undo.callback(vars(module).update, dict(vars(module)))
         yield
 
 
 @contextmanager
-def eval_mode(net: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in net.modules()}
+def eval_mode(modules: list[nn.Module]) -> Iterator[None]:
+    """Takes what `modules_of` gives for a net, and gives each its own mode back afterwards."""
+    net, modes = modules[0], {module: module.training for module in modules}
     with ExitStack() as undo:
         if any(modes.values()):
             _prepare_overrides(net, undo)

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 
 from torch import nn
 
+from ekfac.modules import modules_of
+
 _threads: dict[nn.Module, int] = {}
 _freed = threading.Condition()
 
@@ -16,15 +18,17 @@ def examiner(module: nn.Module) -> int | None:
 
 
 @contextmanager
-def reserved(net: nn.Module) -> Iterator[None]:
-    """Waits until no other thread has any of the net's modules."""
-    modules, thread = list(net.modules()), threading.get_ident()
+def reserved(net: nn.Module) -> Iterator[list[nn.Module]]:
+    """Waits until no other thread has any of the net's modules, and yields those."""
+    modules, thread = modules_of(net), threading.get_ident()
     with _freed:
-        _freed.wait_for(lambda: all(_threads.get(m, thread) == thread for m in modules))
+        _freed.wait_for(
+            lambda: not _threads or all(_threads.get(m, thread) == thread for m in modules)
+        )
         new = [module for module in modules if module not in _threads]
         _threads.update(dict.fromkeys(new, thread))
     try:
-        yield
+        yield modules
     finally:
         with _freed:
             for module in new:

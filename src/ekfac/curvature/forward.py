@@ -225,7 +225,9 @@ class Forward:
         node = getattr(plain_base(output), "grad_fn", None)
         for place in self.destinations:
             call, edge = place.call, place.edge
-            makes_it = edge is not None and edge.node is node and place.sizes == output.shape
+            makes_it = (
+                edge is not None and edge.node is node and place.sizes.numel() == output.numel()
+            )
             if makes_it and call.layer.description.rows_are_input:
                 return place if sum(c.block is call.block for c in self.calls) == 1 else None
         return None

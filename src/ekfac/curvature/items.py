@@ -3,6 +3,8 @@
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
+from types import MethodType
 from typing import Any
 
 import torch
@@ -32,7 +34,7 @@ class Item:
     @classmethod
     def of(cls, batch: Any, net: nn.Module) -> "Item":
         """On the device of the net's first parameter."""
-        device, signature = device_of(next(net.parameters())), inspect.signature(net.forward)
+        device, signature = device_of(next(net.parameters())), signature_of(net)
         batch, parameters = moved(batch, device), signature.parameters
         names = getattr(batch, "_fields", ())[:-1]  # of a named tuple's inputs
         if isinstance(batch, Mapping):
@@ -94,6 +96,18 @@ class Item:
         if old and list(map(id, old)) == list(map(id, new)):
             return None
         return replace(self, args=args, kwargs=kwargs, target=some(self.target), is_part=True)
+
+
+def signature_of(net: nn.Module) -> inspect.Signature:
+    """Returns that of its `forward`. Finding it takes as long as a small net's pass."""
+    function = getattr(net.forward, "__func__", None)
+    is_of_class = function is not None and function is getattr(type(net), "forward", None)
+    return _signature_of_method(function) if is_of_class else inspect.signature(net.forward)
+
+
+@lru_cache(maxsize=16)
+def _signature_of_method(function: Any) -> inspect.Signature:
+    return inspect.signature(MethodType(function, object))
 
 
 def cut(structure: Any, examples: Sequence[int], total: int, axis_of: Axis) -> Any:

@@ -56,7 +56,7 @@ def paired(
             if part is None or block.shape is None or part.shape.matrix != block.shape.matrix:
                 _require_fit([names[block.weight]])
             else:
-                found[block] = _beside(part, block)
+                found[block] = beside(part, block)
         _require_fit([part.weight for part in by_place.values()])
         place = {key: n for n, key in enumerate((p.weight, p.shape) for p in parts.values())}
         yield watch, dict(sorted(found.items(), key=lambda f: place[f[1].weight, f[1].shape]))
@@ -91,7 +91,7 @@ def loss_sweep(
     return Sweep(watch, objective, meaning_of(curvature, watch, reduction), progress)
 
 
-def _beside(part: Part, block: Block) -> Part:
+def beside(part: Part, block: Block) -> Part:
     spectrum = part.spectrum.map(lambda t: t.to(**block.like))
     return Part(part.weight, part.bias, part.shape, spectrum)
 

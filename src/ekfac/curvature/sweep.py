@@ -1,6 +1,5 @@
 """Running a net over a loader. `fit`, the scores and `Laplace` all go through here."""
 
-import inspect
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -12,7 +11,7 @@ from ekfac.capture.examples import tensors_in
 from ekfac.capture.meaning import Meaning
 from ekfac.curvature import own_loss
 from ekfac.curvature.forward import Forward, Objective
-from ekfac.curvature.items import Item, is_empty
+from ekfac.curvature.items import Item, is_empty, signature_of
 from ekfac.curvature.packing import unpacked
 from ekfac.curvature.progress import with_progress
 from ekfac.curvature.reduction import Reduction
@@ -57,7 +56,7 @@ class Sweep:
 
     def items(self, loader: Iterable[Any], label: str) -> Iterator[Item]:
         net, may_unpack = self.watch.net, self.meaning.examples is None
-        takes_mask = "attention_mask" in inspect.signature(net.forward).parameters
+        takes_mask = "attention_mask" in signature_of(net).parameters
         growth = _MOST_PADDING if takes_mask else 1
         for batch in with_progress(loader, label) if self._progress else loader:
             if not is_empty(batch):
@@ -111,7 +110,8 @@ class Sweep:
             whole.loss is None
             and len(whole.calls) == 1
             and output is not None
-            and whole.head(output)
+            and (head := whole.head(output))
+            and head.sizes == output.shape
         ):
             return  # its rows are the output's
         with trying(self.watch, whole) as trial:

@@ -61,12 +61,12 @@ def watching(net: nn.Module, settings: Settings, purpose: str) -> Iterator[Watch
             "and move the net outside it"
         )
     with (
-        reserved(net),
+        reserved(net) as modules,
         outside_inference_mode(),
         without_autocast(),
         closing(Watch(net, settings, purpose)) as watch,
-        same_buffers(net),
-        eval_mode(net),
+        same_buffers(modules),
+        eval_mode(modules),
         UNCOMPILED,
         oom_hint(watch.index.blocks),
     ):

@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ekfac.capture.preserving import eval_mode
 from ekfac.curvature.items import Item
+from ekfac.modules import modules_of
 from ekfac.process_wide import ProcessWide
 
 
@@ -68,6 +69,6 @@ class _Bridge(torch.autograd.Function):
     def backward(context: Any, *slopes: Tensor) -> tuple[Tensor | None, ...]:
         net, results, leaves = context.inner
         pairs = [pair for pair in zip(results, slopes, strict=True) if pair[0].requires_grad]
-        with eval_mode(net):  # in which checkpointing must run it again
+        with eval_mode(modules_of(net)):  # in which checkpointing must run it again
             ends, given = [end for end, _ in pairs], [slope for _, slope in pairs]
             return None, *torch.autograd.grad(ends, leaves, given, True, materialize_grads=True)

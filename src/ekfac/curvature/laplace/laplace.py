@@ -17,6 +17,7 @@ from ekfac.curvature.laplace import saving, tuning
 from ekfac.curvature.laplace.anchor import Anchor
 from ekfac.curvature.laplace.fitting import Fitter
 from ekfac.curvature.laplace.inputs import TWICE_DIFFERENTIABLE, Inputs
+from ekfac.curvature.laplace.last_layer import HeadMoments, LastLayer, buffer_values
 from ekfac.curvature.laplace.linearised import Linearised
 from ekfac.curvature.laplace.posterior import Posterior, split
 from ekfac.curvature.laplace.temperature import Temperature
@@ -24,6 +25,7 @@ from ekfac.curvature.laplace.totals import require_length
 from ekfac.curvature.matrix import Curvature, notes_of, parts_of
 from ekfac.curvature.vectors import PerLayer
 from ekfac.layers.discovery import unwrap
+from ekfac.linalg.precision import full_precision
 from ekfac.options import LIKELIHOODS, ModelOptions, Settings, integer, known, number, spelled_out
 from ekfac.saved import copied_to_cpu
 
@@ -62,6 +64,8 @@ class Laplace:
         >>> laplace.predict(torch.randn(2, 4)).shape
         torch.Size([2, 3])
     """
+
+    _last_layer: LastLayer | None = None  # the quick way to predict, once one has been found
 
     @spelled_out(ModelOptions)
     def __init__(
@@ -279,25 +283,32 @@ class Laplace:
 
     @outside_inference_mode()
     def _ask(
-        self, x: Any, question: Callable[[Linearised], Sequence[Tensor]], copies: int = 1
+        self, x: Any, question: Callable[[Any], Sequence[Tensor]], copies: int = 1
     ) -> tuple[Tensor, ...]:
         """Each answer has the output's axes `copies` times."""
         net = self._posterior.anchor.net
         batch = x if isinstance(x, Mapping) else (*x, None) if isinstance(x, tuple) else (x, None)
-        inputs = Inputs(Item.of(batch, net))
+        inputs, posterior = Inputs(Item.of(batch, net)), self._posterior
+        last_layer = self._last_layer if copies == 1 and not inputs.are_differentiated else None
+        if last_layer and (quick := last_layer.moments(posterior, inputs.item)):
+            with full_precision():
+                return tuple(question(quick))
         kernels = TWICE_DIFFERENTIABLE if inputs.are_differentiated else nullcontext()
-        with self._posterior.linearising() as (sweep, linearise), kernels:
+        with posterior.linearising() as (sweep, linearise), kernels:
+            buffers = buffer_values(posterior)
             forward = sweep.forward(
                 inputs.item, by_example=True, keeps_graph=inputs.are_differentiated
             )
             linearised = linearise(forward, 1)
+            if buffer_values(posterior) == buffers:
+                self._last_layer = LastLayer.found_in(forward, linearised.values, posterior)
             shape = linearised.values.shape
             if len(shape) > next(tensors_in(forward.output), linearised.values).ndim:
                 shape = shape[1:]  # squeeze() took the axis of a lone example
             answers = [answer.reshape(shape * copies) for answer in question(linearised)]
         return inputs.joined(net, answers)
 
-    def _probabilities(self, net: Linearised) -> list[Tensor]:
+    def _probabilities(self, net: Linearised | HeadMoments) -> list[Tensor]:
         axis = net.class_axis
         if self._temperature is None:
             divisors = (1 + math.pi / 8 * net.variances()).sqrt()

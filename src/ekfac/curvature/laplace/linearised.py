@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
 from itertools import islice
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ekfac.capture.likelihood import values_of
-from ekfac.capture.side_pass import Destination
 from ekfac.curvature.by_example import ByExample
 from ekfac.curvature.forward import Forward
 from ekfac.curvature.parts import Part
@@ -66,8 +66,7 @@ class Linearised:
             return self.variances(most)
         logits = self.values.movedim(self.class_axis, -1)
         with self._arithmetic():
-            wide = logits.to(self._dtype)
-            directions = F.normalize(wide - wide.mean(-1, keepdim=True), dim=-1)
+            directions = centred_directions(logits)
         return self._along(logits, directions, most)
 
     @torch.enable_grad()
@@ -104,10 +103,11 @@ class Linearised:
         if not total.numel():
             return total
         head = forward.head(self.values) if directions is None or self.class_axis == -1 else None
-        if head is not None:
+        if head is not None and (directions is None or head.sizes[-1] == directions.shape[-1]):
             forward.destinations = [other for other in forward.destinations if other is not head]
             with self._arithmetic():
-                total = self._of_head(head, directions).view_as(total)
+                part, covariance = self._parts[head.call.block], self._covariances[head.call.block]
+                total = head_variances(head.call.x, part, covariance, directions).view_as(total)
         axis, examples = forward.example_axis(vectors), max(forward.examples, 1)
 
         def grouped(tensor: Tensor) -> Tensor:
@@ -142,18 +142,6 @@ class Linearised:
                 b: ByExample(rows, self._parts[b].spectrum) for b, rows in recording.rows.items()
             }
 
-    def _of_head(self, head: Destination, directions: Tensor | None) -> Tensor:
-        """The gradient at its output is the direction itself, so no backward pass is needed."""
-        assert head.call.x is not None
-        part, covariance = self._parts[head.call.block], self._covariances[head.call.block]
-        rows = head.call.x.to(covariance.dtype).reshape(1, 1, -1, part.shape.channels)
-        rows = F.pad(rows, (0, int(part.shape.bias)), value=1)
-        along = matmul(rotate(rows, part.spectrum.input_basis)[0].square(), covariance.mT)
-        basis = part.spectrum.output_basis
-        if directions is not None:
-            return (rotate(directions.reshape(1, *along.shape), basis)[0].square() * along).sum(-1)
-        return (along if basis is None else matmul(along, basis.square().mT)).contiguous()
-
     def _add_products(self, columns: list[ByExample], block: Block, total: Tensor) -> None:
         """A block's share of the covariance, with its outputs column by column."""
         roots, examples = self._covariances[block].sqrt(), self._forward.examples
@@ -175,6 +163,26 @@ class Linearised:
             for other in islice(spans, count):
                 total[span, other] += (product := rows @ whitened(other).T)
                 total[other, span] += product.T
+
+
+def head_variances(x: Any, part: Part, covariance: Tensor, directions: Tensor | None) -> Tensor:
+    """Returns a linear head's share of the variances, from its input `x` of shape (..., input).
+
+    The gradient at the head's output is the direction itself, so no backward pass is needed.
+    """
+    rows = x.to(covariance.dtype).reshape(1, 1, -1, part.shape.channels)
+    rows = F.pad(rows, (0, int(part.shape.bias)), value=1)
+    along = matmul(rotate(rows, part.spectrum.input_basis)[0].square(), covariance.mT)
+    basis = part.spectrum.output_basis
+    if directions is not None:
+        return (rotate(directions.reshape(1, *along.shape), basis)[0].square() * along).sum(-1)
+    return (along if basis is None else matmul(along, basis.square().mT)).contiguous()
+
+
+def centred_directions(logits: Tensor) -> Tensor:
+    """Returns unit vectors along the logits of (..., class), less their mean."""
+    wide = logits.to(working_dtype(logits.dtype))
+    return F.normalize(wide - wide.mean(-1, keepdim=True), dim=-1)
 
 
 def _spread_out(count: int, most: int) -> Sequence[int]:

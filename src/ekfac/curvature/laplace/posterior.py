@@ -1,7 +1,7 @@
 """A fit together with a prior and a noise. It never changes, so a failed tuning leaves no trace."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from operator import methodcaller
@@ -23,6 +23,7 @@ from ekfac.curvature.sweep import Sweep
 from ekfac.curvature.vectors import PerLayer, per_layer
 from ekfac.distributed.shards import is_sharded
 from ekfac.linalg.precision import read_together, working_dtype
+from ekfac.modules import modules_of
 
 Linearise = Callable[[Forward, float], Linearised]
 
@@ -101,6 +102,14 @@ class Posterior:
             self.ratios,
         )
 
+    def covariances(self, parts: Iterable[Part], factor: float = 1) -> list[Tensor]:
+        """Returns the eigenvalues of (M F + factor τ I)⁻¹ for all layers' parts, in their order."""
+        weight, priors = self.fitted.unit.examples / self.scale**2, self.precisions().values()
+        return [
+            part.spectrum.damped(factor * float(prior) / weight).mul_(weight).reciprocal_()
+            for part, prior in zip(parts, priors, strict=True)
+        ]
+
     @contextmanager
     def linearising(self, is_labelled: bool = False) -> Iterator[tuple[Sweep, Linearise]]:
         """A sweep, and what linearises its passes under a multiple of the prior."""
@@ -108,23 +117,18 @@ class Posterior:
             "process_group": False,
             "examples": self.fitter.settings.examples,
         }
-        layers = {(p.weight, p.shape.weight_start): n for n, p in parts_of(self.unit).items()}
-        weight, precisions = self.fitted.unit.examples / self.scale**2, self.precisions()
         with paired(self.anchor.net, self.unit, options) as (watch, parts):
             if any(map(is_sharded, watch.net.parameters())):
                 raise ValueError(
                     "a net that FSDP2 has sharded cannot predict: load its weights into a plain "
                     "copy, and give that to Laplace.from_state_dict"
                 )
-            self.anchor.check()
+            self.anchor.check_in_eval(modules_of(watch.net))
 
             def linearise(forward: Forward, factor: float) -> Linearised:
-                covariances = {}
-                for block, part in parts.items():
-                    prior = factor * float(precisions[layers[part.weight, part.shape.weight_start]])
-                    covariances[block] = (
-                        part.spectrum.damped(prior / weight).mul_(weight).reciprocal_()
-                    )
+                covariances = dict(
+                    zip(parts, self.covariances(parts.values(), factor), strict=True)
+                )
                 return Linearised(forward, self.likelihood, parts, covariances)
 
             objective = Objective(None, self.fitter.likelihood if is_labelled else None, "exact")

@@ -258,7 +258,9 @@ def _load(tensor: Tensor) -> float:
 
 
 def _checksums(tensors: Mapping[str, Tensor | None]) -> Checksums:
-    watched = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+    # Integers, such as counters, are not averaged and may change at any step.
+    present = ((name, tensor) for name, tensor in tensors.items() if tensor is not None)
+    watched = {name: t for name, t in present if t.is_floating_point() or t.is_complex()}
     return dict.fromkeys(tensors) | fingerprints(watched)
 
 
