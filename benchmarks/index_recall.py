@@ -4,6 +4,7 @@ Beside the index as it is run the two projections that it lies between: the lead
 alone, and a random projection of all of them.
 """
 
+import math
 import tempfile
 from contextlib import nullcontext
 from functools import partial
@@ -23,7 +24,13 @@ POSITIONS, BATCH = 32, 16
 PROJECTIONS = {
     "Index": {},
     "Leading directions": {"_REACH": 0},
-    "Random projection": {"_REACH": 1, "_ENOUGH": 1, "_CANDIDATES": 1},
+    "Random projection": {
+        "_REACH": 1,
+        "_ENOUGH": 1,
+        "_CANDIDATES": 1,
+        "_FOLD_FROM": 1,
+        "_PEAKS_FROM": math.inf,
+    },
 }
 
 

@@ -23,7 +23,7 @@ MAY_BE_NONE = (
 )
 MAY_BE_NONE += ("sums", "squares")
 SIGNED = ("average", "momentum", "left_vectors", "right_vectors", "left_factor", "right_factor")
-SIGNED += ("class_axis", "sums")
+SIGNED += ("class_axis", "ignore_index", "sums")
 
 
 @cache
@@ -71,8 +71,9 @@ def is_harmless(path, item, how):
         or "skipped" in path[:-1]
         or path[:-1] == ("factors",),
         "text": "skipped" in path[:-1],
-        "None": path[-1] in MAY_BE_NONE,
-        "negative": key in SIGNED and (key != "momentum" or torch.is_tensor(item)),
+        "None": path[-1] in MAY_BE_NONE or path[:-1] == ("fingerprints",),
+        "negative": (key in SIGNED and (key != "momentum" or torch.is_tensor(item)))
+        or (key == "steps" and type(item) is float),  # SGLD's sums of logarithms
     }.get(how, False)
 
 

@@ -832,8 +832,9 @@ def an_index_from_shares(wrap, kind, folder):
         pytest.raises((OSError, RuntimeError), match=r"No space|another rank"),
     ):
         Index.build(path, model, curvature, share, progress=False)
-    with pytest.raises(FileExistsError, match=f"by {size} ranks"):
-        Index.build(path, net, curvature, queries, **alone)
+    if rank == 0:  # Any two would find each other's lock first.
+        with pytest.raises(FileExistsError, match=f"by {size} ranks"):
+            Index.build(path, net, curvature, queries, **alone)
     index = Index.build(path, model, curvature, share, progress=False)
     for form, result in zip(forms, expected, strict=True):
         for found in (
@@ -842,6 +843,16 @@ def an_index_from_shares(wrap, kind, folder):
             influence(net, curvature, queries, index, **form, **alone),
         ):
             close(tuple(found), tuple(result))
+    dist.barrier()
+
+    def summed(logits, labels):
+        return nn.functional.cross_entropy(logits.mT, labels, reduction="sum")
+
+    # The ranks append to an index that one of them has built alone.
+    longer = Index.build(f"{path}-0", model, curvature, share, summed, append=True, progress=False)
+    close(influence(model, curvature, queries, longer, progress=False), expected[0].repeat(1, 2))
+    found = self_influence(model, curvature, longer, progress=False)
+    close(found, self_influence(net, curvature, index, **alone).repeat(2))
 
 
 def labelled():

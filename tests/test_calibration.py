@@ -157,6 +157,36 @@ def test_the_variance_and_the_evidence_are_exact_with_a_noise_for_each_output():
     close(laplace.log_evidence(), marginal.log_prob(y.T).sum(), 1e-6)
 
 
+@pytest.mark.parametrize("outputs", [64, 65, 300])
+def test_each_of_many_outputs_gets_its_own_noise(outputs):
+    net, noises = nn.Linear(8, outputs), torch.logspace(-1, 1, outputs)
+    x = torch.randn(3000, 8)
+    y = net(x).detach() + noises * torch.randn(3000, outputs)
+    laplace = Laplace(net, [(x[:1000], y[:1000])], "gaussian").tune()
+    assert (laplace.noise / noises - 1).abs().max() < 0.1
+    mean, variance = laplace.predict(x[1000:])
+    assert ((y[1000:] - mean).abs() < 1.96 * variance.sqrt()).double().mean(0).min() > 0.92
+
+
+def test_many_outputs_of_which_some_are_predicted_exactly(float32):
+    net, x = nn.Sequential(nn.Linear(5, 8), nn.Tanh(), nn.Linear(8, 100)), torch.randn(600, 5)
+    net[2].weight.data[:10] = net[2].bias.data[:10] = 0
+    y = net(x).detach() + 0.3 * torch.randn(600, 100) * (torch.arange(100) >= 10)
+    mean, variance = Laplace(net, [(x[:300], y[:300])], "gaussian").tune().predict(x[300:])
+    assert ((y[300:] - mean).abs() <= 1.96 * variance.sqrt()).double().mean(0).min() > 0.88
+    assert variance[:, 10:].sqrt().median() == pytest.approx(0.3, rel=0.2)
+
+
+def test_a_confident_net_of_many_classes_has_its_fisher_matrix():
+    net, x = nn.Linear(77, 77), torch.eye(77).repeat(8, 1)
+    net.weight.data = 13 * torch.eye(77)
+    found, exact = (
+        Laplace(net, [(x, x.argmax(1))], "categorical", samples=samples).curvature.trace()
+        for samples in (None, "exact")
+    )
+    assert found / exact == pytest.approx(1, abs=0.2)
+
+
 def test_a_loaded_posterior_keeps_the_ratios_of_its_noises():
     net, x, y = in_units(300)
     state = Laplace(net, [(x, y)], "gaussian", noise=[4, 2, 1]).state_dict()

@@ -62,6 +62,11 @@ def assert_is(curvature, fisher, flatten):
     white = {n: torch.randn(shape, generator=generator) for n, shape in curvature.shapes.items()}
     values, vectors = torch.linalg.eigh(damped)
     close(sample, vectors * values.rsqrt() @ vectors.T @ flatten(white))
+    logarithm = vectors * values.log() @ vectors.T
+    close(flatten(curvature.apply(lambda x: x.add_(0.01).log_(), v)), logarithm @ flatten(v))
+    close(flatten(curvature.diagonal(lambda x: (x + 0.01).log())), logarithm.diagonal())
+    close(flatten(curvature.diagonal()), fisher.diagonal())
+    assert {name: t.shape for name, t in curvature.diagonal().items()} == curvature.shapes
 
 
 @pytest.mark.parametrize("method", ["kfac", "ekfac"])
@@ -87,6 +92,56 @@ def test_every_operation_on_every_layer(name, method):
     backward(layer, x)
     preconditioner.step()
     assert_is(snapshot, fisher, lambda v: flat(layer, v))
+
+
+@pytest.mark.parametrize("widest", [2, 8192])
+@pytest.mark.parametrize("name", MAPS)
+def test_factors_are_oriented_as_the_weight(name, widest):
+    make, shape = MAPS[name]
+    layer = make()
+    x = inputs_for(layer, shape)
+    data = [(x, g := torch.randn(layer(x).shape))]
+    options = {"progress": False, "include": layer, "max_factor_dim": widest}
+    curvature, groups = fit(layer, data, linear_loss, **options), getattr(layer, "groups", 1)
+    is_inputs_first = "Transpose" in type(layer).__name__ or name[:5] in ("huggi", "embed")
+
+    def as_documented(vector):
+        weight = vector["weight"].unflatten(0, (groups, -1))
+        weight = weight.movedim(2, -1).flatten(1, -2) if is_inputs_first else weight.flatten(2)
+        if "bias" in vector:
+            axis = 1 if is_inputs_first else 2
+            weight = torch.cat([weight, vector["bias"].view(groups, -1).unsqueeze(axis)], axis)
+        return weight.squeeze(0)
+
+    v = {name: torch.randn(sizes) for name, sizes in curvature.shapes.items()}
+    left, right, values = curvature.factors(*curvature.layers)
+    left, right = (
+        torch.eye(size) if basis is None else basis
+        for basis, size in zip((left, right), values.shape[-2:], strict=True)
+    )
+    found = left @ (values * (left.mT @ as_documented(v) @ right)) @ right.mT
+    for tensor in left, right, values:
+        tensor.zero_()  # They are copies.
+    close(found, as_documented(curvature.matvec(v)))
+    if widest > 2:
+        close(flat(layer, curvature.matvec(v)), dense_fisher(layer, x, g, "ekfac") @ flat(layer, v))
+
+
+def test_building_blocks_on_attention_and_bad_arguments():
+    net = nn.TransformerEncoderLayer(4, 2, 3, batch_first=True)
+    curvature = fit(net, [torch.randn(2, 9, 3, 4).unbind()], linear_loss, progress=False)
+    dense = curvature.matvec(torch.eye(curvature.shape[0]))
+    close(concatenated(curvature.diagonal()), dense.diagonal())
+    v = torch.randn(2, len(dense))
+    close(curvature.apply(torch.square, v), v @ dense @ dense)
+    close(curvature.factors("linear1.weight"), curvature.factors("linear1"), 0)
+    for name in "linear3", "self_attn.in_proj_weight":
+        with pytest.raises(ValueError, match=r"layer must be one of.*'linear1'"):
+            curvature.factors(name)
+    with pytest.raises(ValueError, match="one number for each eigenvalue"):
+        curvature.apply(torch.sum, v)
+    with pytest.raises(TypeError, match="function must be callable"):
+        curvature.apply(v, torch.sqrt)
 
 
 def concatenated(vector):

@@ -210,6 +210,14 @@ def test_influence_example(monkeypatch, capsys):
 
 
 @pytest.mark.usefixtures("digits_read_once")
+def test_pruning_example(monkeypatch, capsys):
+    run_script(monkeypatch, "examples/prune.py")
+    (_, trained), *pruned = numbers(capsys, r"(\d+)% zeros, accuracy ([\d.]+)")
+    assert [zeros for zeros, _ in pruned] == [90, 90]
+    assert pruned[0][1] + 0.1 < trained - 0.04 < pruned[1][1]
+
+
+@pytest.mark.usefixtures("digits_read_once")
 def test_sgld_example(monkeypatch, capsys):
     run_script(monkeypatch, "examples/sgld_digits.py", "--steps", 60)
     (right,), (wrong,) = numbers(capsys, r"held-out loss ([\d.]+)")

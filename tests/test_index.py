@@ -2,11 +2,21 @@
 
 import math
 import pickle
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
-from scoring import batched, build, fit, influence, sequence_problem, slopes, transformer
+from scoring import (
+    batched,
+    build,
+    fit,
+    influence,
+    self_influence,
+    sequence_problem,
+    slopes,
+    transformer,
+)
 from support import close, hooks_on
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
@@ -14,7 +24,7 @@ from zoo import FOLDINGS, MAPS, NORMS, inputs_for
 
 from ekfac import Index
 from ekfac.curvature.by_example import whole_pieces
-from ekfac.curvature.index import codes, records, search
+from ekfac.curvature.index import codes, plan, records, search
 from ekfac.curvature.index.projection import Projection, Side
 from ekfac.curvature.inverse import Inverse
 from ekfac.curvature.pairing import loss_sweep, paired
@@ -46,7 +56,10 @@ def assert_projected_exactly(net, x, folder, **options):
             lengths = whole.flatten(1, -3).shape[1:]
             for fold in 1, 2:
                 orders = [torch.randperm(n).tolist() for n in lengths]
-                sides = [Side(directions=o, coordinates=math.ceil(len(o) / fold)) for o in orders]
+                sides = [
+                    Side(directions=o, coordinates=math.ceil(len(o) / fold), unseen=[], spare=0)
+                    for o in orders
+                ]
                 projection = Projection(sides, inverse, block)
                 chunks = projection.of_rows(rows[block]).chunks(whole_pieces(rows[block]))
                 kept = torch.cat([projection.of_groups(each) for _, each in chunks]).flatten(1)
@@ -127,7 +140,66 @@ def test_more_bytes_give_better_scores_and_none_are_exceeded(tmp_path):
         assert (index.path / "records-0.bin").stat().st_size <= 60 * size
         errors.append(error(influence(net, curvature, data, index, each_loss), exact))
     assert errors == sorted(errors, reverse=True)
-    assert errors[-1] < errors[0] / 2
+    assert errors[-1] < 0.25 < errors[0] / 1.5
+
+
+def test_peaks_are_unbiased_and_less_noisy_than_signs_can_be(tmp_path, monkeypatch):
+    """With the same coordinates in half the bytes, four bits for eight add 1.52 of the variance."""
+    monkeypatch.setattr(plan, "_PEAKS_FROM", 1)
+    net = nn.Linear(32, 32, bias=False)
+    data = [(torch.randn(300, 8, 32), torch.randn(300, 8, 32))]
+    curvature = fit(net, data, each_loss)
+    index = build(tmp_path, net, curvature, data, each_loss, example_bytes=24 + 64)
+    found, exact = (influence(net, curvature, data, each, each_loss) for each in (index, data))
+    assert (found * exact).sum() / exact.square().sum() == pytest.approx(1, abs=0.04)
+    noise = (found - exact).square().mean() * curvature.shape[0] / exact.diagonal().mean() ** 2
+    assert noise < 1.8  # Adding pairs up and keeping their signs would give 2.14.
+
+
+UNSEEN = {
+    "one row": (lambda: nn.Linear(60, 16), (60,), ()),
+    "positions": (lambda: nn.Linear(60, 16), (4, 60), (4,)),
+    "tokens": (lambda: nn.Embedding(300, 16), (4,), (4,)),
+}
+
+
+@pytest.mark.parametrize("size", [400, 8192])
+@pytest.mark.parametrize("name", UNSEEN)
+def test_examples_with_features_that_the_fit_never_saw(name, size, tmp_path):
+    make, inputs, targets = UNSEEN[name]
+    net, y = nn.Sequential(make(), nn.Tanh(), nn.Linear(16, 3)), torch.randint(3, (205, *targets))
+    if name == "tokens":
+        x = torch.randint(30, (205, *inputs))
+        x[195:, 0] = torch.arange(100, 300, 40).repeat(2)
+    else:
+        x = F.pad(torch.randn(205, *inputs)[..., :40], (0, 20))
+        x[195:].view(10, -1, 60)[:, 0, -5:] = 6 * torch.eye(5).repeat(2, 1)
+    y[200:], data, queries = y[195:200], batched(50, x[:200], y[:200]), [(x[200:], y[200:])]
+    curvature = fit(net, data[:3], likelihood="categorical", include=net[0])
+    index = build(tmp_path, net, curvature, data, example_bytes=size)
+    best = influence(net, curvature, queries, data).argmax(1)
+    assert best.tolist() == list(range(195, 200))
+    assert (
+        (influence(net, curvature, queries, index, top_k=3).indices == best[:, None]).any(1).all()
+    )
+
+
+@pytest.mark.parametrize("eps", [None, 0.05])
+@pytest.mark.parametrize(
+    ("positions", "size", "most"), [((), 8192, 0.02), ((4,), 8192, 0.15), ((4,), 100, 0.25)]
+)
+def test_self_influence_from_an_index(positions, size, most, eps, tmp_path):
+    net = nn.Sequential(nn.Linear(30, 40), nn.Tanh(), nn.Linear(40, 12))
+    x, y = torch.randn(300, *positions, 30), torch.randint(12, (300, *positions))
+    data = batched(50, x * torch.rand(300, *[1] * (x.ndim - 1)), y)
+    curvature = fit(net, data, likelihood="categorical")
+    index = build(tmp_path, net, curvature, data, example_bytes=size)
+    exact = self_influence(net, curvature, data, eps=eps)
+    net.register_forward_pre_hook(lambda *_: pytest.fail("the net was run"))
+    assert error(self_influence(net, curvature, index, eps=eps), exact) < most
+    net[0].bias.data[0] += 1
+    with pytest.raises(ValueError, match="other weights"):
+        self_influence(net, curvature, index)
 
 
 def test_a_large_layers_gradient_is_never_made(tmp_path):
@@ -183,6 +255,20 @@ def test_rescoring_is_exact(built, by, options):
     )
     close(values, exact.take_along_dim(indices[..., None] if by else indices, 1))
     assert torch.equal(indices[:, :2], (exact.sum(2) if by else exact).topk(2).indices)
+
+
+@pytest.mark.parametrize("by", [None, "layer"])
+@pytest.mark.parametrize("source", ["loader", "index", "rescored"])
+def test_the_lowest_scores(built, source, by):
+    net, curvature, data, index = built
+    ask = partial(influence, net, curvature, [data[:3]], by=by)
+    train, rescore = [data[:]] if source == "loader" else index, source == "rescored"
+    table = ask([data[:]] if rescore else train)
+    close(ask(train, largest=False), ask(train))
+    found = ask(train, top_k=30, largest=False, rescore=data if rescore else None)
+    expected = (table.sum(2) if by else table).topk(3, largest=False)
+    assert torch.equal(found.indices[:, :3], expected.indices)
+    close((found.values.sum(2) if by else found.values)[:, :3], expected.values)
 
 
 def test_rescoring_texts_that_differ_in_length(tmp_path):

@@ -97,6 +97,15 @@ def test_the_temperature_follows_the_manuals_formula(only):
     close(ekfac.Laplace.from_state_dict(net, state).predict(x), expected)
 
 
+def test_a_reward_that_was_fitted_on_pairs_has_moments_for_one_answer():
+    net = Wired(lambda net, x: net.score(x).flatten(1), score=mlp().append(nn.Linear(3, 1)))
+    laplace = Laplace(net, [(torch.randn(30, 2, 5), torch.randint(2, (30,)))], "categorical")
+    x = torch.randn(4, 5)
+    close(laplace.moments(x)[1].flatten(), dense_covariance(laplace, net, x).view(4, 4).diagonal())
+    with pytest.raises(ValueError, match="two or more classes"):
+        laplace.predict(x)
+
+
 def in_parts_and_whole(net, x, y, likelihood, reloads=False, **options):
     first, *others = batched([20, 7, len(x) - 27], x, y)
     laplace = Laplace(net, [first], likelihood, **options)

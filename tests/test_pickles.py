@@ -86,7 +86,7 @@ def test_a_net_that_has_changed_is_still_copied():
 def test_a_net_that_holds_its_optimiser_is_copied(name):
     net, net.optimizer = trained(*CASES[name])
     other = copy.deepcopy(net)
-    assert other.optimizer.state_dict()["param_groups"][0]["ekfac"]["steps"] == 3
+    assert other.optimizer.state_dict()["state"][0]["step"] == 3
     assert other.optimizer.param_groups[0]["params"][0] is next(other.parameters())
 
 

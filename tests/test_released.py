@@ -21,7 +21,7 @@ from ekfac.optim.autokfac import step_size
 from ekfac.optim.autokfac.state import stored_rule
 
 RELEASES = ["1", "03a2fd9", "e6a5dfa"]
-FORMATS = [*RELEASES, "2", "3", "4", "auto"]  # A number has AutoKFAC's objects alone.
+FORMATS = [*RELEASES, "2", "3", "4", "auto", "sgld-2"]  # A number has AutoKFAC alone.
 every_release = pytest.mark.parametrize("release", RELEASES)
 
 
@@ -296,7 +296,10 @@ def test_the_first_fixture_of_states(kind):
     close(step(net, stepper, saved["x"]), saved[kind]["next"])
 
 
-@pytest.mark.parametrize("file", ["format-1.pt", "objects-03a2fd9.pt", "objects-curvature-2.pt"])
+LATER = "objects-03a2fd9.pt", "objects-curvature-2.pt", "objects-curvature-3.pt"
+
+
+@pytest.mark.parametrize("file", ["format-1.pt", *LATER])
 def test_the_state_of_a_curvature(file):
     saved = torch.load(FIXTURES / file, weights_only=True)["Curvature"]
     curvature = ekfac.Curvature.from_state_dict(saved["state"])
@@ -305,7 +308,7 @@ def test_the_state_of_a_curvature(file):
     close(curvature.solve(saved["v"], 0.1), saved["solved"])
 
 
-@pytest.mark.parametrize("file", ["laplace-1.pt", "objects-03a2fd9.pt", "objects-curvature-2.pt"])
+@pytest.mark.parametrize("file", ["laplace-1.pt", *LATER])
 def test_a_laplace(file):
     saved, net = torch.load(FIXTURES / file, weights_only=True), released.small()
     saved = saved.get("Laplace", saved)

@@ -107,6 +107,73 @@ def test_resumes_bit_for_bit(kind, stop, float32):
     close(run(twin, resumed, batches[stop:]), run(net, sampler, batches[stop:]), 0)
 
 
+class Chains:
+    """300 chains of one linear regression on 8 examples, as the groups of a convolution."""
+
+    def __init__(self):
+        self.x = torch.linspace(-1.5, 1.5, 8).view(8, 1, 1)
+        self.y, self.variance = self.x + 0.3 * torch.randn(8, 1, 1), 1 / (self.x.square().sum() + 1)
+        self.net = nn.Conv1d(300, 300, 1, groups=300, bias=False)
+
+    def sampler(self, kind=KFAC, **options):
+        options |= {"preconditioner": kind(self.net), "prior_precision": 1.0}
+        return SGLD(self.net.parameters(), 0.01, 8, **options)
+
+    def draws(self, sampler, steps):
+        found = []
+        for _ in range(steps):
+            sampler.zero_grad()
+            ((self.net(self.x.expand(8, 300, 1)) - self.y).square().sum(1).mean() / 2).backward()
+            sampler.step()
+            found.append(weights(self.net))
+        return torch.stack(found)
+
+
+@pytest.mark.parametrize("kind", [KFAC, EKFAC])
+def test_the_default_samples_the_posterior(kind):
+    chains = Chains()
+    draws = chains.draws(sampler := chains.sampler(kind), 900)
+    assert sampler.frozen
+    assert draws[500:].var() / chains.variance == pytest.approx(1, abs=0.1)
+
+
+def test_the_default_does_not_freeze_a_chain_that_is_on_its_way():
+    net, x = nn.Linear(1, 1, bias=False), torch.ones(4, 1)
+    net.weight.data.fill_(1)
+    sampler = SGLD(net.parameters(), 1e-9, 100, preconditioner=KFAC(net, 1e-6))
+    for step in range(800):
+        sampler.zero_grad()
+        net(x * 0.99 ** min(step, 200)).mean().backward()
+        sampler.step()
+        assert sampler.frozen == (step == 799)
+
+
+@pytest.mark.parametrize("stop", [70, 100, 130, 210])
+def test_the_automatic_burn_in_resumes(stop, float32):
+    chains = Chains()
+    chains.draws(sampler := chains.sampler(), stop)
+    loaded = copy.deepcopy(chains)
+    (resumed := loaded.sampler()).load_state_dict(through_a_file(sampler.state_dict()))
+    copied, twin = copy.deepcopy((chains, sampler))
+    expected = chains.draws(sampler, 220 - stop)
+    assert sampler.frozen
+    close(loaded.draws(resumed, 220 - stop), expected, 0)
+    close(copied.draws(twin, 220 - stop), expected, 0)
+
+
+def test_a_state_that_was_adapting_goes_on_adapting():
+    """It is of version 1, with the keys that earlier releases wrote."""
+    chains = Chains()
+    chains.draws(sampler := chains.sampler(burn_in=None), 5)
+    twin = copy.deepcopy(chains)
+    state, resumed = sampler.state_dict(), twin.sampler()
+    old, new = (each["param_groups"][0]["ekfac"] for each in (state, resumed.state_dict()))
+    assert (old["version"], new["version"], old.keys()) == (1, 2, new.keys())
+    resumed.load_state_dict(state)
+    close(twin.draws(resumed, 220), chains.draws(sampler, 220), 0)
+    assert not resumed.frozen
+
+
 def test_burn_in_freezes_the_preconditioner():
     net = mlp()
     preconditioner = EKFAC(net, ra=True)

@@ -102,6 +102,8 @@ class Remembered:
     @torch.no_grad()
     def of(self, tensors: list[Tensor], compute: Callable[[], Fingerprints]) -> Fingerprints:
         """Returns what `compute` gave, or gives now if the tensors seem to have changed."""
+        if any(tensor.is_quantized for tensor in tensors):
+            return compute()  # since `cat` cannot take them
         if not _PLAIN.issuperset(map(type, tensors)):
             if any(map(is_sharded, tensors)):
                 return compute()  # which is a collective, so all ranks must take the same way

@@ -117,6 +117,40 @@ def test_an_index_is_built_and_read_on_either_device(
     agree(rescored.values, influence(net, curvature, data[:1], data, top_k=24).values, tolerance)
 
 
+@pytest.mark.parametrize("size", [50, 8192])
+@pytest.mark.parametrize("positions", [(), (2,)])
+def test_appending_and_self_influence(positions, size, device, tmp_path):
+    net = nn.Sequential(nn.Linear(30, 30), nn.Tanh(), nn.Linear(30, 3))
+    data = batched(20, torch.randn(40, *positions, 30), torch.randint(3, (40, *positions)))
+    curvature, moved = fit(net, data, likelihood="categorical"), copy.deepcopy(net).to(device)
+    build(tmp_path, net, curvature, data, example_bytes=size)
+    index = build(tmp_path, moved, curvature, data, append=True)
+    agree(*self_influence(moved, curvature, index).chunk(2), 0.1)
+    agree(*influence(moved, curvature, data[:1], index).chunk(2, 1), 0.1)
+
+
+@pytest.mark.parametrize("join", [torch.mean, torch.sum])
+def test_a_scalar_loss_and_the_building_blocks(join, device, tolerance):
+    data, v = [(torch.randn(12, 5), torch.randint(3, (12,)))] * 2, torch.randn(59)
+
+    def work(net):
+        weight = net[0].bias.new_tensor([1.0, 2, 3])
+        plain = fit(net, data, lambda *both: join(squared(*both)), method="kfac")
+        weighted = fit(net, data, nn.CrossEntropyLoss(weight), method="kfac")
+        diagonal = list(plain.diagonal().values())
+        return plain.apply(torch.square, v), diagonal, weighted.trace()
+
+    agree(*on_both(mlp(), device, work), tolerance)
+
+
+def test_the_last_layers_shortcut_follows_the_net(device, tolerance):
+    net, _, examples, data = problem(())
+    laplace, x = Laplace(net, data, "categorical", only="4"), examples.tensors[0]
+    expected = [laplace.predict(x) for _ in range(2)]
+    net.to(device)
+    agree([laplace.predict(x) for _ in range(2)], expected, tolerance)
+
+
 @pytest.mark.parametrize("place", [nn.Module.to, in_two_places])
 @pytest.mark.parametrize("likelihood", ["categorical", "bernoulli", "gaussian"])
 def test_laplace(likelihood, place, device, tolerance):

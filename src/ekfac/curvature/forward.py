@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import islice
 from typing import Any
@@ -112,6 +112,7 @@ class Forward:
         other = copy.copy(self)
         vars(other).pop("loss", None)
         vars(other).update(item=item, output=output, destinations=[], _is_detached=True)
+        other.meaning = replace(self.meaning)  # Only real batches may settle it.
         Forward._take_loss(other, Forward._call_loss_fn(other), examples)
         return other
 
@@ -254,8 +255,8 @@ class Forward:
         whose = torch.arange(length, device=tensor.device) * self.examples // length
         return whose.view(-1, *[1] * (tensor.ndim - axis - 1))
 
-    def gradient_norms(self) -> list[float]:
-        """Returns the norm of each example's part of the loss's gradient at the outputs.
+    def output_gradients(self) -> list[Tensor]:
+        """Returns the loss's gradient at each output that it reads, as (example, entry).
 
         If the net returns nothing but its loss, the last layer's output serves.
         """
@@ -268,7 +269,11 @@ class Forward:
             slope = self.gradients(self.loss, [edge])[0]
             if slope is not None and not call.length % self.examples:
                 found = [examples_first(call, arrange(slope))]
-        rows = (slope.reshape(self.examples, -1) for slope in found)
+        return [slope.reshape(self.examples, -1) for slope in found]
+
+    def gradient_norms(self) -> list[float]:
+        """Returns the norm of each example's `output_gradients`."""
+        rows = self.output_gradients()
         norms = [vector_norm(row, dim=1, dtype=working_dtype(row.dtype)) for row in rows]
         return torch.stack([n.to(norms[0]) for n in norms]).norm(dim=0).tolist() if norms else []
 

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from ekfac.autograd import outside_inference_mode
-from ekfac.curvature.parts import Part, by_parameter
+from ekfac.capture.likelihood import describe
+from ekfac.curvature.parts import LayerFactors, Part, by_parameter
 from ekfac.curvature.vectors import PerLayer, Vectors, per_layer
 from ekfac.formats.curvature import todays_curvature
 from ekfac.linalg.noise import normal
@@ -107,6 +108,36 @@ class Curvature:
             {name: t.reciprocal() for name, t in damped(self._parts, eps).items()}, v
         )
 
+    def apply(self, function: Callable[[Tensor], Tensor], v: Vector) -> Vector:
+        """Returns f(F) v, for a function f that is applied to each eigenvalue.
+
+        Args:
+            function: Takes a tensor of one layer's eigenvalues, and returns one of the same shape.
+            v: A vector.
+        """
+        return self._apply(self._scales(function), v)
+
+    def diagonal(self, function: Callable[[Tensor], Tensor] | None = None) -> dict[str, Tensor]:
+        """Returns F's diagonal as a vector. With a `function` as for `apply`, it is f(F)'s."""
+        scales = self._scales(torch.clone if function is None else function)
+        with true_products():
+            matrices = {
+                n: p.spectrum.map(torch.square).rotate_back(scales[n])
+                for n, p in self._parts.items()
+            }
+        return self._as_vector(matrices)
+
+    def factors(self, layer: str) -> LayerFactors:
+        """Returns copies of the two bases and the eigenvalues of one block of F.
+
+        Args:
+            layer: One of `layers`, or the name of its weight.
+        """
+        weights = [name for name, part in self._parts.items() if part.weight == layer]
+        if layer not in self._parts and len(weights) != 1:
+            raise ValueError(f"layer must be one of {self.layers}, not {layer!r}")
+        return self._parts[layer if layer in self._parts else weights[0]].factors()
+
     def quadratic(self, v: Any) -> Tensor:
         """vᵀ F v, with the shape of the batch axes."""
         return _over_batch(self._quadratic, self._vectors(v))
@@ -196,15 +227,39 @@ class Curvature:
     def _apply_to_one(
         self, scales: Mapping[str, Tensor], v: dict[str, Tensor]
     ) -> dict[str, Tensor]:
-        found: dict[str, dict[int, Tensor]] = {name: {} for name in v}  # by their first row
+        with true_products():
+            parts = self._parts.items()
+            matrices = {n: p.spectrum.rotate_back(_rotated(p, v) * scales[n]) for n, p in parts}
+        return self._as_vector(matrices, v)
+
+    def _as_vector(
+        self, matrices: Mapping[str, Tensor], like: Mapping[str, Tensor] | None = None
+    ) -> dict[str, Tensor]:
+        """Lays out each layer's matrix as its parameters, with the dtypes and devices of `like`."""
+        found: dict[str, dict[int, Tensor]] = {name: {} for name in self.shapes}  # by first row
         for layer, part in self._parts.items():
-            with true_products():
-                matrix = part.spectrum.rotate_back(_rotated(part, v) * scales[layer])
             places = (part.weight, part.shape.weight_start), (part.bias, part.shape.bias_start)
-            for rows, (name, start) in zip(part.shape.unread(matrix), places, strict=True):
+            for rows, (name, start) in zip(part.shape.unread(matrices[layer]), places, strict=True):
                 if rows is not None and name is not None:
-                    found[name][start or 0] = rows.reshape(-1, *self.shapes[name][1:]).to(v[name])
+                    rows = rows.reshape(-1, *self.shapes[name][1:])
+                    found[name][start or 0] = rows if like is None else rows.to(like[name])
         return {name: torch.cat([rows[k] for k in sorted(rows)]) for name, rows in found.items()}
+
+    def _scales(self, function: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
+        """Applies the user's function to copies of the eigenvalues, since it may work in place."""
+        if not callable(function):
+            raise TypeError(f"function must be callable, not {type(function).__name__}")
+        scales = {}
+        for name, part in self._parts.items():
+            values = part.spectrum.values
+            result = function(values.clone())
+            if not (isinstance(result, Tensor) and result.shape == values.shape):
+                raise ValueError(
+                    f"function must return a tensor with one number for each eigenvalue, but for "
+                    f"the {tuple(values.shape)} of layer {name!r} it returned {describe(result)}"
+                )
+            scales[name] = result.to(values)
+        return scales
 
     def _quadratic(self, v: dict[str, Tensor]) -> Tensor:
         with true_products():

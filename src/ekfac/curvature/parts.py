@@ -1,11 +1,35 @@
 """A layer's block of the Fisher matrix, and how it is saved."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from ekfac.layers.shape import Shape
 from ekfac.linalg.kronecker import Spectrum
 from ekfac.saved import basis, both, optional, read, squares, tensor, text
+
+
+class LayerFactors(NamedTuple):
+    """One layer's block of F, oriented as its weight is.
+
+    For a matrix V with the shape of `eigenvalues`, the block maps V to
+
+        left @ (eigenvalues * (left.T @ V @ right)) @ right.T
+
+    V is `weight.flatten(1)`, with any bias as one more column. A weight that is stored inputs
+    first, as in an embedding or Hugging Face's `Conv1D`, has the bias as one more row.
+    docs/curvature.md describes groups and the rarer layers.
+
+    Attributes:
+        left: The eigenvectors for V's rows, as columns. It is None for the identity.
+        right: The same for V's columns.
+        eigenvalues: One for each pair of those.
+    """
+
+    left: Tensor | None
+    right: Tensor | None
+    eigenvalues: Tensor
 
 
 @dataclass(frozen=True)
@@ -16,6 +40,13 @@ class Part:
     bias: str | None
     shape: Shape
     spectrum: Spectrum
+
+    def factors(self) -> LayerFactors:
+        """Returns copies, with a group axis only if there are several groups."""
+        spectrum = self.spectrum.map(lambda tensor: tensor.squeeze(-3).clone())
+        if self.shape.transposed:
+            return LayerFactors(spectrum.input_basis, spectrum.output_basis, spectrum.values.mT)
+        return LayerFactors(spectrum.output_basis, spectrum.input_basis, spectrum.values)
 
     def save(self) -> dict[str, Any]:
         """Returns plain data, which shares the tensors."""

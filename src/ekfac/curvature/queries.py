@@ -38,6 +38,7 @@ class Queries:
     def __init__(self, sweep: Sweep, loader: Order, inverse: Inverse, request: Request) -> None:
         self._sweep, self._loader, self.inverse = sweep, loader, inverse
         self._pool, self._normalize = request.pool is not None, request.normalize
+        self._largest = request.largest
         weights = sum(values.numel() for values in inverse.values.values())
         self.most = request.query_chunk or max(_CHUNK_ELEMENTS // weights, 1)
 
@@ -47,6 +48,8 @@ class Queries:
             self._require_finite(chunk, done)
             for block, gradients in chunk.matrices.items():
                 gradients *= self.inverse.values[block]
+                if not self._largest:  # The lowest scores are the highest of the negated query.
+                    gradients.neg_()
             done += chunk.size
             yield chunk
         if not done:

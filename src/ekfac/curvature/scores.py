@@ -33,7 +33,7 @@ from ekfac.options import known, spelled_out
 def self_influence(
     net: nn.Module,
     curvature: Curvature,
-    data: Iterable[Any],
+    data: Iterable[Any] | Index,
     loss_fn: Loss | None = None,
     *,
     eps: PerLayer | None = None,
@@ -44,6 +44,8 @@ def self_influence(
     """∇loss(n)ᵀ (F + eps I)⁻¹ ∇loss(n) for each example n of `data`, in its order.
 
     It is high where no other example supports the label. The arguments are those of `influence`.
+    From an `Index` the values are estimates, for the loss that it was built with, and the net is
+    not run.
 
     Examples:
         >>> import torch, ekfac
@@ -53,10 +55,15 @@ def self_influence(
         >>> self_influence(net, curvature, data, progress=False).shape
         torch.Size([80])
     """
+    _check_source(data, None, request := Request(progress=progress))
     with paired(net, curvature, known(options, PassOptions)) as (watch, parts):
         sweep = loss_sweep(watch, curvature, loss_fn, loss_reduction, progress=progress)
+        if isinstance(data, Index):
+            (stored := stored_in(data)).require_origin(watch, curvature)
+            inverse = Inverse(parts, stored.header.eps if eps is None else eps)
+            return Search(stored, _sketch_of(stored, inverse), watch.ranks, request).own(inverse)
         inverse = Inverse(parts, eps, curvature.examples)
-        return Scorer(sweep, Order("data", data, watch.ranks), inverse, Request()).own()
+        return Scorer(sweep, Order("data", data, watch.ranks), inverse, request).own()
 
 
 @spelled_out(PassOptions)
@@ -73,6 +80,7 @@ def influence(
     normalize: bool = False,
     eps: PerLayer | None = None,
     top_k: int | None = None,
+    largest: bool = True,
     rescore: Any = None,
     query_chunk: int | None = None,
     loss_reduction: Literal["mean", "sum"] | None = None,
@@ -101,6 +109,8 @@ def influence(
             layer's eigenvalues.
         top_k: Keep only this many of each query's highest scores, in memory that does not grow
             with `train`.
+        largest: With False, `top_k` keeps the most negative scores, the lowest first. Those are of
+            the examples that harm a query most, as mislabelled ones do.
         rescore: The data set of an index, or a `DataLoader` of it. The `top_k` that the index finds
             are scored again from there, exactly.
         query_chunk: How many queries are served by one sweep over `train`. By default, as many as
@@ -123,7 +133,7 @@ def influence(
         >>> influence(net, curvature, train[:1], train, progress=False).shape
         torch.Size([16, 80])
     """
-    request = Request(by, pool, normalize, top_k, query_chunk, progress)
+    request = Request(by, pool, normalize, top_k, query_chunk, progress, largest)
     _check_source(train, rescore, request)
     if rescore is not None and isinstance(queries, Iterator):
         queries = list(queries)  # they are swept twice
@@ -145,15 +155,21 @@ def influence(
                 asked
             )
     table = found if isinstance(found, Tensor) else found.values
+    table = table if largest else -table  # which undoes the negation of the queries
     scores = table.movedim(0, -1) if by else table[0]
     return scores if isinstance(found, Tensor) else torch.return_types.topk((scores, found.indices))
+
+
+def _sketch_of(stored: Stored, inverse: Inverse) -> Sketch:
+    """The records are whitened by the damping that they were built with, whatever is asked for."""
+    eps = stored.header.eps
+    return Sketch(stored.header, inverse if inverse.eps == eps else Inverse(inverse.parts, eps))
 
 
 def _from_index(
     stored: Stored, queries: Queries, losses: Sweep, rescore: Any, request: Request
 ) -> Tensor | Chosen:
-    inverse, eps, ranks = queries.inverse, stored.header.eps, losses.watch.ranks
-    sketch = Sketch(stored.header, inverse if inverse.eps == eps else Inverse(inverse.parts, eps))
+    sketch, ranks = _sketch_of(stored, queries.inverse), losses.watch.ranks
     if rescore is None:
         return Search(stored, sketch, ranks, request).answer(queries)
     rescoring = Rescoring(rescore, stored, losses, sketch)
@@ -164,7 +180,7 @@ def _from_index(
 
 def _check_source(train: Any, rescore: Any, request: Request) -> None:
     if isinstance(train, str | os.PathLike):
-        raise TypeError("train is a path: pass ekfac.Index(path), or a loader")
+        raise TypeError("the training data is a path: pass ekfac.Index(path), or a loader")
     if rescore is not None and not isinstance(train, Index):
         raise ValueError("rescore= is for an Index: a loader's scores are exact, so leave it out")
     if rescore is not None and request.top_k is None:

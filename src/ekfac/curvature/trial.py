@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ekfac.capture.preserving import restoring
 from ekfac.curvature.forward import Forward
-from ekfac.curvature.items import cut, is_dense, mapped
+from ekfac.curvature.items import Item, cut, is_dense, mapped
 from ekfac.curvature.watch import Watch
 
 
@@ -66,7 +66,7 @@ class Trial:
 
         with suppress(Exception):
             target = cut(whole.item.target, examples, whole.examples, self._axis_of)
-            output, item = map_output(copy, whole.output), replace(whole.item, target=target)
+            output, item = map_output(copy, whole.output), Item((), {}, target)
             part = whole.with_output(item, output, len(examples))
             assert part.loss is not None
             is_alike = part.has_each_loss == whole.has_each_loss

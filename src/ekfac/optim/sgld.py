@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -17,9 +17,10 @@ from ekfac.distributed.shards import as_shard, device_of, local, split_like
 from ekfac.layers.block import Block
 from ekfac.linalg.decomposer import Decomposer
 from ekfac.linalg.noise import normal, resume_generator
-from ekfac.linalg.precision import has_room, read_together, working_dtype
+from ekfac.linalg.precision import has_room, norms_of, read_together, working_dtype
 from ekfac.optim import callers, saving
 from ekfac.optim.groups import Entry, evaluate, exact, members
+from ekfac.optim.settling import Settling
 from ekfac.options import Settings, integer, number, require_generator
 from ekfac.precondition.estimator import Estimator
 from ekfac.precondition.preconditioner import BaseKFAC, estimator_of
@@ -27,7 +28,17 @@ from ekfac.precondition.solve import solve
 from ekfac.precondition.stacks import Stack, rewrite, singly
 from ekfac.precondition.states.fisher import FisherState
 from ekfac.process_wide import defer_sigint
-from ekfac.saved import anything, both, count, optional, read, read_versioned, squares, tensor
+from ekfac.saved import (
+    anything,
+    both,
+    count,
+    is_of_version,
+    optional,
+    read,
+    read_versioned,
+    squares,
+    tensor,
+)
 from ekfac.skips import Skips, gradient_overflow_ratio
 from ekfac.store import saving as stores
 
@@ -55,8 +66,9 @@ class SGLD(Optimizer):
         preconditioner: A `KFAC` or `EKFAC`, without norm control.
         prior_precision: The precision of a zero-mean Gaussian prior.
         temperature: 1 samples the posterior, and 0 adds no noise.
-        burn_in: Freeze P after this many steps. With None it keeps adapting, at the cost of a
-            slight bias. 0 needs a preconditioner that already has statistics.
+        burn_in: Freeze P after this many steps, or with `"auto"` once it has settled. Draws from
+            before that are biased. With None it keeps adapting, and all are. 0 needs a
+            preconditioner that already has statistics.
         generator: The source of the noise. By default, a new one that follows `manual_seed`.
         process_group: The ranks that share the chain, if there is no preconditioner to say.
             False runs a separate chain on each rank.
@@ -71,6 +83,7 @@ class SGLD(Optimizer):
     """
 
     _owns_generator = False
+    _settling: Settling | None = None  # It is None for a run that was saved without one.
 
     def __init__(
         self,
@@ -81,7 +94,7 @@ class SGLD(Optimizer):
         preconditioner: BaseKFAC | None = None,
         prior_precision: float = 0.0,
         temperature: float = 1.0,
-        burn_in: int | None = None,
+        burn_in: int | Literal["auto"] | None = "auto",
         generator: torch.Generator | None = None,
         process_group: Any = None,
     ) -> None:
@@ -90,7 +103,11 @@ class SGLD(Optimizer):
         require_generator(generator)
         callers.refuse_zero_redundancy("Use SGLD alone")
         self._num_data = number("num_data", num_data, above=0)
-        self._burn_in = None if burn_in is None else integer("burn_in", burn_in, least=0)
+        is_counted = burn_in not in (None, "auto")
+        self._burn_in = (
+            integer("burn_in, unless 'auto' or None,", burn_in, 0) if is_counted else burn_in
+        )
+        self._settling = Settling() if burn_in == "auto" and preconditioner else None
         self._process_group = Settings(process_group=process_group).process_group
         self._preconditioner = preconditioner
         self._steps = 0
@@ -155,13 +172,16 @@ class SGLD(Optimizer):
         return None if self._preconditioner is None else estimator_of(self._preconditioner)
 
     @property
-    def _frozen(self) -> bool:
-        return self._burn_in is not None and self._steps >= self._burn_in
+    def frozen(self) -> bool:
+        """Whether P has stopped adapting. Keep only the draws from after that."""
+        if self._settling is not None:
+            return self._settling.is_settled
+        return isinstance(self._burn_in, int) and self._steps >= self._burn_in
 
     def _pause_if_frozen(self) -> None:
         """The freeze is this sampler's own. The pause only spares passes that it would ignore."""
         if self._estimator is not None:
-            self._estimator.pause(self if self._frozen else None)
+            self._estimator.pause(self if self.frozen else None)
 
     @outside_graphs
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -183,13 +203,13 @@ class SGLD(Optimizer):
                 with defer_sigint():
                     self._move([])
             return loss
-        with estimator.step(not self._frozen, parameters=parameters) as step:
+        with estimator.step(not self.frozen, parameters=parameters) as step:
             if step is not None:
                 estimator.solve(step, rewrites=False)
                 self._move(
                     [block for block in estimator.index.in_use() if estimator.data[block].ready]
                 )
-        if self._frozen:
+        if self.frozen:
             self._pause_if_frozen()
         return loss
 
@@ -225,7 +245,13 @@ class SGLD(Optimizer):
             noise[id(parameter)] = split_like(white * 2**0.5 if white.is_complex() else white, pull)
         if self._estimator is not None:
             stacks = singly(self._estimator.states, (b for b in blocks if id(b.weight) in drift))
+            keys = [id(b.weight) for b in blocks if id(b.weight) in drift]
+            settling = self._settling if keys and not self.frozen else None
+            squares = [_square(drift, keys)] if settling else []
             rewrite(stacks, drift, solve, symmetric=True)
+            if settling:
+                self._join().add([pair := torch.stack([*squares, _square(drift, keys)])])
+                settling.observe(*pair)
             rewrite(stacks, noise, self._shape_noise)
         for group, parameter in moving:
             spread = (2 * group["temperature"] / self._num_data) ** 0.5
@@ -279,6 +305,9 @@ class SGLD(Optimizer):
             "generator": self._generator_here().get_state(),
             "preconditioner": None if estimator is None else stores.save(estimator),
         }
+        if self._settling is not None:
+            # A new key would keep torch.distributed.checkpoint from loading version 1 in place.
+            shared |= {"version": 2, "steps": (self._steps, *self._settling.save())}
         return self._entries(), shared
 
     @outside_inference_mode()
@@ -293,6 +322,7 @@ class SGLD(Optimizer):
 
     def _load_shared(self, shared: saving.Saved) -> None:
         self._steps = shared["steps"]
+        self._settling = shared["settling"] if self._burn_in == "auto" else None
         self._generator = self._generator_here()
         resume_generator(self._generator, shared["generator"])
         if self._estimator is not None:
@@ -300,7 +330,11 @@ class SGLD(Optimizer):
         self._pause_if_frozen()
 
     def _checked_shared(self, saved: Any) -> saving.Saved:
-        saved = read_versioned(saved, "SGLD", _SCHEMA)
+        settling, steps = None, saved.get("steps")
+        if is_of_version(saved, 2) and isinstance(steps, tuple | list) and steps:
+            settling = read(steps[1:], Settling.load, "the state's 'steps'")
+            saved = saved | {"version": 1, "steps": steps[0]}
+        saved = read_versioned(saved, "SGLD", _SCHEMA) | {"settling": settling}
         if (saved["preconditioner"] is None) != (self._estimator is None):
             raise ValueError("only one of the state and this sampler has a preconditioner")
         if self._estimator is not None:
@@ -315,7 +349,8 @@ class SGLD(Optimizer):
         packed = {name: getattr(self, f"_{name}") for name in _PICKLED}
         # A pickled generator would not load with a `map_location`, or without its device.
         packed["generator"] = self._generator.get_state(), self._generator.device.type == "cpu"
-        ours = "_ranks", "_skips", "_generator", *(f"_{name}" for name in _PICKLED)
+        packed["settling"] = self._settling and self._settling.save()
+        ours = "_ranks", "_skips", "_settling", "_generator", *(f"_{name}" for name in _PICKLED)
         return saving.pickled(self, ours, packed)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -325,12 +360,18 @@ class SGLD(Optimizer):
         vars(self).update(
             {f"_{name}": packed[name] for name in _PICKLED}, _ranks=None, _skips=Skips()
         )
+        self._settling = packed.get("settling") and Settling.load("the pickle", packed["settling"])
         if isinstance(packed["generator"], torch.Generator):  # Releases up to 1.2 pickled it whole.
             self._generator = packed["generator"]
             return
         (state, was_on_cpu), first = packed["generator"], members(self)[0][1]
         self._generator = torch.Generator("cpu" if was_on_cpu or first.is_meta else first.device)
         resume_generator(self._generator, state)
+
+
+def _square(tensors: dict[int, Tensor], keys: list[int]) -> Tensor:
+    """Returns the squared norm of this rank's shards of some tensors."""
+    return norms_of([local(tensors[key]) for key in keys]).square().sum()
 
 
 def _read_entry(parameter: Tensor, entry: Entry, is_needed: bool, where: str) -> Entry:

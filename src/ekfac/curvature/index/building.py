@@ -3,7 +3,7 @@
 import math
 import secrets
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -12,21 +12,29 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ekfac.capture.examples import tensors_in
 from ekfac.curvature.by_example import has_one_row_each
+from ekfac.curvature.forward import Forward
+from ekfac.curvature.index import sameness
 from ekfac.curvature.index.codes import BLOCK_BYTES
 from ekfac.curvature.index.header import DRAFT, NAME, Header, Origin, Share
+from ekfac.curvature.index.lock import locked
 from ekfac.curvature.index.plan import plan
-from ekfac.curvature.index.records import RecordFile, Records, checksum, field_bytes
+from ekfac.curvature.index.records import RecordFile, Records, field_bytes
+from ekfac.curvature.index.sameness import Probe
 from ekfac.curvature.index.sketch import Sketch
+from ekfac.curvature.index.stored import Stored
 from ekfac.curvature.inverse import Inverse
-from ekfac.curvature.items import Item, is_dense
+from ekfac.curvature.items import Item
 from ekfac.curvature.order import Order
 from ekfac.curvature.sweep import Sweep
+from ekfac.curvature.trial import trying
 from ekfac.linalg.precision import full_precision
 from ekfac.statistics.rows import Rows
 
+DEFAULT_BYTES = 8192
+
 _MOST_GAP = 1e-3  # between two dampings that are taken for the same
+_OTHER_DATA = "from other data, or from other batches of it"
 # Operating systems and file servers leave these in an empty folder, as well as hidden files.
 _SYSTEM_FILES = {"lost+found", "thumbs.db", "desktop.ini", "system volume information"}
 _SYSTEM_FILES |= {"$recycle.bin", "#recycle", "@eadir"}
@@ -35,36 +43,69 @@ _SYSTEM_FILES |= {"$recycle.bin", "#recycle", "@eadir"}
 class Build:
     """Each rank writes the records of its share to a file of its own.
 
+    An append writes new files, which are no part of the index until the header is replaced.
+
     Only rank 0 looks at the folder and the header. NFS caches "file not found", so a rank that had
     looked before they were written might not see them afterwards.
     """
 
-    def __init__(self, folder: Path, sweep: Sweep, train: Order, inverse: Inverse) -> None:
+    def __init__(
+        self, folder: Path, sweep: Sweep, train: Order, inverse: Inverse, appends: bool
+    ) -> None:
         self._folder, self._sweep, self._train, self._inverse = folder, sweep, train, inverse
-        self._ranks = sweep.watch.ranks
+        self._ranks, self._appends = sweep.watch.ranks, appends
+        self._locks, self._has_lock = ExitStack(), False
+        self._probe: Probe | None = None  # of the loss, from the first batch that is appended
 
     def run(self, origin: Origin, example_bytes: int) -> Header:
         """Builds what is still missing, and returns the header of the whole index."""
         items, folder = self._sweep.items(self._train, "index"), self._folder
-        if self._ranks.on_first_rank(partial(_is_free, folder)):
-            items = self._start(items, origin, example_bytes)
-        header = self._ranks.on_first_rank(partial(Header.read, folder))
-        with self._ranks.together():
-            header.require_origin(origin, folder)
-            self._require_alike(header, example_bytes)
-            sketch = Sketch(header, self._inverse)
-        try:
-            with self._sweep.together():
-                count = self._write(header, sketch, items)
-            return self._finish(header, count) if header.shares is None else header
-        except OSError as error:
-            error.add_note(f"What has been written to {folder} is kept: build again to resume.")
-            raise
+        with self._locks:
+            if not self._appends and self._ranks.on_first_rank(partial(_is_free, folder)):
+                items = self._start(items, origin, example_bytes)
+            header = self._ranks.on_first_rank(self._claim)
+            with self._ranks.together():
+                header.require_origin(origin, folder)
+                self._require_alike(header, example_bytes)
+                sketch = Sketch(header, self._inverse)
+            try:
+                with self._sweep.together():
+                    count = self._write(header, sketch, items)
+                return self._finish(header, count) if self._writes(header) else header
+            except OSError as error:
+                error.add_note(f"What has been written to {folder} is kept: build again to resume.")
+                raise
+
+    def _writes(self, header: Header) -> bool:
+        """Otherwise the build only checks a finished index, whose folder may be read-only."""
+        return self._appends or header.shares is None
+
+    def _lock(self) -> None:
+        if not self._has_lock:
+            # Making the folder asks its server, even if the user's own look for it is cached.
+            with suppress(FileExistsError):
+                self._folder.mkdir(parents=True)
+            self._locks.enter_context(locked(self._folder, self._ranks.rank))
+            self._has_lock = True
+
+    def _claim(self) -> Header:
+        """Returns the header, which no other build can change if this one is to write."""
+        if self._writes(Header.read(self._folder)):
+            self._lock()
+        header = Header.read(self._folder)
+        if self._appends and header.shares is None:
+            raise ValueError(
+                f"the index at {self._folder} is unfinished: finish it, by the call that began it, "
+                "before you append to it"
+            )
+        if self._appends:
+            Stored(self._folder, header)  # which refuses files that are missing or cut short
+        return header
 
     def _start(self, items: Iterator[Item], origin: Origin, example_bytes: int) -> Iterator[Item]:
         """Plans by the first batches. It returns `items` as they were."""
         parts, seen, size, several = self._inverse.parts, [], 0, set[str]()
-        room = example_bytes - sum(field_bytes(len(parts), 0))
+        room, probe = example_bytes - sum(field_bytes(len(parts), 0)), None
         if (lack := BLOCK_BYTES * len(parts) - room) > 0:
             raise ValueError(
                 f"example_bytes must be at least {example_bytes + lack} for {len(parts)} layers"
@@ -73,6 +114,7 @@ class Build:
             while not size and (item := next(items, None)):
                 seen.append(item.map(Tensor.clone))  # the net or the loader may write to it
                 forward = self._sweep.forward(item, by_example=True)
+                probe = self._probed(forward, None) if forward.examples else None
                 size, rows = forward.examples, forward.own_rows()
                 several = {b.name for b in parts if size and not (b in rows and _is_flat(rows[b]))}
         sizes, lists = zip(*self._ranks.gather((size, several)), strict=True)
@@ -82,70 +124,114 @@ class Build:
             if self._ranks.rank == 0:
                 one_row = [block for block in parts if not any(block.name in n for n in lists)]
                 layers = {b.name: each for b, each in plan(self._inverse, one_row, room).items()}
-                header = Header(
-                    secrets.randbits(32), origin, example_bytes, layers, len(sizes), max(sizes)
-                )
-                self._folder.mkdir(parents=True, exist_ok=True)
-                header.write(self._folder)
+                layout = origin, example_bytes, layers, len(sizes), max(sizes)
+                self._lock()
+                if _is_free(self._folder):  # Another build may have come and gone meanwhile.
+                    Header(secrets.randbits(32), *layout, self._rounding(), probe).write(
+                        self._folder
+                    )
         return chain(seen, items)
 
+    def _probed(self, forward: Forward, like: Probe | None) -> Probe | None:
+        with trying(self._sweep.watch, forward) as trial:
+            return sameness.probe(forward, trial, like)
+
+    def _rounding(self) -> float:
+        """Returns how far two runs of this net may differ. A GPU's float32 may be TF32."""
+        weights = [block.weight for block in self._inverse.parts]
+        tensors = chain(
+            weights, (p for p in self._sweep.watch.net.parameters() if p.is_floating_point())
+        )
+        if any(tensor.itemsize < 4 for tensor in tensors):
+            return 0.1
+        return 5e-4 if all(weight.is_cpu for weight in weights) else 0.02
+
     def _require_alike(self, header: Header, example_bytes: int) -> None:
-        if header.example_bytes != example_bytes:
+        if header.example_bytes != example_bytes and not (
+            self._appends and example_bytes == DEFAULT_BYTES
+        ):
             raise self._taken(f"with example_bytes={header.example_bytes}")
-        if header.ranks != self._ranks.size:
+        if header.ranks != self._ranks.size and not self._appends:
             raise self._taken(f"by {header.ranks} rank{'s' * (header.ranks > 1)}")
+        if len(header.shares or ()) > header.ranks and not self._appends:
+            raise FileExistsError(
+                f"the index at {self._folder} has been appended to, so it is not of this data "
+                "alone: open it with ekfac.Index(path), or pass append=True to add more"
+            )
         pairs = ((eps, float(self._inverse.eps[name])) for name, eps in header.eps.items())
         if not all(math.isclose(*pair, rel_tol=_MOST_GAP) for pair in pairs):
             raise self._taken("with another eps")
 
+    def _file(self, header: Header) -> RecordFile:
+        earlier = len(header.shares or ()) if self._appends else 0
+        return header.file(self._folder, earlier + self._ranks.rank)
+
     def _write(self, header: Header, sketch: Sketch, items: Iterable[Item]) -> int:
-        """Returns the number of records. The last batch that has any is run again, as a check."""
-        file = header.file(self._folder, self._ranks.rank)
-        if header.shares is None:
-            # Making the folder asks its server, even if the user's own look for it is cached.
-            with suppress(FileExistsError):
-                self._folder.mkdir(parents=True)
+        """Checks the records that the file has, writes the rest, and returns their number."""
+        file, rechecks = self._file(header), sameness.Rechecks()
+        tolerance = max(header.rounding, self._rounding())
+        if self._writes(header):
+            self._lock()
             file.path.touch()
             count = file.count_sound()
         else:
-            count = header.shares[self._ranks.rank]["records"]
-        last, last_digest = _last_batch(file, count, 1).batches[0].tolist() if count else (-1, 0)
-        other_data = self._taken("from other data, or from other batches of it")
-        number, digest = -1, 0
+            count = (header.shares or [])[self._ranks.rank]["records"]
+        at = digest = 0  # `at` is the number of the batch's first record.
         for number, item in enumerate(items):
-            digest = _digest(item, digest)
-            if number < last:
+            digest = sameness.digest(item, digest, header.is_dense_only and not self._appends)
+            stored = file.read_batch(range(at, count), number) if at < count else None
+            done = 0 if stored is None else len(stored.codes)
+            if stored is not None and (stored.batches[:, 1] != digest).any():
+                count, done = self._discard(file, at, _OTHER_DATA), 0
+            # The last batch may be incomplete, so it is always run again.
+            if at + done < count and not (done and rechecks.wants(item)):
+                at += done
                 continue
-            if number == last and digest != last_digest:
-                raise other_data
             forward = self._sweep.forward(item, by_example=True)
             if not forward.examples:
                 continue
+            if self._appends and not at:
+                self._require_same_loss(header, forward, tolerance)
             magnitudes, codes = sketch.encode(forward.own_rows(), forward.examples)
-            done = 0
-            if number == last:
-                stored = _last_batch(file, count, len(codes))
-                done = len(stored.codes)
-                if not sketch.agree(stored, magnitudes[:done], codes[:done]):
-                    raise self._taken("with another loss")
+            if (
+                stored
+                and done
+                and not sketch.agree(stored, magnitudes[:done], codes[:done], tolerance)
+            ):
+                count, done = self._discard(file, at, "with another loss"), 0
             if new := len(codes) - done:
-                if header.shares is not None:
-                    raise other_data
+                if at + done < count or not self._writes(header):
+                    raise self._taken(_OTHER_DATA)
                 batches = torch.tensor([number, digest], device="cpu").expand(new, 2)
                 places = self._train.local_places(count, new)[:, None]
                 file.write(count, Records(places, batches, magnitudes[done:], codes[done:]))
                 count += new
-        if number < last:
-            raise other_data
-        return count
+            at += len(codes)
+        return count if at == count else self._discard(file, at, _OTHER_DATA)
+
+    def _discard(self, file: RecordFile, start: int, how: str) -> int:
+        """Drops what an append that failed has left from `start` on. Any other records stay."""
+        if not self._appends:
+            raise self._taken(how)
+        file.seal(start)
+        return start
+
+    def _require_same_loss(self, header: Header, forward: Forward, tolerance: float) -> None:
+        self._probe = found = self._probed(forward, header.probe)
+        if found and header.probe and not sameness.are_alike(header.probe, found, tolerance):
+            raise FileExistsError(
+                f"the index at {self._folder} was built with another loss: append with the same "
+                "loss_fn, and have it take all that varies from its two arguments"
+            )
 
     def _finish(self, header: Header, count: int) -> Header:
         places, examples = self._train.places(count)
         first = int(places[0] - self._train.local_places(0, 1)[0]) if count else 0
         with self._ranks.at_own_pace():
-            header.file(self._folder, self._ranks.rank).seal(count)
-        shares = self._ranks.gather(Share(records=count, first=first))
-        whole = replace(header, examples=examples, shares=shares)
+            self._file(header).seal(count)
+        shares = self._ranks.gather(Share(records=count, first=header.examples + first))
+        shares, probe = [*(header.shares or ()), *shares], header.probe or self._probe
+        whole = replace(header, examples=header.examples + examples, shares=shares, probe=probe)
         self._ranks.on_first_rank(partial(whole.write, self._folder))
         return whole
 
@@ -158,11 +244,11 @@ class Build:
 
 def _is_free(folder: Path) -> bool:
     """False if it holds an index."""
-    if (folder / NAME).is_file():
-        return False
-    if folder.exists() and not (folder.is_dir() and all(map(_is_litter, folder.iterdir()))):
+    # The header is looked for last, since another build may be writing it just now.
+    is_empty = not folder.exists() or (folder.is_dir() and all(map(_is_litter, folder.iterdir())))
+    if not (is_empty or (folder / NAME).is_file()):
         raise FileExistsError(f"{folder} exists, and is no index: give a new or an empty folder")
-    return True
+    return is_empty
 
 
 def _is_litter(path: Path) -> bool:
@@ -170,18 +256,6 @@ def _is_litter(path: Path) -> bool:
     return path.name.startswith(".") or path.name.lower() in (DRAFT, *_SYSTEM_FILES)
 
 
-def _last_batch(file: RecordFile, count: int, most: int) -> Records:
-    """Up to `most` of its records, in a file that has `count`."""
-    tail = file.read(range(max(count - most, 0), count))
-    return tail.where(tail.batches[:, 0] == tail.batches[-1, 0])
-
-
 def _is_flat(rows: Rows) -> bool:
     """Whether a layer has one row for each example, and not just a sequence that is short."""
     return has_one_row_each(rows) and rows.own[0].gy.ndim == 2 and rows.shape.groups == 1
-
-
-def _digest(item: Item, start: int) -> int:
-    for tensor in filter(is_dense, tensors_in((item.args, item.kwargs, item.target))):
-        start = checksum(tensor, start)
-    return start % 2**31

@@ -1,6 +1,7 @@
-"""The two ways in which a layer's projected gradient is stored, and scored against queries."""
+"""The three ways in which a layer's projected gradient is stored, and scored against queries."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ekfac.curvature.by_example import bilinear, whole_pieces
-from ekfac.curvature.index.projection import Projection, hashed, selected
+from ekfac.curvature.index.projection import Projection, Side, hashed, selected
 from ekfac.linalg.decomposer import here_or_on_cpu
 from ekfac.linalg.noise import probes
 from ekfac.linalg.products import chunk_elements, matmul
@@ -37,57 +38,89 @@ class Signs:
     gradient is sparse or of low rank.
     """
 
-    def __init__(self, projection: Projection, size: int, chosen: str) -> None:
-        self._projection, like = projection, projection.like
-        mask = torch.tensor(list(bytes.fromhex(chosen)), device=like.device)
-        places = _bits(mask).flatten().nonzero().flatten()
-        places = places[hashed("order", len(places)).argsort(stable=True).to(like.device)]
+    per_byte = 8  # coordinates
+    _agreement = math.sqrt(2 / math.pi)  # the mean product of a normal coordinate with its code
+
+    def __init__(self, projection: Projection, size: int, chosen: str, added: str) -> None:
+        """`chosen` and `added` are the masks that `choose` gave for `size` bytes."""
+        self._projection, like, slots = projection, projection.like, self.per_byte * size
+        first, second = (_places(mask).to(like.device) for mask in (chosen, added))
         # A small layer may have too few to fill its last block.
-        self._count, self._chosen = len(places), F.pad(places, (0, 8 * size - len(places)))
+        self._count, self._chosen = len(first), F.pad(first, (0, slots - len(first)))
+        self._added = second.split(slots) if len(second) else ()
         numbers = torch.arange(256, device=like.device)
-        self._values = _bits(numbers).to(like) * 2 - 1  # of each byte
+        self._values = self._decoded(numbers).to(like)  # (byte, coordinate)
         parities = _bits(numbers[:_BLOCK, None] & numbers[:_BLOCK]).sum(-1) % 2
         self._hadamard = (1 - 2 * parities).to(like) / _BLOCK**0.5
 
-    @staticmethod
-    def choose(projection: Projection, size: int) -> str:
-        """The coordinates for so many bytes, as a mask in hexadecimal."""
-        shares = projection.shares().flatten()
-        best = shares.topk(min(8 * size, len(shares)), sorted=False).indices
-        mask = torch.zeros_like(shares, dtype=torch.bool).index_fill_(0, best, True)
-        return bytes(_packed(F.pad(mask, (0, -len(mask) % 8))).tolist()).hex()
+    @classmethod
+    def choose(cls, projection: Projection, sides: list[Side], size: int) -> tuple[str, str]:
+        """Returns two masks in hexadecimal, of the coordinates to keep in so many bytes.
+
+        The first has the best. The second has the other spare ones, which are added to the best.
+        That costs no bytes, and next to no noise unless an example has something unseen.
+        """
+        shares = projection.shares()
+        is_spare = torch.ones_like(shares, dtype=torch.bool)
+        is_spare[tuple(slice(side["coordinates"]) for side in sides)] = False
+        best = shares.flatten().topk(min(cls.per_byte * size, shares.numel()), sorted=False).indices
+        chosen = torch.zeros_like(is_spare).flatten().index_fill_(0, best, True)
+        return _hexadecimal(chosen), _hexadecimal(is_spare.flatten() & ~chosen)
 
     def encode(self, rows: Rows) -> Coded:
         parts = []
         for _, gradients in self._projection.of_rows(rows).chunks(whole_pieces(rows)):
-            mixed = self._mixed(self._projection.of_groups(gradients))
-            codes = _packed(mixed.relu().bool())  # in half the time of `> 0`, on a CPU
-            squares = torch.linalg.vector_norm(mixed, dim=1).square()
-            # With the mean size for a magnitude, every score would be a third too small.
-            total = mixed.abs_().sum(1).clamp_(min=torch.finfo(mixed.dtype).tiny)
-            parts.append((codes, squares / total, squares))
+            kept = self._kept(self._projection.of_groups(gradients))
+            squares = torch.linalg.vector_norm(kept, dim=1).square()
+            codes, agreement = self._rounded(self._mixed(kept))
+            # This magnitude makes the scores unbiased. The one that fits best would shrink them.
+            parts.append(
+                (codes, squares / agreement.clamp_(min=torch.finfo(kept.dtype).tiny), squares)
+            )
         return Coded(*map(torch.cat, zip(*parts, strict=True)))
 
     def decode(self, codes: Tensor) -> Tensor:
         return self._values[codes.long()].flatten(1)
 
     def of_queries(self, solved: Tensor) -> Tensor:
-        return self._mixed(self._projection.of_queries(solved))
+        return self._mixed(self._kept(self._projection.of_queries(solved)))
 
-    def _mixed(self, coordinates: Tensor) -> Tensor:
+    def self_influences(self, inverses: Tensor) -> Callable[[Tensor], Tensor]:
+        """Returns a function of the codes, which times a magnitude² gives the self-influence.
+
+        A magnitude tells the norm of the kept coordinates. The rest is taken to be in proportion.
+        """
+        _, means, whole = self._projection.self_influences(inverses)
+        ratio = (whole / self._kept(means[None]).sum()).nan_to_num(0, 0, 0)
+        return lambda codes: (ratio * self._agreement**2 * len(self._chosen)).expand(len(codes))
+
+    def _kept(self, coordinates: Tensor) -> Tensor:
         kept = selected(coordinates.flatten(1), -1, self._chosen)
         kept[:, self._count :] = 0
+        for places in self._added:
+            kept[:, : len(places)] += selected(coordinates.flatten(1), -1, places)
+        return kept
+
+    def _mixed(self, kept: Tensor) -> Tensor:
         return matmul(kept.view(-1, _BLOCK), self._hadamard).reshape_as(kept)
 
+    def _rounded(self, mixed: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the codes, and the inner product of each example with its decoded code."""
+        codes = _packed(mixed.relu().bool())  # in half the time of `> 0`, on a CPU
+        return codes, mixed.abs_().sum(1)
+
+    def _decoded(self, codes: Tensor) -> Tensor:
+        return _bits(codes) * 2 - 1
+
     def inner(self, queries: Tensor, codes: Tensor) -> Tensor:
-        """(query, example). On a CPU a byte's share is looked up, for an eighth of the work.
+        """(query, example). On a CPU a byte's share is looked up, for a fraction of the work.
 
         An accelerator is quick at products, and MPS may have no `embedding_bag`.
         """
         if not queries.is_cpu:
             step = max(chunk_elements(queries.device) // queries.shape[1], 1)
             return torch.cat([queries @ self.decode(some).T for some in codes.split(step)], 1)
-        by_byte = queries.T.contiguous().unflatten(0, (-1, 8))
+        by_byte = queries.T.contiguous().unflatten(0, (-1, self.per_byte))
         found = queries.new_zeros(len(codes), len(queries))
         step = max(chunk_elements(queries.device) // max(256 * len(queries), len(codes)), 1)
         starts = 256 * torch.arange(step, dtype=torch.int32, device=queries.device)
@@ -95,6 +128,42 @@ class Signs:
             table = torch.bmm(self._values.expand(len(weights), -1, -1), weights).flatten(0, 1)
             found += F.embedding_bag(some.int().add_(starts[: len(weights)]), table, mode="sum")
         return found.T
+
+
+class Peaks(Signs):
+    """Four bits for each eight coordinates: which of them is the largest, and its sign.
+
+    For a layer with far more coordinates than bits, this keeps a quarter more of the signal for
+    each bit than a sign does. The square of the mean of the largest of eight normal sizes is 3.2,
+    where four signs keep 4 × 2/π = 2.5.
+    """
+
+    per_byte = 16
+    _agreement = 1.783 / 8
+
+    def of_queries(self, solved: Tensor) -> Tensor:
+        return super().of_queries(solved).mT.flatten(1)
+
+    def _mixed(self, kept: Tensor) -> Tensor:
+        """Returns (example, member, group). Each group of eight lies within one block."""
+        return (self._hadamard @ kept.unflatten(1, (_BLOCK, -1))).view(len(kept), 8, -1)
+
+    def _rounded(self, mixed: Tensor) -> tuple[Tensor, Tensor]:
+        # Each number carries its place in its last three bits, since argmax is slow on a CPU.
+        members = torch.arange(8, dtype=torch.int32, device=mixed.device)[:, None]
+        marked = mixed.float().view(torch.int32).bitwise_and_(-8).bitwise_or_(members)
+        highest, lowest = marked.view(torch.float32).amax(1), marked.view(torch.float32).amin(1)
+        peaks = highest.where(highest > -lowest, lowest)
+        bits = peaks.view(torch.int32)
+        halves = (bits & 7 | bits >> 28 & 8).to(torch.uint8)
+        return halves[:, ::2] | halves[:, 1::2] << 4, peaks.abs().sum(1, dtype=mixed.dtype)
+
+    def _decoded(self, codes: Tensor) -> Tensor:
+        halves = torch.stack([codes & 15, codes >> 4], -1)
+        return (F.one_hot(halves & 7, 8) * (1 - (halves >> 3) * 2)[..., None]).flatten(-2)
+
+
+BIT_CODES = {"signs": Signs, "peaks": Peaks}
 
 
 class Factors:
@@ -130,6 +199,18 @@ class Factors:
     def of_queries(self, solved: Tensor) -> Tensor:
         return self._projection.of_queries(solved)[:, 0]
 
+    def self_influences(self, inverses: Tensor) -> Callable[[Tensor], Tensor]:
+        """Is as for `Signs`, but exact in the coordinates that are kept."""
+        worths, means, whole = self._projection.self_influences(inverses)
+        worths = worths * (whole / (worths * means).sum()).nan_to_num(1, 1, 1)
+
+        def of_codes(codes: Tensor) -> Tensor:
+            squares = self.decode(codes.to(worths.device)).to(worths).square_()
+            outputs, inputs = squares.split(self._projection.sizes[1:], 1)
+            return bilinear(worths, outputs, inputs)[0]
+
+        return of_codes
+
     def inner(self, queries: Tensor, codes: Tensor) -> Tensor:
         """(query, example). A query's matrix is as a rule near to a few outer products too."""
         sides = codes.split(self._projection.sizes[1:], 1)
@@ -152,6 +233,17 @@ def _low_rank(matrices: Tensor) -> tuple[Tensor, Tensor]:
         left = here_or_on_cpu(lambda x: torch.linalg.qr(x).Q, (right @ matrices.mT).mT).mT
         right = left @ matrices
     return left, right
+
+
+def _hexadecimal(mask: Tensor) -> str:
+    return bytes(_packed(F.pad(mask, (0, -len(mask) % 8))).tolist()).hex()
+
+
+def _places(mask: str) -> Tensor:
+    """Returns the coordinates that a hexadecimal mask has, in a fixed random order."""
+    codes = torch.tensor(list(bytes.fromhex(mask)), dtype=torch.long, device="cpu")
+    places = _bits(codes).flatten().nonzero().flatten()
+    return places[hashed("order", len(places)).argsort(stable=True)] if len(places) else places
 
 
 def _bits(codes: Tensor) -> Tensor:

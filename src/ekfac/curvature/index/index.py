@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable
+from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, Literal, Unpack
@@ -9,8 +10,8 @@ from typing import Any, Literal, Unpack
 from torch import nn
 
 from ekfac.curvature.forward import Loss
-from ekfac.curvature.index.building import Build
-from ekfac.curvature.index.header import Header, origin_of
+from ekfac.curvature.index.building import DEFAULT_BYTES, Build
+from ekfac.curvature.index.header import Header, Origins
 from ekfac.curvature.index.stored import Stored
 from ekfac.curvature.inverse import Inverse
 from ekfac.curvature.matrix import Curvature
@@ -55,7 +56,8 @@ class Index:
         train: Iterable[Any],
         loss_fn: Loss | None = None,
         *,
-        example_bytes: int = 8192,
+        example_bytes: int = DEFAULT_BYTES,
+        append: bool = False,
         eps: PerLayer | None = None,
         loss_reduction: Literal["mean", "sum"] | None = None,
         progress: bool = True,
@@ -63,20 +65,30 @@ class Index:
     ) -> "Index":
         """Sweeps `train` once, and stores each example's gradient.
 
-        The same call resumes a build that was interrupted, and opens one that is finished. Several
-        ranks each give their share of the data, and the same folder. The arguments that are not
-        listed are those of `influence`.
+        The same call resumes a build that was interrupted, and opens one that is finished. Only
+        one build at a time may write to a folder. Several ranks each give their share of the data,
+        and the same folder. The arguments that are not listed are those of `influence`.
 
         Args:
             path: A new or empty folder.
             example_bytes: The most that an example takes on disk.
+            append: Add `train` after the examples of the finished index at `path`, with that
+                index's `example_bytes` and `eps`. If this fails, the index stays as it was.
         """
         folder, size = _folder(path), integer("example_bytes", example_bytes)
+        if not isinstance(append, bool):
+            raise TypeError(f"append must be True or False, not {append!r}")
         with paired(net, curvature, known(options, PassOptions)) as (watch, parts):
             sweep = loss_sweep(watch, curvature, loss_fn, loss_reduction, progress=progress)
+            origin = Origins().of(watch.net, curvature)
+            if append and eps is None:
+                earlier = watch.ranks.on_first_rank(partial(Header.read, folder))
+                with watch.ranks.together():
+                    earlier.require_origin(origin, folder)
+                eps = earlier.eps
             inverse = Inverse(parts, eps, curvature.examples)
-            build = Build(folder, sweep, Order("train", train, watch.ranks), inverse)
-            header = build.run(origin_of(watch.net, curvature), size)
+            build = Build(folder, sweep, Order("train", train, watch.ranks), inverse, append)
+            header = build.run(origin, size)
             index = cls.__new__(cls)  # Over NFS, reading the header again could find the old one.
             with watch.ranks.together():
                 vars(index)["_stored"] = Stored(folder, header)

@@ -11,7 +11,7 @@ from typing import TypedDict
 import torch
 from torch import Tensor
 
-from ekfac.curvature.index.codes import BLOCK_BYTES, Signs
+from ekfac.curvature.index.codes import BIT_CODES, BLOCK_BYTES
 from ekfac.curvature.index.projection import Projection, Side
 from ekfac.curvature.inverse import Inverse
 from ekfac.layers.block import Block
@@ -22,15 +22,23 @@ _CANDIDATES = 4  # coordinates for each sign that is kept
 # At 0 a side keeps only as many directions as it has coordinates, and misses what is rare. At 1 it
 # keeps all that matter, and drowns that in their noise.
 _REACH = 2 / 3
+_FOLD_FROM = 2  # A box that is up to this much too large is cut instead, which loses less.
+_PEAKS_FROM = 2  # A layer that needs this many times the bytes that it gets is coded by `Peaks`.
+_POWER = 0.75  # of a layer's effective dimension, which gives its share of the bytes
+# Unseen directions may have this fraction of the kept ones' variance. They get a coordinate each
+# up to `_LEAST_SPARE`, or up to a fraction of the side's other coordinates if that is more.
+_UNSEEN, _LEAST_SPARE, _SPARE = 0.02, 32, 1 / 8
 
 
 class LayerPlan(TypedDict):
-    """`signs` has a bit for each coordinate, set if its sign is kept. It is None for `Factors`."""
+    """`code` names a class of `codes.py`. `signs` and `added` are the masks of `Signs.choose`."""
 
+    code: str
     eps: float
     bytes: int
     sides: list[Side]
-    signs: str | None
+    signs: str
+    added: str
 
 
 def plan(inverse: Inverse, one_row: Collection[Block], room: int) -> dict[Block, LayerPlan]:
@@ -43,15 +51,22 @@ def plan(inverse: Inverse, one_row: Collection[Block], room: int) -> dict[Block,
     needs, weights, found = {}, {}, {}
     for block in inverse.parts:
         layer = ranked(block)
-        needs[block], weights[block] = layer.need, max(layer.dimension, 1) ** 0.5
+        needs[block], weights[block] = layer.need, max(layer.dimension, 1) ** _POWER
     # Those that need less than their share come first, and leave the rest to the others.
     for block in sorted(needs, key=lambda block: needs[block] / weights[block]):
         spare = room - BLOCK_BYTES * len(weights)
         share = BLOCK_BYTES + int(spare * weights[block] / sum(weights.values()))
         size = min(share if block in one_row else share - share % BLOCK_BYTES, needs[block])
         sides, eps = ranked(block).sides(size), float(inverse.eps[block.name])
-        signs = None if block in one_row else Signs.choose(Projection(sides, inverse, block), size)
-        found[block] = LayerPlan(eps=eps, bytes=size, sides=sides, signs=signs)
+        if block in one_row:
+            code, signs, added = "factors", "", ""
+            size = sum(side["coordinates"] + side["spare"] for side in sides[1:])
+        else:
+            code = "peaks" if needs[block] > _PEAKS_FROM * size else "signs"
+            signs, added = BIT_CODES[code].choose(Projection(sides, inverse, block), sides, size)
+        found[block] = LayerPlan(
+            code=code, eps=eps, bytes=size, sides=sides, signs=signs, added=added
+        )
         room -= size
         del weights[block]
     return {block: found[block] for block in inverse.parts}
@@ -70,11 +85,14 @@ class _Ranked:
         margins = (self._shares.sum([a for a in range(3) if a != axis]) for axis in range(3))
         self._margins = [margin.sort(descending=True, stable=True) for margin in margins]
 
-    def _leading(self, directions: list[int], coordinates: list[int]) -> list[Side]:
-        return [
-            Side(directions=margin.indices[:kept].tolist(), coordinates=count)
-            for margin, kept, count in zip(self._margins, directions, coordinates, strict=True)
-        ]
+    def _side(self, axis: int, kept: int, coordinates: int, most_spare: float = math.inf) -> Side:
+        """Returns the side with `kept` leading directions, and the unseen among the others."""
+        variances, order = self._margins[axis].values.sqrt(), self._margins[axis].indices.tolist()
+        from_last = variances[kept:].flip(0).cumsum(0)
+        unseen = int((from_last <= _UNSEEN * variances[:kept].sum()).sum())
+        spare = int(min(unseen, max(_LEAST_SPARE, _SPARE * coordinates), most_spare))
+        last = order[len(order) - unseen :] if spare else []
+        return Side(directions=order[:kept], coordinates=coordinates, unseen=last, spare=spare)
 
 
 class _Vectors(_Ranked):
@@ -82,14 +100,22 @@ class _Vectors(_Ranked):
 
     @property
     def need(self) -> int:
+        return sum(side["coordinates"] + side["spare"] for side in self._enough())
+
+    def _enough(self) -> list[Side]:
         sums = (margin.values.cumsum(0) for margin in self._margins[1:])
-        return sum(int((held < _ENOUGH_OF_A_SIDE * held[-1]).sum()) + 1 for held in sums)
+        counts = (int((held < _ENOUGH_OF_A_SIDE * held[-1]).sum()) + 1 for held in sums)
+        return [self._side(axis, count, count) for axis, count in enumerate(counts, start=1)]
 
     def sides(self, size: int) -> list[Side]:
+        if size >= self.need:
+            return [self._side(0, 1, 1), *self._enough()]
+        spare = [min(side["spare"], max(int(_SPARE * size / 2), 1)) for side in self._enough()]
         _, outputs, inputs = (margin.values[1:] for margin in self._margins)
-        best = torch.cat([outputs, inputs]).topk(size - 2).indices
-        kept = 1 + int((best < len(outputs)).sum())
-        return self._leading([1, kept, size - kept], [1, kept, size - kept])
+        best = torch.cat([outputs, inputs]).topk(size - sum(spare) - 2).indices
+        counts = [1 + int(chosen.sum()) for chosen in (best < len(outputs), best >= len(outputs))]
+        both = (self._side(1 + n, counts[n], counts[n], spare[n]) for n in range(2))
+        return [self._side(0, 1, 1), *both]
 
 
 class _Box(_Ranked):
@@ -105,14 +131,14 @@ class _Box(_Ranked):
 
     def sides(self, size: int) -> list[Side]:
         most = 8 * size * _CANDIDATES
-        box = self._best(int(most * max(8 * self.need / most, 1) ** _REACH))
+        box = self._best(int(most * max(8 * self.need / most / _FOLD_FROM, 1) ** _REACH))
         counts: dict[int, int] = {}
         for axis in sorted(range(3), key=box.__getitem__):
             rest = [length for other, length in enumerate(box) if other not in counts]
             shrinkage = min(most / math.prod(rest), 1) ** (1 / len(rest))
             counts[axis] = max(int(box[axis] * shrinkage), 1)
             most //= counts[axis]
-        return self._leading(box, [counts[axis] for axis in range(3)])
+        return [self._side(axis, box[axis], counts[axis]) for axis in range(3)]
 
     def _best(self, most: int) -> list[int]:
         """Of the boxes with up to so many directions that hold the most, the smallest."""

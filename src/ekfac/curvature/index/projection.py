@@ -22,10 +22,17 @@ _LEAST_VARIANCE = 0.01  # of the damping, since an example may differ from those
 
 
 class Side(TypedDict):
-    """Its directions, with the leading one first, and how many coordinates they make."""
+    """The directions that one side keeps, and how many coordinates they make.
+
+    Attributes:
+        directions: The leading ones, in order. Neighbours share a coordinate if there are too few.
+        unseen: Those along which the fit saw next to no gradient. They share `spare` coordinates.
+    """
 
     directions: list[int]
     coordinates: int
+    unseen: list[int]
+    spare: int
 
 
 class Projection:
@@ -41,12 +48,10 @@ class Projection:
     def __init__(self, sides: list[Side], inverse: Inverse, block: Block) -> None:
         self._spectrum = inverse.parts[block].spectrum
         self.like = like = self._spectrum.values
-        self.sizes = [side["coordinates"] for side in sides]
-        self._directions = [torch.tensor(side["directions"], device=like.device) for side in sides]
-        self._places = [
-            torch.arange(len(kept), device=like.device) * size // len(kept)
-            for kept, size in zip(self._directions, self.sizes, strict=True)
-        ]
+        self.sizes = [side["coordinates"] + side["spare"] for side in sides]
+        kept = (side["directions"] + side["unseen"] for side in sides)
+        self._directions = [torch.tensor(each, device=like.device) for each in kept]
+        self._places = [_coordinates_of(side).to(like.device) for side in sides]
         self._inverses = inverse.values[block]
         weights = _balanced(*self._variances())
         signs = (1 - hashed(f"side {axis}", len(w)) % 2 * 2 for axis, w in enumerate(weights))
@@ -59,6 +64,20 @@ class Projection:
         examples = self._folded(examples, [w.square() for w in self._weights])
         queries = self._folded(queries, [w.pow(-2) for w in self._weights])
         return examples.sqrt_() * queries.sqrt_()
+
+    def self_influences(self, inverses: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Relates the coordinates to the self-influence under some damped inverse eigenvalues.
+
+        Returns:
+            What the square of each coordinate adds to it. That is exact for a coordinate with one
+            direction, and else a mean. Then the mean of those squares, by the fit, and the mean
+            self-influence in all directions, kept or not.
+        """
+        variances, kept = self._variances()[0], self._kept(inverses.flatten(0, -3))
+        ones, squares = ([weights.pow(n) for weights in self._weights] for n in (0, 2))
+        worths = self._folded(variances * kept, ones) / self._folded(variances, squares)
+        means = self._folded(self._kept(self.like.flatten(0, -3)), squares)
+        return worths, means, (self.like * inverses).sum()
 
     def _variances(self) -> tuple[Tensor, Tensor]:
         """Along the directions that are kept, of an example's gradient and a solved query's."""
@@ -111,6 +130,16 @@ class Projection:
             return kept
         sizes[axis - 3] = self.sizes[axis]
         return kept.new_zeros(sizes).index_add_(axis - 3, self._places[axis], kept)
+
+
+def _coordinates_of(side: Side) -> Tensor:
+    """Returns the coordinate that each of the side's directions is added to."""
+    leading, unseen = (
+        torch.arange(len(d), device="cpu") for d in (side["directions"], side["unseen"])
+    )
+    first_spare = side["coordinates"]
+    spare = first_spare + unseen % max(side["spare"], 1)
+    return torch.cat([leading * first_spare // len(leading), spare])
 
 
 def selected(tensor: Tensor, axis: int, places: Tensor) -> Tensor:

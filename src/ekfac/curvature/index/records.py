@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 _CHECKSUM = 4  # bytes, at a record's end
+_FIRST_GUESS = 33  # at how many records must be read to find the end of a batch
 _WINDOW = 2**27  # bytes that are mapped at a time
 
 
@@ -87,6 +88,15 @@ class RecordFile:
             for field, dtype in zip(fields, _DTYPES, strict=False)
         )
         return Records(next(typed), next(typed), next(typed), codes)
+
+    def read_batch(self, numbers: range, batch: int) -> Records:
+        """Returns the records of that batch, which are the first of `numbers` if there are any."""
+        most = _FIRST_GUESS
+        while (records := self.read(numbers[:most])).batches[-1, 0] == batch and most < len(
+            numbers
+        ):
+            most *= 4
+        return records.where(records.batches[:, 0] == batch)
 
     def size(self) -> int:
         return self.path.stat().st_size if self.path.is_file() else 0

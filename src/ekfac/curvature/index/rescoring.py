@@ -21,6 +21,9 @@ from ekfac.curvature.sweep import Sweep
 from ekfac.curvature.tables import Chosen
 
 _CHECKED = 8  # examples, which are compared with their records
+_TOLERANCE = (
+    0.25  # The records only find candidates, so it need only show other data or another loss.
+)
 _MOST_QUERIES = 8
 
 
@@ -50,7 +53,7 @@ class Rescoring:
         forwards = self._sweep.forwards(self._batches(stored.places[:, 0]), "rescore")
         coded = [sketch.encode(forward.own_rows(), forward.examples) for forward in forwards]
         magnitudes, codes = map(torch.cat, zip(*coded, strict=True))
-        if len(codes) != len(stored.codes) or not sketch.agree(stored, magnitudes, codes):
+        if not sketch.agree(stored, magnitudes, codes, _TOLERANCE):
             raise ValueError(
                 "the examples of rescore do not have the gradients that the index holds: pass the "
                 "data set that it was built from, in that order and without random changes, and "

@@ -1,15 +1,16 @@
 """Influence scores from an index. Each rank reads a part of it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import starmap
 
 import torch
 from torch import Tensor
 
 from ekfac.curvature import tables
+from ekfac.curvature.index.records import Records
 from ekfac.curvature.index.sketch import Sketch
 from ekfac.curvature.index.stored import Stored
-from ekfac.curvature.inverse import normalisers
+from ekfac.curvature.inverse import Inverse, normalisers
 from ekfac.curvature.progress import with_progress
 from ekfac.curvature.queries import Queries, Solved
 from ekfac.curvature.request import Request
@@ -29,10 +30,15 @@ class Search:
         self._stored, self._sketch, self._ranks, self._request = stored, sketch, ranks, request
 
     def answer(self, queries: Queries) -> Tensor | Chosen:
-        groups, top_k = self._groups(queries.chunks()), self._request.top_k
+        groups, top_k = map(self._against, self._groups(queries.chunks())), self._request.top_k
         if top_k is None:
             return tables.joined(list(map(self._table, groups)), 1)
         return tables.stacked([self._highest(group, top_k) for group in groups])
+
+    def own(self, inverse: Inverse) -> Tensor:
+        """Estimates each example's influence on itself."""
+        estimate, none = self._sketch.self_influences(inverse), inverse.like.new_zeros(1, 1, 0)
+        return self._table(self._pieces(lambda some: estimate(some)[None, None], none))[0, 0]
 
     def _groups(self, chunks: Iterable[Solved]) -> Iterator[Projected]:
         """Projected queries are small, so one reading serves many chunks."""
@@ -45,36 +51,43 @@ class Search:
                 waiting, count, elements = [], 0, 0
         yield from _regrouped(waiting, count)
 
-    def _table(self, queries: Projected) -> Tensor:
+    def _table(self, pieces: Iterator[Chosen]) -> Tensor:
         with self._ranks.at_own_pace():
-            values, places = zip(*self._pieces(queries), strict=True)
+            values, places = zip(*pieces, strict=True)
         columns = torch.cat([each[0] for each in places])
         return tables.placed(
             torch.cat(values, 2), columns, self._stored.header.examples, self._ranks
         )
 
-    def _highest(self, queries: Projected, count: int) -> Chosen:
+    def _highest(self, pieces: Iterator[Chosen], count: int) -> Chosen:
         with self._ranks.at_own_pace():
-            mine = tables.highest(self._pieces(queries), count)
+            mine = tables.highest(pieces, count)
         return mine.among_ranks(self._ranks, count)
 
-    def _pieces(self, queries: Projected) -> Iterator[Chosen]:
-        """An empty one, and then each window's."""
-        stored, ranks, request = self._stored, self._ranks, self._request
-        terms = len(queries) if request.by == "layer" else 1
+    def _against(self, queries: Projected) -> Iterator[Chosen]:
+        terms = len(queries) if self._request.by == "layer" else 1
+
+        def scores(records: Records) -> Tensor:
+            table = self._sketch.table(queries, records, terms)
+            if self._request.normalize:
+                table *= normalisers(records.magnitudes[:, -1].to(table).square())
+            return table
+
+        return self._pieces(scores, queries[-1].new_zeros(terms, len(queries[0]), 0))
+
+    def _pieces(self, scores: Callable[[Records], Tensor], none: Tensor) -> Iterator[Chosen]:
+        """Yields the table `none`, which has no examples, and then each window's."""
+        stored, ranks = self._stored, self._ranks
         start, stop = (stored.count * (ranks.rank + k) // ranks.size for k in (0, 1))
-        most = min(_MOST_SCORES // (terms * len(queries[0])), _MOST_RECORDS)
+        most = min(_MOST_SCORES // none.shape[:2].numel(), _MOST_RECORDS)
         windows: Iterable[tuple[int, range]] = stored.windows(range(start, stop), most)
-        if request.progress and ranks.rank == 0:
+        if self._request.progress and ranks.rank == 0:
             windows = with_progress(windows, "scores")
-        none = queries[-1].new_zeros(terms, len(queries[0]), 0)
         yield Chosen(none, none[0].long())
         with tables.flagging("the index", none) as flag:
             for records in starmap(stored.read, windows):
-                table = self._sketch.table(queries, records, terms)
-                if request.normalize:
-                    table *= normalisers(records.magnitudes[:, -1].to(table).square())
-                yield Chosen(flag(table), records.places.T.to(table.device).expand_as(table[0]))
+                table = flag(scores(records))
+                yield Chosen(table, records.places.T.to(table.device).expand_as(table[0]))
 
 
 def _regrouped(chunks: list[Projected], count: int) -> Iterator[Projected]:

@@ -1,11 +1,11 @@
 """All of a net's layers, as an index stores them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 
-from ekfac.curvature.index.codes import Factors, Signs
+from ekfac.curvature.index.codes import BIT_CODES, Factors, Signs
 from ekfac.curvature.index.header import Header
 from ekfac.curvature.index.projection import Projection
 from ekfac.curvature.index.records import Records
@@ -15,7 +15,8 @@ from ekfac.layers.block import Block
 from ekfac.linalg.precision import full_precision
 from ekfac.statistics.rows import Rows
 
-_MOST_ERROR = 0.5  # as a share of a code's square. Another example's has about 2.
+_NEGLIGIBLE = 0.1  # of the mean size of the gradients that are compared
+_OUTLIER = 10  # how many times the tolerance one example may be off by
 
 
 class Sketch:
@@ -28,11 +29,14 @@ class Sketch:
         with full_precision():
             for block in inverse.parts:
                 plan = plans[block.name]
-                projection, signs = Projection(plan["sides"], inverse, block), plan["signs"]
+                projection, masks = (
+                    Projection(plan["sides"], inverse, block),
+                    (plan["signs"], plan["added"]),
+                )
                 self._coders[block] = (
                     Factors(projection, header.examples)
-                    if signs is None
-                    else Signs(projection, plan["bytes"], signs)
+                    if plan["code"] == "factors"
+                    else BIT_CODES[plan["code"]](projection, plan["bytes"], *masks)
                 )
 
     def encode(self, rows: Mapping[Block, Rows], examples: int) -> tuple[Tensor, Tensor]:
@@ -48,19 +52,45 @@ class Sketch:
         magnitudes[:, -1].sqrt_()
         return magnitudes, codes
 
-    def agree(self, stored: Records, magnitudes: Tensor, codes: Tensor) -> bool:
-        """Whether most of these are the stored gradients, to within another device's rounding."""
-        sides = [(m.to(self._like), c) for m, c in (stored[-2:], (magnitudes, codes))]
-        differing = self._like.new_zeros(())
+    def agree(self, stored: Records, magnitudes: Tensor, codes: Tensor, tolerance: float) -> bool:
+        """Tells whether these are the stored gradients, to within a mean relative error.
+
+        The error is in absolute values. Unlike their squares, those grow in proportion to a small
+        change of the gradient, though it only flips a few bits.
+        """
+        if len(codes) != len(stored.codes):
+            return False
+        # The file's magnitudes are rounded.
+        sides = [(m.bfloat16().to(self._like), c) for m, c in (stored[-2:], (magnitudes, codes))]
+        errors = self._like.new_zeros(len(codes))
         for number, (block, coder) in enumerate(self._coders.items()):
             old, new = (
-                coder.decode(c.split(self._bytes, 1)[number].to(block.device)).to(m)
-                * m[:, [number]]
+                (
+                    coder.decode(c.split(self._bytes, 1)[number].to(block.device)).to(m)
+                    * m[:, [number]]
+                ).nan_to_num_(0, 0, 0)
                 for m, c in sides
             )
-            errors = (old - new).square().sum(1) / old.square().sum(1)
-            differing += (errors > _MOST_ERROR).sum()
-        return bool(differing <= len(codes) * len(self._coders) / 4)
+            sizes = old.abs().sum(1).maximum(new.abs().sum(1))
+            # A confident example's gradient is tiny, and may be mostly rounding.
+            shares = (old - new).abs().sum(1) / sizes.clamp(min=sizes.mean() * _NEGLIGIBLE)
+            errors += shares.nan_to_num_(0) * self._bytes[number] / sum(self._bytes)
+        most = _OUTLIER * tolerance + 1 / sum(self._bytes)  # which allows a few flips
+        return bool((errors.mean() <= tolerance) & (errors.max() <= most))
+
+    def self_influences(self, inverse: Inverse) -> Callable[[Records], Tensor]:
+        """Returns a function that estimates each record's, for the damping of `inverse`."""
+        with full_precision():
+            layers = [c.self_influences(inverse.values[b]) for b, c in self._coders.items()]
+
+        def of_records(records: Records) -> Tensor:
+            squares, codes = records.magnitudes.to(self._like).square(), records.codes
+            by_layer = zip(layers, codes.split(self._bytes, 1), strict=True)
+            with full_precision():
+                terms = [layer(some).to(squares) for layer, some in by_layer]
+            return (torch.stack(terms, 1) * squares[:, :-1]).sum(1)
+
+        return of_records
 
     def of_queries(self, solved: Solved) -> list[Tensor]:
         with full_precision():

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from ekfac.curvature.index.header import Header, origin_of
+from ekfac.curvature.index.header import Header, Origins
 from ekfac.curvature.index.records import Records
 from ekfac.curvature.matrix import Curvature
 from ekfac.curvature.watch import Watch
@@ -14,7 +14,7 @@ class Stored:
     """Opening it checks the header and the files' sizes. Records are checked as they are read."""
 
     def __init__(self, folder: Path, header: Header) -> None:
-        self.folder, self.header = folder, header
+        self.folder, self.header, self._origins = folder, header, Origins()
         if self.header.shares is None:
             raise ValueError(
                 f"the index at {folder} is unfinished: call Index.build again, which resumes it"
@@ -27,7 +27,7 @@ class Stored:
         self.count = sum(share["records"] for share in self._shares)
 
     def require_origin(self, watch: Watch, curvature: Curvature) -> None:
-        origin = origin_of(watch.net, curvature)
+        origin = self._origins.of(watch.net, curvature)
         with watch.ranks.together():
             self.header.require_origin(origin, self.folder)
 
@@ -44,7 +44,7 @@ class Stored:
 
     def read(self, rank: int, numbers: range) -> Records:
         records = self._files[rank].read(numbers)
-        records.places.add_(self._shares[rank]["first"])
+        records.places.add_(records.places >= 0, alpha=self._shares[rank]["first"])
         return records
 
     def sample(self, count: int) -> Records:
