@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from itertools import islice
 from typing import Any
 
@@ -78,7 +78,7 @@ class Forward:
 
     Attributes:
         divisor: What a scalar loss was divided by, if it is a mean.
-        is_plain_loss: Whether it is one of torch's, which joins every batch's examples alike.
+        is_plain_loss: Whether it is known to join every batch's examples alike.
         gain: What turns `loss` into the sum of the examples' own. A `Sweep` sets it.
     """
 
@@ -275,7 +275,7 @@ class Forward:
         """Returns the norm of each example's `output_gradients`."""
         rows = self.output_gradients()
         norms = [vector_norm(row, dim=1, dtype=working_dtype(row.dtype)) for row in rows]
-        return torch.stack([n.to(norms[0]) for n in norms]).norm(dim=0).tolist() if norms else []
+        return reduce(lambda a, b: a.hypot(b.to(a)), norms).tolist() if norms else []
 
     def seeds(self, generator: torch.Generator) -> Iterator[Seed]:
         """Starts for backward passes that give each example the gradient of its own loss."""

@@ -116,6 +116,8 @@ def cut(structure: Any, examples: Sequence[int], total: int, axis_of: Axis) -> A
         if (axis := axis_of(structure)) is None:
             return structure
         chosen = torch.tensor(list(examples), dtype=torch.long, device=structure.device)
+        if structure.shape[axis] == total:
+            return structure.index_select(axis, chosen)
         grouped = structure.unflatten(axis, (total, -1))
         return grouped.index_select(axis, chosen).flatten(axis, axis + 1)
     if type(structure) in (tuple, list) and len(structure) == total:

@@ -2,8 +2,8 @@
 
 An example has a loss of its own only if its gradient does not depend on the rest of its batch. So a
 few examples are run again on their own. Under a sum their gradients stay the same, and under a mean
-they grow as the batch shrinks. Anything else is refused. Every batch is checked, because a mean
-over tokens is a mean over examples until the first batch that has padding.
+they grow as the batch shrinks. Anything else is refused. A mean over tokens is a mean over
+examples until the first batch that has padding, so every batch is checked unless the loss is plain.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ekfac.capture.preserving import restoring
 from ekfac.curvature.forward import Forward
-from ekfac.curvature.trial import Trial, trying
+from ekfac.curvature.trial import Trial
 from ekfac.curvature.watch import Watch
 
 EACH_LOSS = "one loss for each example, of shape (N,), that depends on that example alone"
@@ -36,7 +37,7 @@ class Reduction:
         """Returns the factor that turns the batch's loss into the sum of its examples' own."""
         is_settled = not self._is_first and (forward.has_each_loss or forward.is_plain_loss)
         if forward.examples > 1 and not is_settled:
-            with trying(self._watch, forward) as trial:
+            with Trial(self._watch, forward) as trial:
                 if forward.has_each_loss:
                     _check_each_loss(forward, trial)
                     self._is_first = False
@@ -129,7 +130,9 @@ def _moves_others(watch: Watch, whole: Forward, trial: Trial) -> bool:
     """Tells whether a change of one example's outputs changes another's gradient."""
     norms = []
     for nudge in False, True:
-        with trying(watch, whole):  # A random loss draws the same numbers both times.
+        with restoring(
+            watch.net, watch.index.device
+        ):  # A random loss draws the same numbers both times.
             part = trial.on_outputs(range(whole.examples), nudge)
         norms.append([] if part is None else part.gradient_norms()[1:])
     return all(norms) and not _agree(norms[0], norms[1], _tolerance(whole))

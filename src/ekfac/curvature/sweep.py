@@ -15,7 +15,7 @@ from ekfac.curvature.items import Item, is_empty, signature_of
 from ekfac.curvature.packing import unpacked
 from ekfac.curvature.progress import with_progress
 from ekfac.curvature.reduction import Reduction
-from ekfac.curvature.trial import trying
+from ekfac.curvature.trial import Trial
 from ekfac.curvature.watch import Watch
 from ekfac.layers.block import Block
 from ekfac.messages import listed
@@ -114,7 +114,7 @@ class Sweep:
             and head.sizes == output.shape
         ):
             return  # its rows are the output's
-        with trying(self.watch, whole) as trial:
+        with Trial(self.watch, whole) as trial:
             may_cut = whole.examples > _FEW and not whole.is_sideways
             probed = (trial.through_net(range(_FEW)) if may_cut else None) or whole
             self._note_shared(probed.find_row_examples())

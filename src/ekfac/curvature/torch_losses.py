@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -10,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from ekfac.linalg.precision import working_dtype
 
 _OF_LABELS = (F.cross_entropy, F.nll_loss)
+_JOINS = (Tensor.mean, Tensor.sum, torch.mean, torch.sum)
 _ELEMENTWISE = (F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.binary_cross_entropy_with_logits)
 
 
@@ -24,8 +26,8 @@ class TorchLoss(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = function(*args, **kwargs or {})
-        if function in _OF_LABELS or function in _ELEMENTWISE:
-            self._call = result, function, *args[:2], kwargs
+        if function in _OF_LABELS or function in _ELEMENTWISE or function in _JOINS:
+            self._call = result, function, args, kwargs
         return result
 
     def describe(
@@ -33,12 +35,15 @@ class TorchLoss(TorchFunctionMode):
     ) -> tuple[Tensor | int, bool]:
         """Returns what `loss` was divided by if it is a mean, and whether it is plain.
 
-        A plain loss is torch's, of the output itself, and joins every batch's examples alike.
+        A plain loss joins every batch's examples alike, so one check of it is enough. It is torch's
+        loss of the output itself, or the mean or sum of a vector with one loss for each example.
         """
         if loss is None or self._call[0] is not loss:
             return examples, False
-        _, function, given, target, options = self._call
-        weight = options.get("weight")
+        _, function, args, options = self._call
+        if function in _JOINS:
+            return examples, bool(args) and args[0].shape == (examples,)
+        (given, target, *_), weight = args, options.get("weight")
         if function in _ELEMENTWISE or target.is_floating_point():
             return examples, given is output and weight is None
         if target.numel() != examples or options["reduction"] != "mean":

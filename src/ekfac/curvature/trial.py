@@ -1,7 +1,7 @@
 """Running a few of a batch's examples on their own, to check what the batch means."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import is_dataclass, replace
 from typing import Any
 
@@ -14,27 +14,25 @@ from ekfac.curvature.items import Item, cut, is_dense, mapped
 from ekfac.curvature.watch import Watch
 
 
-@contextmanager
-def trying(watch: Watch, whole: Forward) -> Iterator["Trial"]:
-    """Leaves the net's buffers and the random state as if no trial had been made."""
-    with restoring(watch.net, watch.index.device):
-        yield Trial(watch, whole)
-
-
-class Trial:
+class Trial(ExitStack):
     """Makes passes of some examples of `whole`.
 
     A pass is None if the net or the loss cannot take it. The whole batch ran, so any error comes
-    from the way in which it was cut.
+    from the way in which it was cut. Leaving the context undoes what the net's passes have done to
+    its buffers and to the random state.
     """
 
     def __init__(self, watch: Watch, whole: Forward) -> None:
-        self._watch, self._whole = watch, whole
+        super().__init__()
+        self._watch, self._whole, self._is_preserved = watch, whole, False
         self._lengths = {whole.examples, *(t.shape[axis] for t, axis in whole.ends()[:1])}
 
     def through_net(self, examples: Sequence[int]) -> Forward | None:
         """Runs the net and the loss again."""
         whole = self._whole
+        if not self._is_preserved:
+            self._is_preserved = True
+            self.enter_context(restoring(self._watch.net, self._watch.index.device))
         with suppress(Exception):
             if (item := whole.item.part(examples, whole.examples, self._axis_of)) is not None:
                 part = Forward(self._watch, item, whole.objective, whole.meaning, len(examples))

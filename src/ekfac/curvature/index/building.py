@@ -27,7 +27,7 @@ from ekfac.curvature.inverse import Inverse
 from ekfac.curvature.items import Item
 from ekfac.curvature.order import Order
 from ekfac.curvature.sweep import Sweep
-from ekfac.curvature.trial import trying
+from ekfac.curvature.trial import Trial
 from ekfac.linalg.precision import full_precision
 from ekfac.statistics.rows import Rows
 
@@ -133,7 +133,7 @@ class Build:
         return chain(seen, items)
 
     def _probed(self, forward: Forward, like: Probe | None) -> Probe | None:
-        with trying(self._sweep.watch, forward) as trial:
+        with Trial(self._sweep.watch, forward) as trial:
             return sameness.probe(forward, trial, like)
 
     def _rounding(self) -> float:

@@ -27,7 +27,7 @@ _PEAKS_FROM = 2  # A layer that needs this many times the bytes that it gets is 
 _POWER = 0.75  # of a layer's effective dimension, which gives its share of the bytes
 # Unseen directions may have this fraction of the kept ones' variance. They get a coordinate each
 # up to `_LEAST_SPARE`, or up to a fraction of the side's other coordinates if that is more.
-_UNSEEN, _LEAST_SPARE, _SPARE = 0.02, 32, 1 / 8
+_UNSEEN, _LEAST_SPARE, _SPARE = 0.02, 32, 1 / 16
 
 
 class LayerPlan(TypedDict):
@@ -110,7 +110,7 @@ class _Vectors(_Ranked):
     def sides(self, size: int) -> list[Side]:
         if size >= self.need:
             return [self._side(0, 1, 1), *self._enough()]
-        spare = [min(side["spare"], max(int(_SPARE * size / 2), 1)) for side in self._enough()]
+        spare = [min(side["spare"], max(int(_SPARE * size), 1)) for side in self._enough()]
         _, outputs, inputs = (margin.values[1:] for margin in self._margins)
         best = torch.cat([outputs, inputs]).topk(size - sum(spare) - 2).indices
         counts = [1 + int(chosen.sum()) for chosen in (best < len(outputs), best >= len(outputs))]
