@@ -89,7 +89,7 @@ def test_a_function_of_the_mean_is_refused(bend, float32):
 @pytest.mark.parametrize("kind", ["mean", "sum"])
 def test_a_random_loss_is_asked_about(kind):
     def noisy(output, y):
-        return getattr(torch, kind)(squares(output + 1e-3 * torch.randn_like(output), y))
+        return getattr(torch, kind)(squares(output + 1e-3 * torch.randn_like(output), y)) + 1
 
     net, data = mlp(), batched(12, *classes())
     with pytest.raises(ValueError, match="loss_reduction="):
@@ -213,6 +213,49 @@ def test_a_list_of_targets(join, stacks, form, counts):
     assert fit(net, data, likelihood="gaussian").examples == 6
     curvature = fit(net, data, loss_fn := lambda *both: join(each(*both)))
     assert_scored_as(each(net(images), targets), net, curvature, data, loss_fn)
+
+
+class Graphs:
+    """Four graphs in one object, which cannot be cut."""
+
+    def __init__(self):
+        self.nodes, self.graphs, self.y = torch.randn(12, 5), torch.arange(12) % 4, classes(4)[1]
+
+
+@pytest.mark.parametrize("name", ["class weights", "ignored class", "sum", "mean by hand"])
+def test_a_batch_that_cannot_be_cut(name):
+    def run(net, batch):
+        return torch.zeros(4, 3).index_add(0, batch.graphs, net.body(batch.nodes))
+
+    def loss_fn(output, batch):
+        return REDUCTIONS[name][0](output, batch.y)
+
+    net, batch, options = Wired(run, body=mlp()), Graphs(), {"examples": 4}
+    if name == "mean by hand":
+        with pytest.raises(ValueError, match="loss_reduction="):
+            fit(net, [(batch, batch)], loss_fn, **options)
+        options["loss_reduction"] = "mean"
+    own, curvature = (
+        REDUCTIONS[name][1](net(batch), batch.y),
+        fit(net, [(batch, batch)], loss_fn, **options),
+    )
+    assert_scored_as(own, net, curvature, [(batch, batch)], loss_fn, **options)
+
+
+@pytest.mark.parametrize("keeps_axis", [False, True])
+def test_a_net_that_loops_over_its_examples(keeps_axis):
+    def run(net, images):
+        maps = (net.conv(image[None])[0] if keeps_axis else net.conv(image) for image in images)
+        return torch.stack([each.mean((1, 2)) for each in maps])
+
+    net, y = Wired(run, conv=nn.Conv2d(3, 2, 1)), torch.randint(2, (6,))
+    data = [([torch.randn(3, size, size) for size in (2, 3, 4, 5, 2, 3)], y)]
+    own, options = entropies(net(data[0][0]), y), {} if keeps_axis else {"examples": 6}
+    if not keeps_axis:
+        with pytest.raises(ValueError, match="examples="):
+            fit(net, data, F.cross_entropy)
+    assert_scored_as(own, net, curvature := fit(net, data, entropies), data, entropies)
+    assert_scored_as(own, net, curvature, data, F.cross_entropy, **options)
 
 
 def test_boxes_whose_number_divides_the_images_are_no_examples():

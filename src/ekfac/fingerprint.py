@@ -58,14 +58,15 @@ def fingerprints_of(net: nn.Module) -> Fingerprints:
 
     Quantised layers save tensors that are neither parameters nor buffers. Their names end in `]`.
     """
-    saved, buffers = net.state_dict(keep_vars=True), dict(net.named_buffers())
+    saved, buffers = net.state_dict(), dict(net.named_buffers())
     # The count of batches changes no output, and older checkpoints lack it.
     names = (name for name in buffers if name in saved and not name.endswith("num_batches_tracked"))
     found = dict(net.named_parameters()) | {name: buffers[name] for name in names}
-    known = set(map(id, chain(net.parameters(), buffers.values())))
+    named = net.named_parameters(remove_duplicate=False), net.named_buffers(remove_duplicate=False)
+    known = dict(chain(*named))
     for name, entry in saved.items():
         for place, part in enumerate(entry if isinstance(entry, tuple) else [entry]):
-            if isinstance(part, Tensor) and id(part) not in known:
+            if isinstance(part, Tensor) and name not in known:
                 found[f"{name}[{place}]"] = part
     return fingerprints(found)
 

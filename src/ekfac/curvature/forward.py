@@ -1,6 +1,7 @@
 """One batch's forward pass, and the backward passes that are taken through it."""
 
 import copy
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
@@ -78,7 +79,7 @@ class Forward:
 
     Attributes:
         divisor: What a scalar loss was divided by, if it is a mean.
-        is_plain_loss: Whether it is known to join every batch's examples alike.
+        plain_reduction: That of a loss which is known to join every batch's examples alike.
         gain: What turns `loss` into the sum of the examples' own. A `Sweep` sets it.
     """
 
@@ -129,8 +130,8 @@ class Forward:
         return torch_loss
 
     def _take_loss(self, torch_loss: TorchLoss, examples: int) -> None:
-        self.examples, first = examples, next(tensors_in(self.output), None)
-        self.divisor, self.is_plain_loss = torch_loss.describe(self._given_loss, first, examples)
+        self.examples = examples
+        self.divisor, self.plain_reduction = torch_loss.describe(self._given_loss, examples)
 
     def _count(self, loss: Tensor | None) -> int:
         examples, is_guess = count(self.calls, self.meaning) if self.calls else (0, False)
@@ -140,6 +141,11 @@ class Forward:
         if self.calls and not (first is None or first.is_nested or is_list):
             found = count(self.calls, self.meaning, tuple(first.shape), pools=loss is not None)
             examples, is_guess = found
+        # Layers that only ever see one example may be in a loop over examples, or over positions.
+        if self.meaning.examples is None and all(call.axis is None for call in self.calls):
+            repeats = max(Counter(call.block for call in self.calls).values(), default=0)
+            if repeats > 1 and any(t.shape[:1] == (repeats,) for t in tensors_in(self.output)):
+                is_guess = True
         if loss is not None and loss.numel() != 1:
             if self.meaning.examples is not None and len(loss) != examples:
                 raise ValueError(
@@ -149,8 +155,9 @@ class Forward:
             return len(loss)
         if is_guess:
             raise ValueError(
-                "the layers' inputs differ in their first size, and nothing shows which is the "
-                "number of examples: pass examples="
+                "the layers' inputs differ in their first size or have no axis of examples, and "
+                "nothing shows the number of examples: pass examples=, or a loss_fn that returns "
+                "one loss for each example"
             )
         return examples
 

@@ -6,10 +6,10 @@ they grow as the batch shrinks. Anything else is refused. A mean over tokens is 
 examples until the first batch that has padding, so every batch is checked unless the loss is plain.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ekfac.capture.preserving import restoring
@@ -17,8 +17,7 @@ from ekfac.curvature.forward import Forward
 from ekfac.curvature.trial import Trial
 from ekfac.curvature.watch import Watch
 
-EACH_LOSS = "one loss for each example, of shape (N,), that depends on that example alone"
-
+_EACH_LOSS = "one loss for each example, of shape (N,), that depends on that example alone"
 _KINDS = ("mean", "sum")
 _COUPLED = "coupled"
 _THROUGH_THE_NET = 10  # The net rounds differently in a smaller batch, so the tolerance is wider.
@@ -35,7 +34,7 @@ class Reduction:
 
     def gain(self, forward: Forward) -> Tensor | float:
         """Returns the factor that turns the batch's loss into the sum of its examples' own."""
-        is_settled = not self._is_first and (forward.has_each_loss or forward.is_plain_loss)
+        is_settled = not self._is_first and (forward.has_each_loss or forward.plain_reduction)
         if forward.examples > 1 and not is_settled:
             with Trial(self._watch, forward) as trial:
                 if forward.has_each_loss:
@@ -47,13 +46,13 @@ class Reduction:
 
     def _settle(self, whole: Forward, trial: Trial) -> None:
         name, meaning, norms = whole.objective.name, whole.meaning, whole.gradient_norms()
-        usable = sorted(
-            (n for n, norm in enumerate(norms) if norm < torch.inf), key=norms.__getitem__
-        )
+        usable = [n for n, norm in enumerate(norms) if math.isfinite(norm)]
+        usable.sort(key=norms.__getitem__)
         if norms and not any(norms[n] for n in usable):
             return  # No example has a gradient to scale.
-        # A loss over pairs or triples may pass with one size of part, but not with both.
+        # The largest and the smallest gradients are of the examples that differ most in length.
         chosen = list(dict.fromkeys([*usable[-1:], *usable[:1], *usable[len(usable) // 2 :]]))
+        # A loss over pairs or triples may pass with one size of part, but not with both.
         sizes = {min(size, whole.examples - 1) for size in ((2, 3) if self._is_first else (2,))}
         parts = [sorted(chosen[:size]) for size in sizes if chosen]
         found = None
@@ -76,19 +75,19 @@ class Reduction:
         meaning.reduction, self._is_first = found, False
 
     def _as_declared(self, whole: Forward, trial: Trial) -> str:
-        """Believes the user about a loss that is random, or a batch that cannot be cut."""
-        name, declared = whole.objective.name, whole.meaning.reduction
+        """Believes torch or the user, if the loss is random or the batch cannot be cut."""
+        name, declared = whole.objective.name, whole.plain_reduction or whole.meaning.reduction
         if whole.is_folded and whole.meaning.examples is None:
             raise ValueError(
                 f"nothing shows how the net's output is divided among {whole.examples} examples: "
-                f"have {name} return {EACH_LOSS}, or pass examples="
+                f"have {name} return {_EACH_LOSS}, or pass examples="
             )
         if self._is_first and _moves_others(self._watch, whole, trial):
             return _COUPLED
         if declared is None:
             raise ValueError(
                 f"nothing shows whether {name} is a mean or a sum over the examples: pass "
-                f"loss_reduction=, or return {EACH_LOSS}"
+                f"loss_reduction=, or return {_EACH_LOSS}"
             )
         return declared
 
@@ -130,9 +129,8 @@ def _moves_others(watch: Watch, whole: Forward, trial: Trial) -> bool:
     """Tells whether a change of one example's outputs changes another's gradient."""
     norms = []
     for nudge in False, True:
-        with restoring(
-            watch.net, watch.index.device
-        ):  # A random loss draws the same numbers both times.
+        # A random loss must draw the same numbers both times.
+        with restoring(watch.net, watch.index.device):
             part = trial.on_outputs(range(whole.examples), nudge)
         norms.append([] if part is None else part.gradient_norms()[1:])
     return all(norms) and not _agree(norms[0], norms[1], _tolerance(whole))
@@ -156,7 +154,7 @@ def _check_each_loss(whole: Forward, trial: Trial) -> None:
     if is_default:
         raise ValueError(
             "the net's output does not hold each example's rows one after the other: pass as "
-            f"{whole.objective.name} a function that returns {EACH_LOSS}"
+            f"{whole.objective.name} a function that returns {_EACH_LOSS}"
         )
     # If the reversed batch disagrees too, the cut is at fault or the loss is random.
     if agrees(range(whole.examples)[::-1]):
@@ -170,7 +168,7 @@ def _losses(forward: Forward) -> Tensor:
 
 def _agree(found: list[float], expected: list[float], tolerance: float, floor: float = 0) -> bool:
     """Examples that are not finite do not count."""
-    pairs = [pair for pair in zip(found, expected, strict=False) if abs(pair[1]) < torch.inf]
+    pairs = [pair for pair in zip(found, expected, strict=False) if math.isfinite(pair[1])]
     allowed = tolerance * max((abs(value) for _, value in pairs), default=0) + floor
     return len(found) == len(expected) and all(abs(a - b) <= allowed for a, b in pairs)
 
@@ -185,5 +183,5 @@ def _tolerance(forward: Forward) -> float:
 def _coupled(name: str) -> ValueError:
     return ValueError(
         f"{name} couples the examples of a batch, or weighs each example by the rest of it, as a "
-        f"mean over the tokens of examples that differ in length does. Return {EACH_LOSS}"
+        f"mean over the tokens of examples that differ in length does. Return {_EACH_LOSS}"
     )

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from ekfac.linalg.precision import working_dtype
 
 _OF_LABELS = (F.cross_entropy, F.nll_loss)
-_JOINS = (Tensor.mean, Tensor.sum, torch.mean, torch.sum)
+_JOINS = {Tensor.mean: "mean", torch.mean: "mean", Tensor.sum: "sum", torch.sum: "sum"}
 _ELEMENTWISE = (F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.binary_cross_entropy_with_logits)
 
 
@@ -30,25 +30,25 @@ class TorchLoss(TorchFunctionMode):
             self._call = result, function, args, kwargs
         return result
 
-    def describe(
-        self, loss: Tensor | None, output: Any, examples: int
-    ) -> tuple[Tensor | int, bool]:
-        """Returns what `loss` was divided by if it is a mean, and whether it is plain.
+    def describe(self, loss: Tensor | None, examples: int) -> tuple[Tensor | int, str | None]:
+        """Returns what `loss` was divided by if it is a mean, and its reduction if it is plain.
 
-        A plain loss joins every batch's examples alike, so one check of it is enough. It is torch's
-        loss of the output itself, or the mean or sum of a vector with one loss for each example.
+        A plain loss is torch's mean or sum over a tensor with the examples on its first axis. It
+        joins every batch's examples alike, so one check of it is enough.
         """
         if loss is None or self._call[0] is not loss:
-            return examples, False
+            return examples, None
         _, function, args, options = self._call
-        if function in _JOINS:
-            return examples, bool(args) and args[0].shape == (examples,)
-        (given, target, *_), weight = args, options.get("weight")
+        kind = _JOINS.get(function) or options["reduction"]
+        plain = kind if args and args[0].shape[:1] == (examples,) and kind != "none" else None
+        if function in _JOINS or kind != "mean":
+            return examples, plain
+        target, weight = args[1], options.get("weight")
         if function in _ELEMENTWISE or target.is_floating_point():
-            return examples, given is output and weight is None
-        if target.numel() != examples or options["reduction"] != "mean":
-            return examples, given is output and options["reduction"] != "mean"
+            return examples, plain if weight is None else None
+        if target.numel() != examples:
+            return examples, None
         # With one label for each example, the mean is over the weights of those that count.
         counts = target != options["ignore_index"]
         weights = counts if weight is None else weight[target.long() * counts] * counts
-        return weights.sum(dtype=working_dtype(loss.dtype)), given is output
+        return weights.sum(dtype=working_dtype(loss.dtype)), plain

@@ -36,7 +36,9 @@ class Trial(ExitStack):
         with suppress(Exception):
             if (item := whole.item.part(examples, whole.examples, self._axis_of)) is not None:
                 part = Forward(self._watch, item, whole.objective, whole.meaning, len(examples))
-                return part if part.has_each_loss == whole.has_each_loss else None
+                # An object, such as a batch of graphs, may have gone through uncut.
+                is_cut = _rows_each(part) == _rows_each(whole)
+                return part if is_cut and part.has_each_loss == whole.has_each_loss else None
         return None
 
     @torch.enable_grad()
@@ -75,6 +77,14 @@ class Trial(ExitStack):
         """A length that is just some multiple of the number of examples is no reason to cut."""
         axis = self._whole.axis_of(tensor) if is_dense(tensor) else None
         return axis if axis is not None and tensor.shape[axis] in self._lengths else None
+
+
+def _rows_each(forward: Forward) -> list[float]:
+    """Returns the rows that an example has in the first output, or else in the last call."""
+    lengths = [t.shape[axis] for t, axis in forward.ends()[:1]] or [
+        c.length for c in forward.calls[-1:]
+    ]
+    return [length / forward.examples for length in lengths]
 
 
 def map_output(function: Any, output: Any) -> Any:

@@ -64,18 +64,13 @@ class LastLayer:
     def found_in(cls, forward: Forward, values: Tensor, posterior: Posterior) -> "LastLayer | None":
         """Looks at a pass that went through all of the usual checks."""
         head, (part, *others) = forward.head(values), parts_of(posterior.unit).values()
-        if (
-            others
-            or head is None
-            or "forward" in vars(head.call.layer.host)
-            or type(head.call.layer.host) is not nn.Linear
-        ):
+        if others or head is None or not _has_classes(posterior, values, head.sizes):
             return None
-        if not _has_classes(posterior, values, head.sizes):
+        if type(module := head.call.layer.host) is not nn.Linear or "forward" in vars(module):
             return None
         part = beside(part, head.call.block)
         (covariance,) = posterior.covariances([part])
-        return cls(head.call.layer.host, part, covariance, _basis_of(posterior))
+        return cls(module, part, covariance, _basis_of(posterior))
 
     def moments(self, posterior: Posterior, item: Item) -> HeadMoments | None:
         """Returns None if this pass, or the net, is not like the one that was seen."""
@@ -98,9 +93,8 @@ class LastLayer:
             return None
         ((x,), made, versions), is_categorical = calls[0], posterior.likelihood == "categorical"
         is_intact = is_dense(x) and x.numel() and _versions(x, made) == versions
-        if not (
-            is_intact and _is_reshape(values, made) and _has_classes(posterior, values, made.shape)
-        ):
+        is_output = _is_reshape(values, made) and _has_classes(posterior, values, made.shape)
+        if not (is_intact and is_output):
             return None
         return HeadMoments(values, -1 if is_categorical else None, x, self.part, self.covariance)
 
@@ -126,9 +120,8 @@ def _is_reshape(values: Tensor, made: Tensor) -> bool:
 
 def buffer_values(posterior: Posterior) -> list[int | None]:
     """Fingerprints the buffers. A net that changes them needs the usual way, which undoes that."""
-    buffers = (
-        buffers_of(modules_of(posterior.anchor.net)) if len(posterior.unit.layers) == 1 else []
-    )
+    modules = modules_of(posterior.anchor.net) if len(posterior.unit.layers) == 1 else []
+    buffers = buffers_of(modules)
     return list(fingerprints(dict(enumerate(buffer for _, _, buffer in buffers))).values())
 
 
