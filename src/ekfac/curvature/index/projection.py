@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ekfac.curvature.inverse import Inverse
 from ekfac.layers.block import Block
+from ekfac.linalg.products import chunk_elements
 from ekfac.statistics.example_gradients import ExampleGradients
 from ekfac.statistics.rows import Rows
 
@@ -52,6 +53,9 @@ class Projection:
         kept = (side["directions"] + side["unseen"] for side in sides)
         self._directions = [torch.tensor(each, device=like.device) for each in kept]
         self._places = [_coordinates_of(side).to(like.device) for side in sides]
+        self._unshared = [
+            s["coordinates"] * (len(s["directions"]) == s["coordinates"]) for s in sides
+        ]
         self._inverses = inverse.values[block]
         weights = _balanced(*self._variances())
         signs = (1 - hashed(f"side {axis}", len(w)) % 2 * 2 for axis, w in enumerate(weights))
@@ -87,8 +91,12 @@ class Projection:
 
     def of_queries(self, solved: Tensor) -> Tensor:
         """(query, *coordinates), from `Solved.matrices`."""
-        kept = self._kept(solved.flatten(1, -3))
-        return self._folded(kept, [weights.reciprocal() for weights in self._weights])
+        found = solved.new_empty(len(solved), *self.sizes)
+        weights = [each.reciprocal() for each in self._weights]
+        step = max(chunk_elements(solved.device) // self.like.numel(), 1)  # to stay in the cache
+        for some, into in zip(solved.flatten(1, -3).split(step), found.split(step), strict=True):
+            into.copy_(self._folded(self._kept(some), weights))
+        return found
 
     def of_rows(self, rows: Rows) -> ExampleGradients:
         """With the outputs and inputs projected. `of_groups` does the rest."""
@@ -125,11 +133,14 @@ class Projection:
         return kept
 
     def _fold(self, kept: Tensor, axis: int) -> Tensor:
-        sizes = list(kept.shape)
-        if sizes[axis - 3] == self.sizes[axis]:
+        dim, sizes = axis - 3, list(kept.shape)
+        if sizes[dim] == self.sizes[axis]:
             return kept
-        sizes[axis - 3] = self.sizes[axis]
-        return kept.new_zeros(sizes).index_add_(axis - 3, self._places[axis], kept)
+        # Directions that have a coordinate to themselves are copied, which is far quicker.
+        alone, shared = kept.tensor_split([start := self._unshared[axis]], dim)
+        sizes[dim] = self.sizes[axis] - start
+        sums = kept.new_zeros(sizes).index_add_(dim, self._places[axis][start:] - start, shared)
+        return torch.cat([alone, sums], dim) if start else sums
 
 
 def _coordinates_of(side: Side) -> Tensor:
