@@ -127,6 +127,19 @@ def test_probabilities_in_place_of_logits(likelihood, last):
         train(net, KFAC(net, likelihood=likelihood), batches)
 
 
+@pytest.mark.parametrize(
+    ("likelihood", "last"),
+    [
+        ("categorical", lambda z: z.bfloat16().softmax(-1).to(z)),
+        ("bernoulli", lambda z: (5 * z).sigmoid()),
+    ],
+)
+def test_probabilities_that_are_rounded_or_of_scaled_logits(likelihood, last):
+    net = Wired(lambda net, x: last(net.head(x)), head=nn.Linear(5, 3))
+    with pytest.raises(ValueError, match="probabilities"):
+        fit(net, [(torch.randn(40, 5),)], likelihood=likelihood, progress=False)
+
+
 def test_classes_on_the_second_axis():
     net, x, y = nn.Conv1d(3, 4, 1), torch.randn(4000, 3, 5), torch.randint(4, (4000, 5))
     p = net(x).softmax(1).detach()

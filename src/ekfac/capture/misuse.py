@@ -1,6 +1,7 @@
 """Signs that the net's output, or the training loss, is not what `likelihood=` takes it for."""
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -25,18 +26,17 @@ def of_output(prediction: Prediction, head: Head | None) -> str | None:
     low, high, off = read_together([*wide.aminmax(), (wide.sum(-1) - 1).abs().max()])
     if not 0 <= low <= high <= 1:
         return None
+    looks_so = off < 1e-2 if likelihood == "categorical" else high - low > 0.5
+    looks_so = looks_so and values.numel() >= _FEWEST_VALUES
     if likelihood == "categorical":
-        looks_so = off < max(rounding, 1e-5)
-    elif (
-        head
-        and (slope := head.gradient(torch.ones_like(values))) is not None
-        and head.feature is not None
-    ):
-        # A sigmoid's derivative is p (1 - p).
-        found, expected = read_together([slope.float().sum(), (wide * (1 - wide)).sum()])
-        looks_so = math.isclose(found, expected, rel_tol=max(rounding, 1e-3))
-    else:
-        looks_so = high - low > 0.5 and values.numel() >= _FEWEST_VALUES
+        looks_so = looks_so or off < max(rounding, 1e-5)
+    elif head and head.feature is not None:
+        slope = head.gradient(torch.ones_like(values))
+        assert slope is not None
+        # A sigmoid's derivative is p (1 - p), and that of the head's own output is 1.
+        found, of_sigmoid = read_together([slope.float().sum(), (wide * (1 - wide)).sum()])
+        is_near = partial(math.isclose, found, rel_tol=max(rounding, 1e-3))
+        looks_so = is_near(of_sigmoid) or (looks_so and not is_near(values.numel()))
     if looks_so:
         return (
             f"likelihood={likelihood!r} expects logits, but the net's output looks like "
