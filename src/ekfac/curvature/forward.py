@@ -134,13 +134,14 @@ class Forward:
         self.divisor, self.plain_reduction = torch_loss.describe(self._given_loss, examples)
 
     def _count(self, loss: Tensor | None) -> int:
-        examples, is_guess = count(self.calls, self.meaning) if self.calls else (0, False)
-        labels, first = self.item.labels, next(tensors_in(self.item.labels), None)
-        # A list with an entry for each example holds tensors of any size, such as an image's boxes.
-        is_list = isinstance(labels, list | tuple) and len(labels) == examples
-        if self.calls and not (first is None or first.is_nested or is_list):
-            found = count(self.calls, self.meaning, tuple(first.shape), pools=loss is not None)
-            examples, is_guess = found
+        examples, is_guess = 0, False
+        if self.calls:
+            counted = partial(count, self.calls, self.meaning)
+            labels, first = self.item.labels, next(tensors_in(self.item.labels), None)
+            # A list with an entry for each example holds tensors of any size, such as its boxes.
+            is_list = isinstance(labels, list | tuple) and len(labels) == counted().examples
+            sizes = () if first is None or first.is_nested or is_list else tuple(first.shape)
+            examples, is_guess = counted(sizes, pools=loss is not None)
         # Layers that only ever see one example may be in a loop over examples, or over positions.
         if self.meaning.examples is None and all(call.axis is None for call in self.calls):
             repeats = max(Counter(call.block for call in self.calls).values(), default=0)

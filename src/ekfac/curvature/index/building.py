@@ -90,9 +90,10 @@ class Build:
 
     def _claim(self) -> Header:
         """Returns the header, which no other build can change if this one is to write."""
-        if self._writes(Header.read(self._folder)):
-            self._lock()
         header = Header.read(self._folder)
+        if self._writes(header) and not self._has_lock:
+            self._lock()
+            header = Header.read(self._folder)  # It may have changed before the lock was taken.
         if self._appends and header.shares is None:
             raise ValueError(
                 f"the index at {self._folder} is unfinished: finish it, by the call that began it, "
@@ -138,13 +139,11 @@ class Build:
 
     def _rounding(self) -> float:
         """Returns how far two runs of this net may differ. A GPU's float32 may be TF32."""
-        weights = [block.weight for block in self._inverse.parts]
-        tensors = chain(
-            weights, (p for p in self._sweep.watch.net.parameters() if p.is_floating_point())
-        )
-        if any(tensor.itemsize < 4 for tensor in tensors):
+        if any(
+            p.is_floating_point() and p.itemsize < 4 for p in self._sweep.watch.net.parameters()
+        ):
             return 0.1
-        return 5e-4 if all(weight.is_cpu for weight in weights) else 0.02
+        return 5e-4 if all(block.weight.is_cpu for block in self._inverse.parts) else 0.02
 
     def _require_alike(self, header: Header, example_bytes: int) -> None:
         if header.example_bytes != example_bytes and not (

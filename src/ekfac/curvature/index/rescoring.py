@@ -21,9 +21,8 @@ from ekfac.curvature.sweep import Sweep
 from ekfac.curvature.tables import Chosen
 
 _CHECKED = 8  # examples, which are compared with their records
-_TOLERANCE = (
-    0.25  # The records only find candidates, so it need only show other data or another loss.
-)
+# The records only find candidates, so the comparison need only show other data or another loss.
+_TOLERANCE = 0.25
 _MOST_QUERIES = 8
 
 
