@@ -22,7 +22,6 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import ekfac
-from ekfac.curvature.matrix import parts_of
 
 QUERIES, CHANGED = 64, 0.05
 QUIET = {"progress": False}
@@ -123,7 +122,7 @@ class Problem:
 
 def tenths(curvature, count=1):
     """So many tenths of each layer's mean eigenvalue. One is kronfluence's heuristic damping."""
-    return {name: count / 10 * p.spectrum.values.mean() for name, p in parts_of(curvature).items()}
+    return {name: count / 10 * p.spectrum.values.mean() for name, p in curvature._parts.items()}
 
 
 def our_scores(problem, pairwise):

@@ -242,8 +242,11 @@ def a_released_checkpoint_under_fsdp2(form, folder):
 def zero_redundancy(folder):
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
-    with pytest.raises(ValueError, match="ZeroRedundancyOptimizer"):
-        ZeroRedundancyOptimizer(mlp().parameters(), SGLD, lr=1e-3, num_data=100)
+    alike = nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in range(dist.get_world_size())))
+    for net in mlp(), alike:
+        sampler = ZeroRedundancyOptimizer(net.parameters(), SGLD, lr=1e-3, num_data=100)
+        with pytest.raises(ValueError, match="ZeroRedundancyOptimizer"):
+            sampler.step()
     twin, batches = copy.deepcopy(net := mlp()), data(EXAMPLES, 5)
     stepper = ZeroRedundancyOptimizer(net.parameters(), AutoKFAC, lr=1e-3)
     # Each rank measures the trust region and the noise on its own share of the parameters. So the

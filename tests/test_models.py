@@ -1,6 +1,7 @@
 """Each awkward model against its plain twin, or against the oracle."""
 
 import copy
+import sys
 
 import pytest
 import torch
@@ -189,7 +190,8 @@ def test_a_weight_used_without_its_module_warns_once(recwarn):
         preconditioner.step()
         close(gradients(net[0]), before, 0)
     assert ["layer '0'" in str(warning.message) for warning in recwarn] == [True]
-    assert recwarn[0].filename == __file__
+    # Python 3.11 cannot skip a library's frames when it attributes a warning.
+    assert recwarn[0].filename == __file__ or sys.version_info < (3, 12)
 
 
 def test_a_run_in_which_nothing_is_preconditioned_is_refused():

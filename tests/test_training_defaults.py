@@ -122,3 +122,32 @@ def test_a_compiled_net_is_checked_too():
     backward(torch.compile(net, backend="aot_eager"), torch.randn(8, 5))
     with pytest.warns(UserWarning, match="layer 'body' directly"):
         preconditioner.step()
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize("factor", [1, 1000])
+def test_an_unrelated_scaler_changes_nothing(reduction, factor, float32):
+    def loop(net, x):
+        (factor * F.mse_loss(net(x), torch.ones(len(x), 3), reduction=reduction)).backward()
+
+    twin, batches = copy.deepcopy(net := mlp()), data(64, 5)
+    expected = train(twin, KFAC(twin, loss_reduction=reduction), batches, loop)
+    unrelated = torch.amp.GradScaler("cpu")
+    unrelated.scale(torch.ones(()))
+    close(train(net, KFAC(net, loss_reduction=reduction), batches, loop), expected, 0)
+
+
+def test_a_scaler_on_a_tiny_loss_is_asked_for_once_it_has_been_updated(float32):
+    net, scaler = mlp(), torch.amp.GradScaler("cpu")
+    preconditioner, optimizer = KFAC(net), torch.optim.SGD(net.parameters())
+
+    def step():
+        net.zero_grad()
+        scaler.scale(0.003 * loss_of(net(torch.randn(8, 5)))).backward()
+        preconditioner.step()
+        scaler.step(optimizer)
+        scaler.update()
+
+    step()
+    with pytest.raises(ValueError, match="scaler="):
+        step()

@@ -183,7 +183,10 @@ def test_a_mean_over_outputs_is_refused_and_its_cure_trains(likelihood):
             torch.optim.SGD(net.parameters(), 0.5).step()
         return loss(net).item() / first
 
-    with pytest.raises(ValueError, match=f"multiply it by {y[0].numel()}"):
+    # A Gaussian's gradient does not tell a mean from a sum with small residuals.
+    is_certain = likelihood != "gaussian"
+    expect, kind = (pytest.raises, ValueError) if is_certain else (pytest.warns, UserWarning)
+    with expect(kind, match=f"multiply it by {y[0].numel()}"):
         remaining(1)
     assert remaining(y[0].numel()) < 0.3
 
@@ -278,3 +281,36 @@ def test_rounding_does_not_take_over_the_step(kind, eps):
         steps.append(gradients(twin).norm())
         assert raw @ gradients(twin) > 0
     assert steps[1] < 2 * steps[0]
+
+
+def decoded_by_the_same_weight(net, x):
+    return net.body(net.head(x).tanh()).tanh() @ net.body.weight
+
+
+@pytest.mark.parametrize(
+    ("forward", "message"),
+    [
+        (also_directly, "directly"),
+        (decoded_by_the_same_weight, "directly"),
+        (shared_row, "all examples share"),
+    ],
+)
+def test_a_missed_gradient_is_found_in_a_net_that_is_called_in_parts(forward, message):
+    net = Wired(forward, body=nn.Linear(5, 5), head=nn.Linear(5, 5))
+    preconditioner = KFAC(net)
+    with pytest.warns(UserWarning, match=message):
+        train(net, preconditioner, data(16, 5), lambda net, x: loss_of(forward(net, x)).backward())
+    assert list(preconditioner.summary().layers) == ["head"]
+
+
+def test_penalties_and_masks_are_no_missed_gradient():
+    def loop(net, x):
+        penalty = sum(p.square().sum() + p.abs().sum() for p in net.parameters())
+        (loss_of(net.forward(x)) + penalty).backward()
+
+    net = mlp()
+    mask = torch.rand_like(net[0].weight) < 0.3
+    net[0].weight.register_hook(lambda gradient: gradient * mask)
+    preconditioner = KFAC(net)
+    train(net, preconditioner, data(16, 5), loop)
+    assert not preconditioner.summary().skipped

@@ -3,7 +3,6 @@
 The names in `__all__`, here and in `ekfac.optim` and `ekfac.integrations.*`, are the public API.
 """
 
-from ekfac import optim
 from ekfac.curvature.fit import fit
 from ekfac.curvature.index import Index
 from ekfac.curvature.laplace import Laplace

@@ -13,10 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ekfac.autograd import versions
+from ekfac._torch import saved_tensors_of, versions
 from ekfac.distributed.shards import full_tensor, is_sharded
 from ekfac.linalg.precision import read_together
-from ekfac.modules import saved_tensors_of
 
 Key = TypeVar("Key")
 Fingerprints = dict[str, int | None]

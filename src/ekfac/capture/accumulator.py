@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ekfac.autograd import in_backward, save_as_activation, saves_lazily
+from ekfac._torch import has_saved_tensors_hooks, in_backward, save_as_activation
 from ekfac.capture.examples import count
 from ekfac.capture.pass_log import Backlog, PassLog
 from ekfac.layers.block import Block
@@ -41,7 +41,7 @@ class GramAccumulator:
         self._shared: dict[Any, Any] = {}  # the last input's Gram matrix
 
     def after_call(self, call: Call, output: Tensor, is_compiled: bool) -> None:
-        x, shape, is_lazy = call.x, call.block.shape, saves_lazily()
+        x, shape, is_lazy = call.x, call.block.shape, has_saved_tensors_hooks()
         assert x is not None
         assert shape is not None
         padded = call.block.settings.ignore_padding and call.layer.description.on_last_axis

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 
-from ekfac.autograd import argument, made_by, node_number
+from ekfac._torch import node_number, output_shape, saved_argument
 from ekfac.layers.block import Block
 from ekfac.statistics.calls import Call
 
@@ -42,6 +42,10 @@ class GraphWalk:
     def calls(self) -> list[Call]:
         return [recorded.call for recorded in self._calls.values()]
 
+    @property
+    def call_nodes(self) -> list[Node]:
+        return list(self._calls)
+
     def add(self, call: Call, x: Tensor, output: Tensor, redirect: Callable[[Node], None]) -> None:
         # A loop that evaluates with gradients on would otherwise have all its graphs kept.
         if not self.whole and len(self._calls) >= _MOST_LOOSE_CALLS:
@@ -55,7 +59,7 @@ class GraphWalk:
             self._blocks.setdefault(id(parameter), []).append(call.block)
 
     def walk(
-        self, outputs: Iterable[Tensor], examples: int, axis: int, may_spread: bool
+        self, ends: list[Any], examples: int, axis: int, may_spread: bool
     ) -> tuple[set[Block], set[Block]]:
         """The blocks whose weights are used directly, and those that all examples share a call of.
 
@@ -65,7 +69,7 @@ class GraphWalk:
             axis: The one that holds the examples, in tensors of three or more.
             may_spread: Whether the graph is one that statistics will be taken from.
         """
-        weights, shared, ends = set[Any](), set[Node](), [output.grad_fn for output in outputs]
+        weights, shared = set[Any](), set[Node]()
         waiting: list[tuple[Any, bool]] = [(end, False) for end in ends]
         visited = set()
         while waiting:
@@ -96,7 +100,7 @@ class GraphWalk:
             block
             for node in weights
             # A penalty meets the rest of the graph only as one number.
-            if any(math.prod(made_by(met)) != 1 for met in self._downstream([node]) & of_data)
+            if any(math.prod(output_shape(met)) != 1 for met in self._downstream([node]) & of_data)
             for block in self._blocks[id(node.variable)]
         }
         if may_spread and self.whole:
@@ -116,14 +120,14 @@ class GraphWalk:
         call, _, redirect = self._calls[node]
         if call.x is None or not call.layer.description.one_hot:
             return False
-        tokens, width, user = call.x.flatten(), made_by(node)[-1], node
+        tokens, width, user = call.x.flatten(), output_shape(node)[-1], node
         while user is node or user.name().startswith(_RESHAPING):
             if len(users := self._users.get(user, set())) != 1:
                 return False
             (user,) = users
-        adds = argument(user, "alpha") == 1 and user.name().startswith("AddBackward")
+        adds = saved_argument(user, "alpha") == 1 and user.name().startswith("AddBackward")
         passes_on = adds or user.name().startswith("ExpandBackward")
-        if not passes_on or made_by(user) != (examples, len(tokens), width):
+        if not passes_on or output_shape(user) != (examples, len(tokens), width):
             return False
         call.keep(tokens.expand(examples, -1))
         call.axis, call.length, call.shows_examples = 0, examples, True
@@ -135,6 +139,6 @@ def _spreads(node: Node, before: Node, index: int, examples: int, axis: int) -> 
     """Whether the operation hands one result of `before` to every example."""
     if examples < 2 or not node.name().startswith(_BROADCASTING):
         return False
-    result, operand = made_by(node), made_by(before, index)
+    result, operand = output_shape(node), output_shape(before, index)
     axis, operand = axis * (len(result) > 2), (1,) * (len(result) - len(operand)) + operand
     return len(result) > 1 and result[axis] == examples and operand[axis] == 1

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ekfac.compiling import outside_graphs
 from ekfac.layers.base import LinearMap
+from ekfac.runtime import outside_graphs
 
 # Older compilers cannot follow the hooks. There each one that is on breaks the graph instead.
 TRACEABLE = torch.__version__ >= "2.13.0.dev0"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ekfac.autograd import hookable, unmapped
+from ekfac._torch import hookable, unwrap_vmap
 from ekfac.layers.base import LinearMap
 
 
@@ -23,12 +23,12 @@ class Plain(NamedTuple):
 
 def plain_call(layer: LinearMap, x: Tensor, output: Tensor) -> Plain | None:
     """None if a transform of torch.func is taking derivatives of the call."""
-    behind_x, behind_output = unmapped(x), unmapped(output)
+    behind_x, behind_output = unwrap_vmap(x), unwrap_vmap(output)
     if behind_x is None or behind_output is None:
         return None
     if behind_x[1] and behind_output[1]:
         output = output.clone()  # since a view would lose its hook
-        behind_output = unmapped(output)
+        behind_output = unwrap_vmap(output)
         assert behind_output is not None
         (source, x_axes), (receiver, axes) = behind_x, behind_output
         axis = layer.example_axis(x), layer.example_axis(_mapped_first(source, x_axes))

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ekfac.autograd import unmapped
+from ekfac._torch import unwrap_vmap
 from ekfac.linalg.precision import read_together, working_dtype
 
 _EXPECTED = {
@@ -197,7 +197,7 @@ def values_of(likelihood: str, output: Any, is_lone: bool = False) -> Tensor:
     """With `is_lone` they are of one example, whose axis `squeeze()` may have taken."""
     values = output.get("logits") if isinstance(output, Mapping) and "logits" in output else output
     values = getattr(values, "logits", values)
-    if isinstance(values, Tensor) and (found := unmapped(values)) is not None and found[1]:
+    if isinstance(values, Tensor) and (found := unwrap_vmap(values)) is not None and found[1]:
         values = found[0].movedim(found[1], list(range(len(found[1]))))
     if is_lone and isinstance(values, Tensor) and 1 not in values.shape:
         values = values[None]

@@ -11,6 +11,7 @@ from ekfac.capture.head import Head
 from ekfac.capture.likelihood import Prediction, along
 from ekfac.capture.meaning import CLASS_AXIS
 from ekfac.linalg.precision import read_together
+from ekfac.messages import warn
 
 _FEWEST_TARGETS = 4  # for each example. With fewer, a mean is too like a sum for it to matter
 _FEWEST_VALUES = 64  # fewer logits may look like probabilities by chance
@@ -52,7 +53,7 @@ class Comparison(NamedTuple):
     weight: Tensor  # of a target in the loss. It is 0 where that cannot be seen
 
     @classmethod
-    def of(cls, prediction: Prediction, gradient: Tensor, loss: Tensor) -> "Comparison":
+    def of(cls, prediction: Prediction, gradient: Tensor) -> "Comparison":
         means, live = prediction.means(), prediction.live
         gradient = gradient.detach().to(means)
         targets = gradient.new_full((), math.prod(prediction.targets))
@@ -61,11 +62,8 @@ class Comparison(NamedTuple):
         drifts = [gradient.sum(-1), gradient.sum(1)] if has_choice else [targets * 0] * 2
         squares = [tensor.square().sum() for tensor in (gradient, *drifts)]
         if prediction.likelihood == "gaussian":
-            # A loss of w r² / 2 has the gradient w r. Other terms would make w seem smaller.
-            weight = squares[0] / (2 * loss.detach().to(targets).sum())
-            # So it is believed only where it is exactly that of a mean of r² or of r² / 2.
-            is_exact = ((weight * targets - 1.5).abs() - 0.5).abs() < 0.02
-            weight = weight.where(is_exact, weight.maximum((squares[0] / targets).sqrt()))
+            # A loss of w r² / 2 has the gradient w r, and the likelihood says that r is about 1.
+            weight = (squares[0] / targets).sqrt()
         else:  # the gradient is w (p - y), and some y is at 0 or 1
             room = means.where(gradient > 0, 1 - means)
             ratios = (gradient.abs() / room).where(room > _LEAST_PROBABILITY, 0)
@@ -75,7 +73,7 @@ class Comparison(NamedTuple):
     def joined(self, other: "Comparison") -> "Comparison":
         return Comparison(self.sums + other.sums, self.weight.maximum(other.weight))
 
-    def fault(self, examples: float, gain: float) -> str | None:
+    def fault(self, examples: float, gain: float, is_gaussian: bool) -> str | None:
         """`gain` turns the gradient into that of an example's own loss. 0 if scale is no matter."""
         targets, squares, last_drift, second_drift, weight = read_together(self)
         # A softmax's gradients sum to zero over the classes.
@@ -83,10 +81,15 @@ class Comparison(NamedTuple):
             return f"the loss finds the classes on another axis than likelihood=: {CLASS_AXIS}"
         each = targets / max(examples, 1)
         # In a sum over an example's targets each has a weight of 1, and in a mean 1 / each.
-        if each >= _FEWEST_TARGETS and 0.25 / each < weight * gain < 2.5 * each**-0.8:
-            return (
-                f"the loss is a mean over an example's {each:.0f} outputs or positions, but "
-                "likelihood= gives the Fisher matrix of their sum, so the steps would be far too "
-                f"short at any eps: sum the loss over them, or multiply it by {each:.0f}"
-            )
+        if not (each >= _FEWEST_TARGETS and 0.25 / each < weight * gain < 2.5 * each**-0.8):
+            return None
+        message = (
+            f"the loss is a mean over an example's {each:.0f} outputs or positions, but "
+            "likelihood= gives the Fisher matrix of their sum, so the steps would be far too "
+            f"short at any eps: sum the loss over them, or multiply it by {each:.0f}"
+        )
+        if not is_gaussian:
+            return message
+        # A summed loss with small residuals has the very same gradient, and must not be refused.
+        warn(f"unless the residuals are as small as {weight * gain:.1g}, {message}")
         return None

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ekfac.autograd import backward_roots, in_backward, outside_transforms, unmapped
+from ekfac._torch import in_backward, outside_transforms, unwrap_vmap
 from ekfac.capture.checks import Findings
 from ekfac.capture.examples import count, takes_arguments, tensors_in
 from ekfac.capture.graph_walk import GraphWalk
@@ -91,7 +91,7 @@ class ModelHooks:
         if self.graph_walk is not None and not self.graph_walk.whole:
             graph_walk, self.graph_walk = self.graph_walk, None
             if self.findings is not None and graph_walk.calls and not self.findings.differentiated:
-                self._walk(graph_walk, backward_roots(), self.findings)
+                self._walk(graph_walk, graph_walk.call_nodes, self.findings)
 
     def walk_uncompiled(self, net: nn.Module, device: torch.device) -> None:
         """Calls the net once more, as it is written, for what its compiled graphs have hidden."""
@@ -150,15 +150,16 @@ class ModelHooks:
         self._current = NetCall()
         with outside_transforms():
             if graph_walk is not None and graph_walk.calls:
-                self._walk(graph_walk, output, self.findings or Findings())
+                outputs = filter(None, map(unwrap_vmap, tensors_in(output)))
+                ends = [tensor.grad_fn for tensor, _ in outputs]
+                self._walk(graph_walk, ends, self.findings or Findings())
             if self._on_end is not None:
                 self._on_end(self._by_name(args, kwargs), output)
 
-    def _walk(self, graph_walk: GraphWalk, output: Any, findings: Findings) -> None:
-        outputs = [whole[0] for whole in map(unmapped, tensors_in(output)) if whole is not None]
-        examples = count(graph_walk.calls, self._settings).examples if outputs else 0
+    def _walk(self, graph_walk: GraphWalk, ends: list[Any], findings: Findings) -> None:
+        examples = count(graph_walk.calls, self._settings).examples if ends else 0
         axis, may_spread = int(not self._settings.batch_first), not self._is_hidden
-        direct, broadcast = graph_walk.walk(outputs, examples, axis, may_spread)
+        direct, broadcast = graph_walk.walk(ends, examples, axis, may_spread)
         findings.direct |= direct
         findings.broadcast |= broadcast
 
@@ -180,5 +181,5 @@ def _whole_sizes(tensor: Tensor) -> Sizes:
     """With the axes that `vmap` hides in front."""
     if tensor.is_nested:
         return (tensor.size(0), 1)
-    whole, axes = unmapped(tensor) or (tensor, [])
+    whole, axes = unwrap_vmap(tensor) or (tensor, [])
     return (*(whole.shape[axis] for axis in axes), *tensor.shape)

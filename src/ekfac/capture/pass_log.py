@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ekfac.autograd import after_backward, retains_graph, versions
+from ekfac._torch import after_backward, managed_by_fsdp2, retains_graph, versions
 from ekfac.capture.examples import count
-from ekfac.distributed.shards import is_sharded, local, local_parts, managed_by_fsdp2
+from ekfac.distributed.shards import is_sharded, local, local_parts
 from ekfac.layers.block import Block
 from ekfac.linalg.precision import norms_of, read_together
 from ekfac.options import Settings

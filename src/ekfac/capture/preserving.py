@@ -8,10 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ekfac.autograd import version
+from ekfac._torch import buffers_of, modules_of, version
 from ekfac.distributed.shards import local
-from ekfac.modules import buffers_of, modules_of
-from ekfac.process_wide import ProcessWide
+from ekfac.runtime import ProcessWide
 
 # Compiled graphs would not see hooks that are new, and hide their own operations.
 UNCOMPILED = ProcessWide(partial(torch.compiler.set_stance, "force_eager"))

@@ -11,7 +11,13 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
-from ekfac.autograd import in_backward, made_by, outside_transforms, renew_hooks
+from ekfac._torch import (
+    in_backward,
+    is_data_parallel_replica,
+    output_shape,
+    outside_transforms,
+    renew_hooks,
+)
 from ekfac.capture.accumulator import GramAccumulator
 from ekfac.capture.compiled import CompiledHook
 from ekfac.capture.head import Head
@@ -22,12 +28,12 @@ from ekfac.capture.pass_log import PassLog
 from ekfac.capture.reservation import examiner
 from ekfac.capture.sampler import Sampler
 from ekfac.capture.side_pass import Destination, SidePass
-from ekfac.compiling import is_capturing, outside_graphs
 from ekfac.distributed.shards import is_sharded
 from ekfac.layers.base import LinearMap
 from ekfac.layers.block import Block
 from ekfac.layers.discovery import DATA_PARALLEL
 from ekfac.options import Settings
+from ekfac.runtime import is_capturing, outside_graphs
 from ekfac.statistics.calls import Call
 
 
@@ -130,7 +136,7 @@ class Recorder:
     def accepts(self, block: Block, layer: LinearMap, module: nn.Module) -> bool:
         """Whether this call can end in `.grad`. Also keeps the log abreast of backward."""
         if module is not layer.host:  # a shallow copy shares the original's hooks
-            if getattr(module, "_is_replica", False):
+            if is_data_parallel_replica(module):
                 raise RuntimeError(DATA_PARALLEL)
             return False
         if not self._admits(module):
@@ -172,7 +178,7 @@ class Recorder:
     def _redirect(self, call: Call, hook: RemovableHandle, node: Node) -> None:
         hook.remove()
         node.register_prehook(lambda gradients: self._receive(call, _as_it_is, gradients[0]))
-        place = Destination(call, GradientEdge(node, 0), _as_it_is, torch.Size(made_by(node)))
+        place = Destination(call, GradientEdge(node, 0), _as_it_is, torch.Size(output_shape(node)))
         if (gathered := self.side_pass.gathered) is not None:
             gathered[:] = [place if old.call is call else old for old in gathered]
 

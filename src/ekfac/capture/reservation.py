@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from torch import nn
 
-from ekfac.modules import modules_of
+from ekfac._torch import modules_of
 
 _threads: dict[nn.Module, int] = {}
 _freed = threading.Condition()

@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ekfac.autograd import backward_roots
 from ekfac.capture import misuse
 from ekfac.capture.examples import tensors_in
 from ekfac.capture.head import Head
@@ -88,8 +87,8 @@ class Sampler:
             values.register_hook(partial(self._compare, bare, -1 if axis is None else axis))
 
     def _compare(self, prediction: Prediction, class_axis: int, gradient: Tensor) -> None:
-        if self._checking and gradient.numel() and len(losses := backward_roots()) == 1:
-            new = Comparison.of(prediction, gradient.movedim(class_axis, -1), losses[0])
+        if self._checking and gradient.numel() and not torch.is_grad_enabled():
+            new = Comparison.of(prediction, gradient.movedim(class_axis, -1))
             self._comparison = new if self._comparison is None else new.joined(self._comparison)
 
     def forget_evidence(self) -> None:
@@ -99,7 +98,7 @@ class Sampler:
         """What was wrong so far, as for `Comparison.fault`. If nothing, it stops looking."""
         found, comparison = next(iter(self._of_output), None), self._comparison
         if found is None and comparison is not None and not comparison.sums.is_meta:
-            found = comparison.fault(examples, gain)
+            found = comparison.fault(examples, gain, self._likelihood == "gaussian")
         self._checking = self._checking and (found is not None or not self._of_output)
         self.forget_evidence()
         return found

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from ekfac.autograd import in_backward
+from ekfac._torch import in_backward
 from ekfac.statistics.calls import Call
 
 REENTRANT = (

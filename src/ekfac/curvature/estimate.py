@@ -6,7 +6,7 @@ from typing import TypedDict
 
 from torch import Tensor
 
-from ekfac.curvature.matrix import Curvature, parts_of
+from ekfac.curvature.matrix import Curvature
 from ekfac.layers.block import Block
 from ekfac.linalg.kronecker import Spectrum, diagonal_of, sandwich
 from ekfac.statistics.batch import Counts
@@ -33,7 +33,7 @@ class Estimate:
         return self.curvature.examples or 0
 
     def spectrum(self, block: Block) -> Spectrum | None:
-        if (part := parts_of(self.curvature).get(block.name)) is None:
+        if (part := self.curvature._parts.get(block.name)) is None:
             return None
         if part.shape != block.shape:
             raise ValueError(

@@ -8,7 +8,6 @@ from typing import Any, Literal, Unpack
 import torch
 from torch import Tensor, nn
 
-from ekfac.autograd import outside_inference_mode
 from ekfac.capture.checks import warn_of_failures
 from ekfac.capture.meaning import Meaning
 from ekfac.capture.sampler import generator_for, seed_for
@@ -38,6 +37,7 @@ from ekfac.options import (
     require_generator,
     spelled_out,
 )
+from ekfac.runtime import outside_inference_mode
 from ekfac.statistics.batch import Batch, Counts
 from ekfac.statistics.calls import Sums
 from ekfac.statistics.grams import merge_lookups

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from ekfac.autograd import plain_base
+from ekfac._torch import reshape_base
 from ekfac.capture.examples import Reader, count, tensors_in
 from ekfac.capture.head import Head
 from ekfac.capture.likelihood import Prediction, checked_loss, values_of
@@ -114,7 +114,7 @@ class Forward:
         vars(other).pop("loss", None)
         vars(other).update(item=item, output=output, destinations=[], _is_detached=True)
         other.meaning = replace(self.meaning)  # Only real batches may settle it.
-        Forward._take_loss(other, Forward._call_loss_fn(other), examples)
+        other._take_loss(other._call_loss_fn(), examples)  # noqa: SLF001
         return other
 
     def _call_loss_fn(self) -> TorchLoss:
@@ -231,7 +231,7 @@ class Forward:
 
     def head(self, output: Tensor) -> Destination | None:
         """The call of a linear layer that makes the output itself, if its weight has no other."""
-        node = getattr(plain_base(output), "grad_fn", None)
+        node = getattr(reshape_base(output), "grad_fn", None)
         for place in self.destinations:
             call, edge = place.call, place.edge
             makes_it = (

@@ -4,13 +4,11 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from ekfac.autograd import outside_inference_mode
 from ekfac.capture.likelihood import describe
 from ekfac.curvature.parts import LayerFactors, Part, by_parameter
 from ekfac.curvature.vectors import PerLayer, Vectors, per_layer
@@ -18,6 +16,7 @@ from ekfac.formats.curvature import todays_curvature
 from ekfac.linalg.noise import normal
 from ekfac.linalg.precision import true_products
 from ekfac.options import LIKELIHOODS, integer
+from ekfac.runtime import outside_inference_mode
 from ekfac.saved import (
     anything,
     copied_to_cpu,
@@ -34,9 +33,6 @@ from ekfac.saved import (
 
 Vector = TypeVar("Vector")
 
-# How the rest of the package reaches inside, without adding to the public names.
-parts_of: Callable[["Curvature"], dict[str, Part]] = attrgetter("_parts")
-notes_of: Callable[["Curvature"], dict[str, Any]] = attrgetter("_notes")
 
 _NOTES = {
     "examples": optional(integer),
@@ -269,8 +265,8 @@ class Curvature:
 
 def contents_of(curvature: Curvature) -> dict[str, Any]:
     """Returns the saved form, with the very tensors. So a pickle keeps them on their device."""
-    header = {"version": 3, "kind": "Curvature"} | notes_of(curvature)
-    layers = {name: part.save() for name, part in parts_of(curvature).items()}
+    header = {"version": 3, "kind": "Curvature"} | curvature._notes
+    layers = {name: part.save() for name, part in curvature._parts.items()}
     return header | {"layers": layers, "shapes": curvature.shapes, "skipped": curvature.skipped}
 
 

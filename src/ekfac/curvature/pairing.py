@@ -9,7 +9,7 @@ from torch import nn
 
 from ekfac.capture.meaning import Meaning
 from ekfac.curvature.forward import Loss, Objective
-from ekfac.curvature.matrix import Curvature, notes_of, parts_of
+from ekfac.curvature.matrix import Curvature
 from ekfac.curvature.parts import Part
 from ekfac.curvature.sweep import Sweep
 from ekfac.curvature.watch import Watch, watching
@@ -38,7 +38,7 @@ def paired(
     if not isinstance(curvature, Curvature):
         raise TypeError(f"curvature must be what ekfac.fit returns, not {type(curvature).__name__}")
     reshard(unwrap(net).modules())
-    parameters, parts = dict(unwrap(net).named_parameters()), parts_of(curvature)
+    parameters, parts = dict(unwrap(net).named_parameters()), curvature._parts
     shapes = {name: tuple(parameter.shape) for name, parameter in parameters.items()}
     _require_fit([name for name, sizes in curvature.shapes.items() if shapes.get(name) != sizes])
     if frozen := [name for name in curvature.shapes if not parameters[name].requires_grad]:
@@ -64,13 +64,13 @@ def paired(
 
 def options_of(curvature: Curvature) -> dict[str, Any]:
     """Returns the options that say how the fit read its batches."""
-    notes = notes_of(curvature)
+    notes = curvature._notes
     return {name: notes[name] for name in ("batch_first", "class_axis", "ignore_index")}
 
 
 def meaning_of(curvature: Curvature, watch: Watch, reduction: str | None = None) -> Meaning:
     """What the fit settled, for another loader. Its labels may be laid out otherwise."""
-    notes = notes_of(curvature)
+    notes = curvature._notes
     known = {"masked": notes["masked"], "was_shifted": notes["shifted"], "reduction": reduction}
     return Meaning.declared(watch.settings, **known)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ekfac.curvature.forward import Loss
-from ekfac.curvature.index.index import Index, stored_in
+from ekfac.curvature.index.index import Index
 from ekfac.curvature.index.rescoring import Rescoring
 from ekfac.curvature.index.search import Search
 from ekfac.curvature.index.sketch import Sketch
@@ -59,7 +59,7 @@ def self_influence(
     with paired(net, curvature, known(options, PassOptions)) as (watch, parts):
         sweep = loss_sweep(watch, curvature, loss_fn, loss_reduction, progress=progress)
         if isinstance(data, Index):
-            (stored := stored_in(data)).require_origin(watch, curvature)
+            (stored := data._stored).require_origin(watch, curvature)
             inverse = Inverse(parts, stored.header.eps if eps is None else eps)
             return Search(stored, _sketch_of(stored, inverse), watch.ranks, request).own(inverse)
         inverse = Inverse(parts, eps, curvature.examples)
@@ -142,7 +142,7 @@ def influence(
         losses = sweep_of(loss_fn, progress=progress and rescore is None)
         measures = sweep_of(loss_fn) if measure is None else sweep_of(measure, name="measure")
         if isinstance(train, Index):
-            stored = stored_in(train)
+            stored = train._stored
             stored.require_origin(watch, curvature)
             eps = stored.header.eps if eps is None else eps
         inverse = Inverse(parts, eps, curvature.examples)

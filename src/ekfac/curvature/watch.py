@@ -7,7 +7,6 @@ from functools import cached_property
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from ekfac.autograd import outside_inference_mode
 from ekfac.capture.collector import FactorCollector
 from ekfac.capture.guards import oom_hint
 from ekfac.capture.preserving import UNCOMPILED, eval_mode, same_buffers
@@ -19,6 +18,7 @@ from ekfac.layers.index import LayerIndex
 from ekfac.linalg.precision import without_autocast
 from ekfac.messages import listed
 from ekfac.options import Settings
+from ekfac.runtime import outside_inference_mode
 
 
 class Watch(FactorCollector):

@@ -100,10 +100,6 @@ def group_over(meshes: Iterable[Any]) -> Any:
     return made[ranks]
 
 
-def managed_by_fsdp2(module: nn.Module) -> bool:
-    return bool(vars(module).get("_is_fsdp_managed_module"))
-
-
 def reshard(modules: Iterable[nn.Module]) -> None:
     """Has FSDP2's modules show the parameters that are trained, as their `state_dict()` does.
 

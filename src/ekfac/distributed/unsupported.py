@@ -5,9 +5,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ekfac._torch import is_flattened_by_fsdp1
+
 
 def refuse_fsdp1(parameters: Iterable[Tensor]) -> None:
-    if any(getattr(parameter, "_fsdp_flattened", False) for parameter in parameters):
+    if any(map(is_flattened_by_fsdp1, parameters)):
         raise ValueError(
             "FullyShardedDataParallel (FSDP1) flattens the weights and is not supported: "
             "use torch.distributed.fsdp.fully_shard (FSDP2)"

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 
 import torch.distributed as dist
 
+from ekfac._torch import default_store
 from ekfac.messages import warn
 
 _TICK = 2.0  # The seconds between two looks by the background thread.
@@ -49,8 +50,7 @@ class Attendance:
 
     def _add(self, key: str, amount: int = 0) -> int:
         """Adds to a counter and returns it. Unlike `get`, this does not block on a missing key."""
-        store = dist.distributed_c10d._get_default_store()  # torch 2.7 has no public way to it.
-        return store.add(f"ekfac/{hash(tuple(self._members))}/{key}", amount)
+        return default_store().add(f"ekfac/{hash(tuple(self._members))}/{key}", amount)
 
     @contextmanager
     def waiting(self) -> Iterator[None]:

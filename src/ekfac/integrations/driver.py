@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ekfac.optim import AutoKFAC
-from ekfac.precondition.preconditioner import EKFAC, BaseKFAC, estimator_of
+from ekfac.precondition.preconditioner import EKFAC, BaseKFAC
 
 
 class Driver:
@@ -35,7 +35,7 @@ class Driver:
 
     def precondition(self, optimizer: torch.optim.Optimizer, scaler: Any) -> None:
         assert self.preconditioner is not None
-        estimator = estimator_of(self.preconditioner)
+        estimator = self.preconditioner._estimator
         # With several optimisers, only the one that holds the weights may trigger a step.
         held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
         blocks = list(estimator.view())

@@ -9,7 +9,6 @@ from ekfac.distributed.unsupported import refuse_deepspeed
 from ekfac.integrations.driver import Driver, logged, unwrapped
 from ekfac.optim import AutoKFAC
 from ekfac.optim.groups import members
-from ekfac.precondition.preconditioner import estimator_of
 
 try:
     from lightning.pytorch import Callback, LightningModule, Trainer
@@ -141,7 +140,7 @@ class PreconditionerCallback(Driver, Callback):
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Lightning has moved the module to the CPU. The curvature follows, to free the device."""
         if self.preconditioner is not None:
-            estimator_of(self.preconditioner).take_blocks()
+            self.preconditioner._estimator.take_blocks()
 
     def state_dict(self) -> dict[str, Any]:
         if self._saved is not None or self.preconditioner is None:

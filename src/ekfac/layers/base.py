@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from ekfac._torch import own_parameter
 from ekfac.linalg.products import gram
 
 
@@ -106,14 +107,13 @@ class LinearMap:
         """What users find the layer's state under, in `state_storage`."""
         return self.module
 
-    # getattr would run a parametrisation, and spectral norm's changes the model.
     @property
     def weight(self) -> Any:
-        return self.module._parameters.get(self.description.weight)
+        return own_parameter(self.module, self.description.weight)
 
     @property
     def bias(self) -> Any:
-        return self.module._parameters.get(self.description.bias)
+        return own_parameter(self.module, self.description.bias)
 
     def skip_reason(self) -> str | None:
         """Why this module cannot be preconditioned, if it cannot."""

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.grad import conv2d_weight
 
+from ekfac._torch import conv_forward
 from ekfac.layers.base import Description, LinearMap, moments
 from ekfac.layers.patches import Window
 from ekfac.linalg.products import gram
@@ -114,8 +115,7 @@ class Conv(LinearMap):
         return gram(rows.flatten(1, 2), diagonal)
 
     def plain_output(self, x: Tensor, output: Tensor) -> Tensor:
-        forward = self.placement.plain_type._conv_forward
-        return forward(self.module, x, self.weight, self.bias)
+        return conv_forward(self.placement.plain_type)(self.module, x, self.weight, self.bias)
 
     def _image(self, x: Tensor, gy: Tensor) -> Tensor:
         """What the kernel slides over, (example, group, channel, *space)."""

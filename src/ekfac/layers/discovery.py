@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from ekfac._torch import COMPILED_CHILD, WRAPPED_CHILDREN
 from ekfac.distributed.unsupported import refuse_deepspeed
 from ekfac.layers.base import LinearMap, Placement
 from ekfac.layers.block import Block
@@ -28,7 +29,7 @@ def unwrap(net: nn.Module) -> nn.Module:
         raise ValueError(DATA_PARALLEL)
     if isinstance(net, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrap(net.module)
-    inner = dict(net.named_children()).get("_orig_mod")
+    inner = dict(net.named_children()).get(COMPILED_CHILD)
     return net if inner is None else unwrap(inner)
 
 
@@ -85,7 +86,7 @@ def discover(net: nn.Module, settings: Settings, registry: Registry, strict: boo
 
 def without_wrappers(name: str) -> str:
     """Wrappers come and go between a save and a load, so they stay out of a block's name."""
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+    return ".".join(part for part in name.split(".") if part and part not in WRAPPED_CHILDREN)
 
 
 def module_of(name: str, modules: dict[str, nn.Module]) -> nn.Module:
@@ -108,9 +109,6 @@ def _named_layers(
             described.add(layer.module)
             path = without_wrappers(f"{name}.{layer.description.role}")
             yield path or type(module).__name__.removeprefix("FSDP"), layer
-
-
-_WRAPPERS = ("", "_orig_mod", "_checkpoint_wrapped_module")
 
 
 def _transformer_layouts(net: nn.Module) -> dict[nn.Module, bool]:

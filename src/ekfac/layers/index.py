@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ekfac.distributed.shards import managed_by_fsdp2, reshard
+from ekfac._torch import children_table, managed_by_fsdp2, parameter_table
+from ekfac.distributed.shards import reshard
 from ekfac.distributed.unsupported import refuse_fsdp1
 from ekfac.layers import registry
 from ekfac.layers.block import Block
@@ -119,7 +120,7 @@ class LayerIndex:
 
     def _glance(self) -> list[Any]:
         modules = self._modules
-        return contents([*map(_CHILDREN, modules), *map(_PARAMETERS, modules)])
+        return contents([*map(children_table, modules), *map(parameter_table, modules)])
 
     def _look_closely(self) -> list[Any]:
         """Equal as long as the same modules hold parameters of the same names, tied alike."""
@@ -134,7 +135,7 @@ class LayerIndex:
         return [
             (name, module, [(key, first.setdefault(id(p), len(first))) for key, p in parameters])
             for name, module in self.net.named_modules()
-            for parameters in [[item for item in module._parameters.items() if item[1] is not None]]
+            for parameters in [[i for i in parameter_table(module).items() if i[1] is not None]]
         ]
 
     def rediscover(self, strict: bool) -> None:
@@ -170,7 +171,6 @@ class LayerIndex:
 
 
 # These run at every step, so they leave the looping to C.
-_CHILDREN, _PARAMETERS = attrgetter("_modules"), attrgetter("_parameters")
 _VALUES = methodcaller("values")
 _FORM = attrgetter("requires_grad", "shape", "dtype", "device", "__class__")
 

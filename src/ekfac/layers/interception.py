@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ekfac._torch import own_parameter
 from ekfac.layers.attending import attend
 
 PROJECTIONS = ("query", "key", "value", "out_proj")
@@ -45,7 +46,7 @@ class _Interception(TorchFunctionMode):
 
     def _is_the_modules(self, weight: Tensor) -> bool:
         """Ctrl-C just outside `_attend` leaves the interception on until the module's next call."""
-        own = self.module.out_proj._parameters.get("weight")
+        own = own_parameter(self.module.out_proj, "weight")
         return own is None or own is weight
 
     def _attend(self, given: dict[str, Any]) -> Any:

@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ekfac._torch import unbatched_ndim
 from ekfac.layers.base import Description, LinearMap
 from ekfac.layers.linear import Linear
 
@@ -82,7 +83,7 @@ class InstanceNorm(ChannelNorm):
     """Instance norm of one to three axes, which also takes a lone example."""
 
     def example_axis(self, x: Tensor) -> int | None:
-        return None if x.ndim == self.module._get_no_batch_dim() else 0
+        return None if x.ndim == unbatched_ndim(self.module) else 0
 
     def kept_input(self, x: Tensor) -> Tensor:
         mean, variance = self._running_statistics()

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from torch import nn
 
+from ekfac._torch import FORWARD_METHODS
 from ekfac.layers import attention, conv, embedding, linear, norm
 from ekfac.layers.base import LinearMap, Placement
 from ekfac.layers.custom import Custom, Layer
@@ -58,7 +59,7 @@ def layers_of(module: nn.Module, placement: Placement, registry: Registry) -> Se
         if any(
             method in vars(module)
             or getattr(module_type, method, None) is not getattr(base, method, None)
-            for method in ("forward", "_conv_forward")
+            for method in FORWARD_METHODS
         ):
             placement = replace(placement, plain_type=base)
         if built_in is None or base in registry:

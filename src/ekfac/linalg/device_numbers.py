@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ekfac._torch import foreach_add_, foreach_copy_, foreach_zero_
+
 
 class DeviceNumbers:
     """A tensor on the device whose elements follow numbers on the host.
@@ -36,9 +38,9 @@ class DeviceNumbers:
             return False
         changed = [i for i, new in enumerate(numbers) if new is not None and new != self._sent[i]]
         if cells := [self._cells[i] for i in changed]:
-            torch._foreach_zero_(cells)
-            torch._foreach_add_(cells, [float(numbers[i]) for i in changed])
+            foreach_zero_(cells)
+            foreach_add_(cells, [float(numbers[i]) for i in changed])
         if cells := [self._cells[i] for i in on_device]:
-            torch._foreach_copy_(cells, [t.to(self.tensor).reshape(()) for t in on_device.values()])
+            foreach_copy_(cells, [t.to(self.tensor).reshape(()) for t in on_device.values()])
         self._sent = numbers
         return True

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ekfac.process_wide import ProcessWide
+from ekfac._torch import foreach_norm
+from ekfac.runtime import ProcessWide
 
 # Where torch 2.9 and later keep the precision of float32 products. Older ones have one setting.
 _BACKENDS: list[Any] = [
@@ -102,7 +103,7 @@ def norms_of(tensors: Sequence[Tensor], order: float = 2) -> Tensor:
         alike = [tensors[index] for index in indices]
         # The norm of float16 values would overflow long before float32 statistics do.
         wide = torch.float32 if alike[0].dtype == torch.float16 else None
-        norms = torch._foreach_norm(alike, order, dtype=wide)
+        norms = foreach_norm(alike, order, dtype=wide)
         if alike[0].device != tensors[0].device:
             norms = torch.stack(norms).to(tensors[0].device).unbind()
         found.update(zip(indices, norms, strict=True))

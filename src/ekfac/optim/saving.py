@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ekfac._torch import is_optimizer_hook_table
 from ekfac.distributed.shards import as_shard, is_sharded, local, split_like
 from ekfac.linalg.precision import working_dtype
 from ekfac.optim.groups import Entry, Group, members
@@ -172,8 +173,7 @@ def _place(shard: Any) -> tuple[Any, ...]:
 def pickled(optimizer: Optimizer, ours: tuple[str, ...], packed: dict[str, Any]) -> dict[str, Any]:
     """torch's attributes and the user's, with `packed` in place of the attributes named `ours`."""
     # Schedulers patch `step` on the instance. Hooks are left out too, as torch leaves them out.
-    hooks = (n for n in vars(optimizer) if n.startswith("_optimizer_") and n.endswith("_hooks"))
-    dropped = {*ours, "step", *hooks}
+    dropped = {*ours, "step", *filter(is_optimizer_hook_table, vars(optimizer))}
     return {n: item for n, item in vars(optimizer).items() if n not in dropped} | {SHARED: packed}
 
 

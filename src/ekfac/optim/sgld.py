@@ -8,26 +8,24 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from ekfac.autograd import outside_inference_mode
 from ekfac.capture.checks import warn_of_failures
 from ekfac.capture.sampler import new_seed
-from ekfac.compiling import outside_graphs
 from ekfac.distributed.group import RankGroup
-from ekfac.distributed.shards import as_shard, device_of, local, split_like
+from ekfac.distributed.shards import as_shard, device_of, is_sharded, local, split_like
 from ekfac.layers.block import Block
 from ekfac.linalg.decomposer import Decomposer
 from ekfac.linalg.noise import normal, resume_generator
 from ekfac.linalg.precision import has_room, norms_of, read_together, working_dtype
-from ekfac.optim import callers, saving
+from ekfac.optim import saving
 from ekfac.optim.groups import Entry, evaluate, exact, members
 from ekfac.optim.settling import Settling
 from ekfac.options import Settings, integer, number, require_generator
 from ekfac.precondition.estimator import Estimator
-from ekfac.precondition.preconditioner import BaseKFAC, estimator_of
+from ekfac.precondition.preconditioner import BaseKFAC
 from ekfac.precondition.solve import solve
 from ekfac.precondition.stacks import Stack, rewrite, singly
 from ekfac.precondition.states.fisher import FisherState
-from ekfac.process_wide import defer_sigint
+from ekfac.runtime import defer_sigint, outside_graphs, outside_inference_mode
 from ekfac.saved import (
     anything,
     both,
@@ -101,7 +99,6 @@ class SGLD(Optimizer):
         if not (preconditioner is None or isinstance(preconditioner, BaseKFAC)):
             raise TypeError(f"preconditioner must be a KFAC or an EKFAC, not {preconditioner!r}")
         require_generator(generator)
-        callers.refuse_zero_redundancy("Use SGLD alone")
         self._num_data = number("num_data", num_data, above=0)
         is_counted = burn_in not in (None, "auto")
         self._burn_in = (
@@ -169,7 +166,7 @@ class SGLD(Optimizer):
 
     @property
     def _estimator(self) -> Estimator | None:
-        return None if self._preconditioner is None else estimator_of(self._preconditioner)
+        return None if self._preconditioner is None else self._preconditioner._estimator
 
     @property
     def frozen(self) -> bool:
@@ -225,6 +222,7 @@ class SGLD(Optimizer):
             ranks = RankGroup(self._process_group, device_of(members(self)[0][1]))
             ranks = ranks if self._estimator is None else self._estimator.ranks
             ranks.agree({"num_data": self._num_data, "burn_in": self._burn_in})
+            _require_same_parameters(ranks, [parameter for _, parameter in members(self)])
             self._generator.set_state(ranks.gather(self._generator.get_state())[0])
             self._ranks = ranks
         return self._ranks
@@ -386,3 +384,18 @@ def _checked(group: dict[str, Any]) -> dict[str, Any]:
     for name in ("lr", "prior_precision", "temperature", "initial_lr"):
         number(name, group.get(name, 0))
     return group
+
+
+def _require_same_parameters(ranks: RankGroup, parameters: list[Tensor]) -> None:
+    """Raises unless all ranks hold the same parameters, since all of them draw the same noise."""
+    if ranks.size == 1:
+        return
+    whole = [p.detach() for p in parameters if not is_sharded(p)]
+    total = sum(read_together([p.sum(dtype=working_dtype(p.dtype)).real for p in whole]))
+    # The sum is rounded, because replicas on different hardware may differ in their last bits.
+    if len(set(ranks.gather((*(p.shape for p in parameters), f"{total:.2e}")))) > 1:
+        raise ValueError(
+            "the ranks gave SGLD different parameters or weights, as ZeroRedundancyOptimizer does. "
+            "To share a chain, use SGLD alone with DDP or torch.distributed.fsdp.fully_shard. For "
+            "a separate chain on each rank, pass process_group=False"
+        )

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
@@ -15,7 +16,7 @@ from ekfac.layers.index import LayerIndex
 from ekfac.linalg.precision import full_precision, read_together
 from ekfac.messages import listed
 from ekfac.options import Settings
-from ekfac.precondition.scaling import ScaleProbe
+from ekfac.precondition.scaling import LossScaleCheck
 from ekfac.precondition.states.base import BaseState
 from ekfac.statistics.calls import Pass
 from ekfac.statistics.rows import Rows
@@ -39,13 +40,10 @@ class Checks:
         self._as_left: dict[Block, Tensor] = {}  # a sample of `.grad`, as backward left it
         self._pending: list[str] = []  # warnings, which wait until the step is sure to be taken
         self._reported: set[str] = set()  # the reasons for skipping that have their own warning
-        self._probe: ScaleProbe | None = None
-        self._scale_checked, self._unmeasured = False, set[Block]()
+        self._loss_scale, self._unmeasured = LossScaleCheck(), set[Block]()
 
     def end_pass(self, collector: FactorCollector, ended: Pass) -> None:
-        is_checked = self._scale_checked or collector.settings.is_automatic
-        if not is_checked and ended.last and ended.last.weight.grad is not None:
-            self._probe = ScaleProbe(ended.last, ended.calls[ended.last])
+        self._loss_scale.end_pass(ended, collector.settings)
         findings = collector.findings
         if findings is None or collector.settings.likelihood:  # whose statistics are not the loss's
             return
@@ -55,7 +53,9 @@ class Checks:
             self._as_left[block] = _sample(block.weight.grad)
             intact = all(c.x is not None and c.cut is None and not c.grams for c in calls)
             is_all = intact and len(collector.log.passes) == 1
-            if is_all and block in findings.differentiated and _is_a_product(block):
+            # If the net was called in parts, the graph walk cannot see past the last recorded call.
+            is_suspect = block in findings.differentiated or calls[0].net_call.shapes is None
+            if is_all and is_suspect and _is_a_product(block):
                 with full_precision():
                     self._unrecorded[block] = _unrecorded_share(Rows(block, [ended], sampled=False))
 
@@ -69,7 +69,7 @@ class Checks:
             # Under FSDP2 the ranks would have to agree on the extra call.
             if not any(map(is_sharded, self._index.net.parameters())):
                 collector.recorder.model_hooks.walk_uncompiled(self._index.net, self._index.device)
-            self._give_up(self._weighed(findings, collector.settings))
+            self._give_up(self._weighed(findings, collector))
         if log.guessed and not collector.settings.is_automatic:
             found.append(
                 "the layers saw batches of different sizes, so the number of examples is not "
@@ -109,25 +109,23 @@ class Checks:
                 f"{fault.fix}. To silence this warning, name the layers in skip="
             )
 
-    def _weighed(self, findings: Findings, settings: Settings) -> Findings:
+    def _weighed(self, findings: Findings, collector: FactorCollector) -> Findings:
         """Those that matter."""
         unrecorded, self._unrecorded = self._unrecorded, {}
         shares = zip(unrecorded, read_together(list(unrecorded.values())), strict=True)
         large = {block for block, share in shares if share > _MOST_FROM_DERIVATIVES}
+        # With several ranks, `.grad` also holds the gradients of the other ranks' calls.
+        direct = findings.direct | (large if collector.join().size == 1 else set())
         return Findings(
-            findings.direct,
-            set() if settings.likelihood else findings.broadcast,
-            large | (findings.direct & findings.differentiated),
+            direct,
+            set() if collector.settings.likelihood else findings.broadcast,
+            (large | findings.direct) & findings.differentiated,
         )
 
     def _of_loss_scale(self, settings: Settings, states: Iterable[BaseState]) -> str | None:
-        if (probe := self._probe) is None:
-            return None
         controls_norm = settings.constraint_norm or settings.max_fisher_norm
         is_linear = not (controls_norm or any(state.wants_gradients() for state in states))
-        fault = probe.fault(settings, is_linear)
-        self._probe, self._scale_checked = None, fault is None
-        return fault
+        return self._loss_scale.fault(settings, is_linear)
 
     def warn(self, collector: FactorCollector, is_first: bool) -> None:
         """Of what leaves the step right, but is perhaps not what was meant."""
@@ -193,14 +191,29 @@ def _is_a_product(block: Block) -> bool:
 
 
 def _unrecorded_share(rows: Rows) -> Tensor:
-    shape = rows.shape
-    real = shape.read(rows.block.weight.grad, None, rows.dtype)[..., : shape.inputs - shape.bias]
+    shape, weight = rows.shape, rows.block.weight
+    real, weights = (
+        shape.read(tensor, None, rows.dtype)[..., : shape.inputs - shape.bias]
+        for tensor in (weight.grad, weight)
+    )
     missing = real.clone()
     for piece in rows.own:
         for x, gy in rows.chunks(piece, max(real.shape[1:])):
             for inputs, outputs in piece.layer.row_pairs(x, gy):
                 missing -= outputs.flatten(1, 2).mT @ inputs.flatten(1, 2)
-    return missing.norm() / real.norm()
+    # A gradient mask, and an L2 or L1 penalty in the loss, need no statistics.
+    is_live = real != 0
+    penalties = [weights * is_live, weights.sign() * is_live]
+    return _orthogonal_part(missing * is_live, penalties).norm() / real.norm()
+
+
+def _orthogonal_part(tensor: Tensor, directions: list[Tensor]) -> Tensor:
+    """Returns what is left of a tensor after its components along `directions` are removed."""
+    rest = [each.flatten() for each in (*directions, tensor)]
+    while len(rest) > 1:  # This is Gram-Schmidt.
+        unit = F.normalize(rest[0], dim=0, eps=1e-6)
+        rest = [each - unit * (unit @ each) for each in rest[1:]]
+    return rest[0]
 
 
 def _sample(tensor: Tensor) -> Tensor:
@@ -211,5 +224,4 @@ def _sample(tensor: Tensor) -> Tensor:
 def _unexplained_share(now: Tensor, before: Tensor, weight: Tensor) -> Tensor:
     """Of `now`, by rescaling `before` and adding weight decay."""
     now, before = now / now.abs().max(), before / before.norm()
-    weight = torch.nn.functional.normalize(weight - before * (before @ weight), dim=0, eps=1e-6)
-    return (now - before * (before @ now) - weight * (weight @ now)).norm() / now.norm()
+    return _orthogonal_part(now, [before, weight]).norm() / now.norm()

@@ -27,7 +27,7 @@ from ekfac.precondition.states.base import BaseState, with_data
 from ekfac.precondition.states.ekfac import EKFACState
 from ekfac.precondition.states.kfac import KFACState
 from ekfac.precondition.states.state_data import Latest, StateData
-from ekfac.process_wide import defer_sigint
+from ekfac.runtime import defer_sigint
 from ekfac.statistics.batch import Batch
 from ekfac.statistics.calls import Pass, Sums
 from ekfac.store.layer_data import Layout

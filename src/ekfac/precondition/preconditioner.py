@@ -1,16 +1,13 @@
 """The preconditioners: thin fronts that rewrite `.grad` with an estimator's curvature."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
-from operator import attrgetter
 from typing import Any, Generic, Literal, Self, TypeVar, Unpack
 
 from torch import Tensor, nn
 
-from ekfac.autograd import outside_inference_mode
 from ekfac.capture.checks import warn_of_failures
-from ekfac.compiling import outside_graphs
 from ekfac.curvature.matrix import Curvature
 from ekfac.curvature.snapshot import refuse_sua_with_bias, snapshot
 from ekfac.distributed.group import RankGroup
@@ -28,13 +25,11 @@ from ekfac.precondition.states.fisher import FisherState
 from ekfac.precondition.states.kfac import KFACState
 from ekfac.precondition.stats import Written, of_written
 from ekfac.precondition.track import Track
+from ekfac.runtime import outside_graphs, outside_inference_mode
 from ekfac.store import saving
 from ekfac.summary import Summary
 
 Value = TypeVar("Value")
-
-# How the rest of the package reaches the estimator, without adding a name to users' subclasses.
-estimator_of: Callable[["BaseKFAC"], Estimator] = attrgetter("_estimator")
 
 
 class _Option(Generic[Value]):
@@ -47,19 +42,19 @@ class _Option(Generic[Value]):
         self._name = name
 
     def __get__(self, instance: "BaseKFAC | None", owner: type) -> Value:
-        return self if instance is None else getattr(estimator_of(instance).settings, self._name)  # type: ignore[return-value]
+        return self if instance is None else getattr(instance._estimator.settings, self._name)  # type: ignore[return-value]
 
     def __set__(self, instance: "BaseKFAC", value: Value) -> None:
         if not self._assignable:
             raise AttributeError(f"{self._name} is fixed: make a new preconditioner to change it")
-        estimator_of(instance).change(**{self._name: value})
+        instance._estimator.change(**{self._name: value})
 
 
 class _TableAlpha(_Option[float]):
     """EKFAC's `alpha`, whose default and range depend on `ra`."""
 
     def __set__(self, instance: "BaseKFAC", value: float | None) -> None:
-        super().__set__(instance, _table_alpha(value, estimator_of(instance).settings))
+        super().__set__(instance, _table_alpha(value, instance._estimator.settings))
 
 
 class BaseKFAC:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ekfac._torch import foreach_copy_
 from ekfac.distributed.shards import any_sharded, full_tensor, local, split_like
 from ekfac.layers.block import Block
 from ekfac.layers.index import are_same
@@ -149,9 +150,7 @@ class Stack:
             if result is not None and parts:
                 result = result.reshape(len(parts), *parts[0].shape)
                 # An accelerator copies a list in one kernel only if the strides agree.
-                torch._foreach_copy_(
-                    parts, (result if result.is_cpu else result.contiguous()).unbind()
-                )
+                foreach_copy_(parts, (result if result.is_cpu else result.contiguous()).unbind())
         for key, full in gathered.items():
             if (target := tensors[key]) is not full:
                 local(target).copy_(local(split_like(full, target)))

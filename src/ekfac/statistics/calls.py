@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ekfac.autograd import version
+from ekfac._torch import version
 from ekfac.layers.base import LinearMap
 from ekfac.layers.block import Block
 

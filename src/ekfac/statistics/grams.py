@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ekfac.autograd import version
+from ekfac._torch import version
 from ekfac.linalg.kronecker import diagonal_of
 from ekfac.statistics.rows import Piece, Rows
 

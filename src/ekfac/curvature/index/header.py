@@ -9,14 +9,14 @@ from typing import Any, TypedDict
 
 from torch import nn
 
+from ekfac._torch import modules_of
 from ekfac.curvature.index.plan import LayerPlan
 from ekfac.curvature.index.records import RecordFile, field_bytes
 from ekfac.curvature.index.sameness import Probe
-from ekfac.curvature.matrix import Curvature, parts_of
+from ekfac.curvature.matrix import Curvature
 from ekfac.fingerprint import Fingerprints, Remembered, changed, fingerprints
 from ekfac.formats.index import todays_header
 from ekfac.messages import listed
-from ekfac.modules import modules_of
 from ekfac.saved import is_of_version, read, read_versioned
 
 NAME, DRAFT = "ekfac-index.json", "ekfac-index.json.draft"
@@ -39,7 +39,7 @@ class Origins:
 
     def of(self, net: nn.Module, curvature: Curvature) -> Origin:
         """If the net is sharded, every rank must ask."""
-        spectra = {name: vars(part.spectrum) for name, part in parts_of(curvature).items()}
+        spectra = {name: vars(part.spectrum) for name, part in curvature._parts.items()}
         tensors = {
             (n, k): t for n, each in spectra.items() for k, t in each.items() if t is not None
         }

@@ -1,9 +1,8 @@
 """An index, as users see it."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
-from operator import attrgetter
 from pathlib import Path
 from typing import Any, Literal, Unpack
 
@@ -19,9 +18,6 @@ from ekfac.curvature.order import Order
 from ekfac.curvature.pairing import PassOptions, loss_sweep, paired
 from ekfac.curvature.vectors import PerLayer
 from ekfac.options import integer, known, spelled_out
-
-# How `influence` reaches inside, without adding to the public names.
-stored_in: Callable[["Index"], Stored] = attrgetter("_stored")
 
 
 class Index:
@@ -91,7 +87,7 @@ class Index:
             header = build.run(origin, size)
             index = cls.__new__(cls)  # Over NFS, reading the header again could find the old one.
             with watch.ranks.together():
-                vars(index)["_stored"] = Stored(folder, header)
+                index._stored = Stored(folder, header)
         return index
 
     @property

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ekfac._torch import modules_of
 from ekfac.capture.preserving import eval_mode
 from ekfac.curvature.items import Item
-from ekfac.modules import modules_of
-from ekfac.process_wide import ProcessWide
+from ekfac.runtime import ProcessWide
 
 
 @contextmanager

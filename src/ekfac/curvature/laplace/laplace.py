@@ -9,7 +9,6 @@ from typing import Any, Literal, Self, Unpack
 import torch
 from torch import Tensor, nn
 
-from ekfac.autograd import outside_inference_mode
 from ekfac.capture.examples import tensors_in
 from ekfac.curvature.fit import Samples, check_samples
 from ekfac.curvature.items import Item, require_loader
@@ -22,11 +21,12 @@ from ekfac.curvature.laplace.linearised import Linearised
 from ekfac.curvature.laplace.posterior import Posterior, split
 from ekfac.curvature.laplace.temperature import Temperature
 from ekfac.curvature.laplace.totals import require_length
-from ekfac.curvature.matrix import Curvature, notes_of, parts_of
+from ekfac.curvature.matrix import Curvature
 from ekfac.curvature.vectors import PerLayer
 from ekfac.layers.discovery import unwrap
 from ekfac.linalg.precision import full_precision
 from ekfac.options import LIKELIHOODS, ModelOptions, Settings, integer, known, number, spelled_out
+from ekfac.runtime import outside_inference_mode
 from ekfac.saved import copied_to_cpu
 
 Noise = float | Sequence[float] | Tensor
@@ -104,7 +104,7 @@ class Laplace:
         posterior = self._posterior
         if posterior.fitted.ratios is None:
             return posterior.scale
-        like = next(iter(parts_of(posterior.unit).values())).spectrum.values
+        like = next(iter(posterior.unit._parts.values())).spectrum.values
         return (posterior.scale * posterior.ratios).to(like)
 
     @noise.setter
@@ -130,9 +130,9 @@ class Laplace:
             return unit
         parts = {
             name: replace(p, spectrum=replace(p.spectrum, values=p.spectrum.values / scale**2))
-            for name, p in parts_of(unit).items()
+            for name, p in unit._parts.items()
         }
-        return Curvature(parts, unit.shapes, unit.skipped, notes_of(unit))
+        return Curvature(parts, unit.shapes, unit.skipped, unit._notes)
 
     @property
     def skipped(self) -> dict[str, str]:
@@ -259,7 +259,7 @@ class Laplace:
         """Rebuilds it for a net that has the same weights. `examples` is the option, if needed."""
         laplace = cls.__new__(cls)
         laplace.__setstate__({"net": unwrap(net), "state": state, "examples": examples})
-        vars(laplace)["_posterior"] = vars(laplace)["_posterior"].beside_the_net()
+        laplace._posterior = laplace._posterior.beside_the_net()
         return laplace
 
     def __getstate__(self) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ekfac.autograd import version
+from ekfac._torch import buffers_of, modules_of, version
 from ekfac.capture.examples import tensors_in
 from ekfac.capture.preserving import UNCOMPILED, eval_mode
 from ekfac.capture.reservation import reserved
@@ -18,12 +18,10 @@ from ekfac.curvature.forward import Forward
 from ekfac.curvature.items import Item, is_dense
 from ekfac.curvature.laplace.linearised import centred_directions, head_variances
 from ekfac.curvature.laplace.posterior import Posterior
-from ekfac.curvature.matrix import notes_of, parts_of
 from ekfac.curvature.pairing import beside
 from ekfac.curvature.parts import Part
 from ekfac.fingerprint import fingerprints
 from ekfac.linalg.precision import without_autocast
-from ekfac.modules import buffers_of, modules_of
 
 
 @dataclass(frozen=True)
@@ -63,7 +61,7 @@ class LastLayer:
     @classmethod
     def found_in(cls, forward: Forward, values: Tensor, posterior: Posterior) -> "LastLayer | None":
         """Looks at a pass that went through all of the usual checks."""
-        head, (part, *others) = forward.head(values), parts_of(posterior.unit).values()
+        head, (part, *others) = forward.head(values), posterior.unit._parts.values()
         if others or head is None or not _has_classes(posterior, values, head.sizes):
             return None
         if type(module := head.call.layer.host) is not nn.Linear or "forward" in vars(module):
@@ -109,7 +107,7 @@ def _has_classes(posterior: Posterior, values: Tensor, made: torch.Size) -> bool
     """Tells whether the classes, if there are any, are the head's features on the last axis."""
     if posterior.likelihood != "categorical":
         return True
-    is_last = notes_of(posterior.unit)["class_axis"] in (None, -1, values.ndim - 1)
+    is_last = posterior.unit._notes["class_axis"] in (None, -1, values.ndim - 1)
     return is_last and values.shape[-1:] == made[-1:] != (1,)
 
 

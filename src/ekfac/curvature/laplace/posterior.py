@@ -10,20 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ekfac.autograd import outside_inference_mode
+from ekfac._torch import modules_of
 from ekfac.curvature.forward import Forward, Objective
 from ekfac.curvature.laplace.anchor import Anchor
 from ekfac.curvature.laplace.evidence import Evidence
 from ekfac.curvature.laplace.fitting import Fitted, Fitter, Ratios
 from ekfac.curvature.laplace.linearised import Linearised
-from ekfac.curvature.matrix import Curvature, notes_of, parts_of
+from ekfac.curvature.matrix import Curvature
 from ekfac.curvature.pairing import meaning_of, paired
 from ekfac.curvature.parts import Part
 from ekfac.curvature.sweep import Sweep
 from ekfac.curvature.vectors import PerLayer, per_layer
 from ekfac.distributed.shards import is_sharded
 from ekfac.linalg.precision import read_together, working_dtype
-from ekfac.modules import modules_of
+from ekfac.runtime import outside_inference_mode
 
 Linearise = Callable[[Forward, float], Linearised]
 
@@ -54,7 +54,7 @@ class Posterior:
 
     def precisions(self, given: PerLayer | None = None) -> dict[str, float | Tensor]:
         given = self.prior if given is None else given
-        return per_layer("prior_precision", given, parts_of(self.unit))
+        return per_layer("prior_precision", given, self.unit._parts)
 
     def with_prior_times(self, factor: float) -> "Posterior":
         found = {name: float(value) * factor for name, value in self.precisions().items()}
@@ -80,18 +80,18 @@ class Posterior:
     def beside_the_net(self) -> "Posterior":
         """Moves the curvature to the devices of its layers. It raises for any other net."""
         with self.linearising():
-            parts, net = dict(parts_of(self.unit)), self.anchor.net
+            parts, net = dict(self.unit._parts), self.anchor.net
         for name, part in parts.items():
             weight = net.get_parameter(part.weight)
             if weight.device != part.spectrum.values.device:
                 move = methodcaller("to", weight.device, working_dtype(weight.dtype))
                 parts[name] = replace(part, spectrum=part.spectrum.map(move))
-        moved = Curvature(parts, self.unit.shapes, self.unit.skipped, notes_of(self.unit))
+        moved = Curvature(parts, self.unit.shapes, self.unit.skipped, self.unit._notes)
         unit = replace(self.fitted.unit, curvature=moved)
         return replace(self, fitted=replace(self.fitted, unit=unit))
 
     def evidence(self) -> Evidence:
-        parts, totals, size = parts_of(self.unit), self.fitted.totals, self.fitted.unit.examples
+        parts, totals, size = self.unit._parts, self.fitted.totals, self.fitted.unit.examples
         weights = self.anchor.weights(list(self.unit.shapes))
         squares = read_together([_square(part, weights) for part in parts.values()])
         return Evidence(

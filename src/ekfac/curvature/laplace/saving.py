@@ -14,7 +14,7 @@ from ekfac.curvature.laplace.fitting import Fitted, Fitter
 from ekfac.curvature.laplace.posterior import Posterior
 from ekfac.curvature.laplace.temperature import Temperature
 from ekfac.curvature.laplace.totals import Totals
-from ekfac.curvature.matrix import Curvature, contents_of, parts_of
+from ekfac.curvature.matrix import Curvature, contents_of
 from ekfac.curvature.pairing import options_of
 from ekfac.formats.curvature import todays_laplace
 from ekfac.options import LIKELIHOODS, Settings, integer, number
@@ -101,6 +101,6 @@ def _require_fit(state: Mapping[str, Any], unit: Curvature) -> None:
         raise ValueError("the state's 'ratios' and 'totals' are of different numbers of outputs")
     if unit.likelihood != "gaussian" and state["noise"] != 1:
         raise ValueError(f"the state has a 'noise', which likelihood={unit.likelihood!r} has not")
-    for name, part in parts_of(unit).items():
+    for name, part in unit._parts.items():
         if name in factors and len(factors[name]["traces"]) != part.shape.groups:
             raise ValueError(f"the state's 'traces' of layer {name!r} should be one for each group")

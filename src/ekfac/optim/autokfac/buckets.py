@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import Parameter, is_lazy
 
+from ekfac._torch import foreach_copy_, foreach_norm
 from ekfac.distributed.shards import as_shard, device_of, is_sharded, local, placed_like
 from ekfac.linalg.batching import bins
 from ekfac.linalg.device_numbers import DeviceNumbers
@@ -184,7 +185,7 @@ class Stack:
         parts = list(map(local, self.parameters)) if self._is_sharded else self.parameters
         if len(parts) > 1 or not parts[0].is_contiguous():
             rows = rows.view(parts[0].dtype) if parts[0].is_complex() else rows
-            torch._foreach_copy_(parts, rows.view(len(parts), *self._shape).unbind())
+            foreach_copy_(parts, rows.view(len(parts), *self._shape).unbind())
 
     def on_whole_matrices(
         self,
@@ -307,7 +308,7 @@ class Plan:
         for stack in self.stacks:
             own = [parts[place] for place in stack.places]
             wide = torch.float32 if own[0].itemsize < 4 else None
-            found.append(torch.stack(torch._foreach_norm(own, 2, dtype=wide)))
+            found.append(torch.stack(foreach_norm(own, 2, dtype=wide)))
         return self.joined(found)
 
     def gradient_norms(self, gradients: list[Tensor]) -> tuple[Tensor, Tensor]:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from ekfac._torch import buffer_table, children_table, is_saved_buffer, parameter_table
 from ekfac.distributed.shards import is_sharded, reshard
 from ekfac.layers.choice import Choice
 from ekfac.layers.discovery import module_of, without_wrappers
@@ -22,7 +23,6 @@ from ekfac.optim.autokfac.state import is_vocabulary
 from ekfac.optim.groups import members
 from ekfac.options import Settings
 
-_CHILDREN, _PARAMETERS, _BUFFERS = map(attrgetter, ("_modules", "_parameters", "_buffers"))
 _IS_TRAINING = attrgetter("training")
 
 
@@ -89,8 +89,8 @@ class Model:
 
     def _glance(self) -> list[Any]:
         """Lists the objects that make up the net. It runs at every step, so C does the looping."""
-        tables = [*map(_CHILDREN, self._modules), *map(_PARAMETERS, self._modules)]
-        return contents([*tables, *map(_BUFFERS, self._norm_layers)])
+        tables = [*map(children_table, self._modules), *map(parameter_table, self._modules)]
+        return contents([*tables, *map(buffer_table, self._norm_layers)])
 
     def _choose_rules(self, settings: Settings, strict: bool) -> None:
         modules = dict(self.net.named_modules(remove_duplicate=False))
@@ -156,7 +156,7 @@ class Model:
             for key, buffer in module.named_buffers(recurse=False):
                 name = without_wrappers(f"{path}.{key}")
                 if not _has_statistics(module):
-                    if key not in module._non_persistent_buffers_set:
+                    if is_saved_buffer(module, key):
                         buffers[name] = buffer
                 elif is_ours and not buffer.is_floating_point():
                     counters.append(buffer)

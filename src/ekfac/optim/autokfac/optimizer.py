@@ -10,8 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from ekfac.autograd import outside_inference_mode
-from ekfac.compiling import is_capturing, outside_graphs
 from ekfac.distributed.unsupported import refuse_fsdp1
 from ekfac.formats.autokfac import upgraded_pickle
 from ekfac.formats.options import settings_of
@@ -26,7 +24,7 @@ from ekfac.optim.autokfac.state import NO_HISTORY, with_defaults
 from ekfac.optim.autokfac.update import Work, update
 from ekfac.optim.groups import evaluate
 from ekfac.options import OptimizerOptions, Settings, known, spelled_out
-from ekfac.process_wide import defer_sigint
+from ekfac.runtime import defer_sigint, is_capturing, outside_graphs, outside_inference_mode
 from ekfac.summary import Summary
 
 

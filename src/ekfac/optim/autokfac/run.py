@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ekfac._torch import foreach_zero_
 from ekfac.distributed.shards import local
 from ekfac.distributed.unsupported import refuse_deepspeed, refuse_fsdp1, refuse_partial
 from ekfac.layers.discovery import without_wrappers
@@ -224,7 +225,7 @@ class Run:
         taken, self.settled_steps = max(self.steps - self.settled_steps, 0), self.steps
         if skipped and (plan := self.plan):
             norms = zip(plan.parameters, plan.largest_norms.to("cpu", copy=True), strict=True)
-            torch._foreach_zero_([plan.skipped, plan.largest_norms])
+            foreach_zero_([plan.skipped, plan.largest_norms])
             self._skip(optimizer, norms, skipped, taken)
         else:
             self.skips.taken(taken)

@@ -20,7 +20,6 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from ekfac.compiling import outside_graphs
 from ekfac.distributed.group import RankGroup
 from ekfac.distributed.route import Route
 from ekfac.distributed.shards import (
@@ -36,6 +35,7 @@ from ekfac.linalg.precision import working_dtype
 from ekfac.optim.autokfac.state import MATRIX, SIDES, rule_of
 from ekfac.optim.groups import Entry
 from ekfac.options import Settings
+from ekfac.runtime import outside_graphs
 
 
 @outside_graphs

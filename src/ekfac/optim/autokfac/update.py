@@ -22,7 +22,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ekfac.compiling import is_capturing
 from ekfac.linalg.newton_schulz import flatten_leading, least_norm, orthogonaliser
 from ekfac.linalg.products import matmul
 from ekfac.optim.autokfac import step_size
@@ -31,6 +30,7 @@ from ekfac.optim.autokfac.buckets import Curvature, Plan, Stack, Tensors
 from ekfac.optim.autokfac.state import Scalars
 from ekfac.optim.autokfac.step_size import Coefficients, Options
 from ekfac.optim.groups import exact
+from ekfac.runtime import is_capturing
 
 _DAMPING = 3e-3  # As a fraction of the mean second moment.
 _MATRIX_FIELDS = slice(3)  # The `Coefficients` that `matrix_direction` needs come first.
