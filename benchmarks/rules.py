@@ -50,21 +50,19 @@ RULES = {
     "average": Rule([(averaging, "_RECENCY", 1e30)]),
     "warm-up": Rule([(step_size, "_WARM_UP", 1)]),
     "decay": Rule([(step_size, "_HORIZON", 1e9)]),
-    "trust-region": Rule([(step_size, "_LEAST_LIMIT", 1)]),
+    "trust-region": Rule([(step_size, "_MIN_LIMIT", 1)]),
     "wide-head": Rule([(step_size, "_WIDE_HEAD", 0)]),
-    "small-weights": Rule([(step_size, "_LEAST_OF_USUAL", 1)]),
-    "large-weights": Rule(
-        [(step_size, "_LEAST_OF_OWN", 0), (step_size, "_LARGE_VECTOR", math.inf)]
-    ),
-    "least-fan-in": Rule([(step_size, "_LEAST_FAN_IN", 1)]),
+    "small-weights": Rule([(step_size, "_MIN_OF_USUAL", 1)]),
+    "large-weights": Rule([(step_size, "_MIN_OF_OWN", 0), (step_size, "_LARGE_VECTOR", math.inf)]),
+    "least-fan-in": Rule([(step_size, "_MIN_FAN_IN", 1)]),
     "table-rate": Rule([(step_size, "_HIGHEST_RATE", step_size._VECTOR_RATE)]),
     "vocabulary": Rule([(step_size, "is_vocabulary", never)]),
-    "calm": Rule([(step_size, "_CALMEST", 1)]),
+    "calm": Rule([(step_size, "_MIN_CALM", 1)]),
     "calm-memory": Rule([(step_size, "_LONGEST_MEMORY", 1)]),
-    "turning": Rule([(step_size, "_LEAST_MOMENTUM", 1)]),
+    "turning": Rule([(step_size, "_MIN_MOMENTUM", 1)]),
     "low-beta": Rule([(step_size, "_CAUTION", 0)], contestant="swap"),
     "floor": Rule([(step_size, "rates", without_floor)], contestant="swap"),
-    "decay-support": Rule([(step_size, "_MOST_SUPPORT", 1)], contestant="swap"),
+    "decay-support": Rule([(step_size, "_MAX_SUPPORT", 1)], contestant="swap"),
 }
 
 

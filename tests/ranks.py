@@ -44,7 +44,7 @@ from torch.utils.data import (
 )
 
 from ekfac import EKFAC, KFAC, Index, Laplace, fit, influence, self_influence
-from ekfac.curvature.index.records import RecordFile
+from ekfac.curvature.index.files import RecordFile
 from ekfac.distributed import waiting
 from ekfac.distributed.shards import local
 from ekfac.messages import EkfacWarning, NumericalWarning

@@ -54,7 +54,7 @@ def test_a_long_run_follows_the_dense_formula(kind, options, monkeypatch):
 @both
 @pytest.mark.parametrize("name", NORMS)
 def test_a_norm_layer_divides_by_its_running_squares(kind, name, monkeypatch):
-    monkeypatch.setattr("ekfac.capture.accumulator.LEAST_ELEMENTS", 0)
+    monkeypatch.setattr("ekfac.capture.accumulator.MIN_ELEMENTS", 0)
     make, shape = NORMS[name]
     net = nn.Sequential(layer := make(), nn.Flatten(), nn.LazyLinear(2))
     preconditioner, table = kind(net, "auto", include=layer), 1

@@ -12,8 +12,8 @@ from support import assert_same_state, close, mlp, through_a_file
 from torch import nn
 
 import ekfac
-from ekfac.curvature.laplace.temperature import safe_floor
-from ekfac.curvature.laplace.totals import Totals
+from ekfac.curvature.laplace.fitting import Totals
+from ekfac.curvature.laplace.tuning import safe_floor
 
 UNITS = (100.0, 1.0, 0.01)
 LOSSES = {"categorical": F.cross_entropy, "bernoulli": F.binary_cross_entropy_with_logits}

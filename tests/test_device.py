@@ -120,7 +120,7 @@ def test_stacked_layers_solve_as_they_would_alone(method, options, monkeypatch):
     options = if_numeric(method, **options) if "max_fisher_norm" in options else options
     together = train(net, method(net, **options), batches)
     for name in ("_CPU_ELEMENTS", "_ACCELERATOR_ELEMENTS"):
-        monkeypatch.setattr(f"ekfac.precondition.stacks.{name}", 0)
+        monkeypatch.setattr(f"ekfac.precondition.solve.{name}", 0)
     close(together, train(twin, method(twin, **options), batches), 1e-7)
 
 

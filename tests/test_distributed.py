@@ -7,7 +7,7 @@ import pytest
 import ranks
 import torch
 
-from ekfac.layers.owners import divide
+from ekfac.capture.ranks import divide
 
 pytestmark = pytest.mark.timeout(1200)
 

@@ -240,7 +240,7 @@ def test_drawn_padding_changes_no_fit(lengths, method):
 @in_each_precision
 def test_padding_changes_no_step(method, how, monkeypatch):
     if how == "summed":
-        monkeypatch.setattr("ekfac.capture.accumulator.LEAST_ELEMENTS", 0)
+        monkeypatch.setattr("ekfac.capture.accumulator.MIN_ELEMENTS", 0)
 
     def run(extra, net, x):
         for part in x.split(8):

@@ -23,11 +23,11 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from zoo import FOLDINGS, MAPS, NORMS, inputs_for
 
 from ekfac import Index
-from ekfac.curvature.by_example import whole_pieces
-from ekfac.curvature.index import codes, plan, records, search
-from ekfac.curvature.index.projection import Projection, Side
-from ekfac.curvature.inverse import Inverse
-from ekfac.curvature.pairing import loss_sweep, paired
+from ekfac.curvature.index import codes, files, plan, search
+from ekfac.curvature.index.codes import Projector, Side
+from ekfac.curvature.influence.queries import Inverse
+from ekfac.curvature.passes.by_example import whole_pieces
+from ekfac.curvature.passes.sweep import loss_sweep, paired
 from ekfac.messages import NumericalWarning
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -60,7 +60,7 @@ def assert_projected_exactly(net, x, folder, **options):
                     Side(directions=o, coordinates=math.ceil(len(o) / fold), unseen=[], spare=0)
                     for o in orders
                 ]
-                projection = Projection(sides, inverse, block)
+                projection = Projector(sides, inverse, block)
                 chunks = projection.of_rows(rows[block]).chunks(whole_pieces(rows[block]))
                 kept = torch.cat([projection.of_groups(each) for _, each in chunks]).flatten(1)
                 if fold == 1:
@@ -119,7 +119,7 @@ def test_signs_are_unbiased_and_little_noisier_than_one_bit_must_be(make, most, 
 @pytest.mark.parametrize("is_large", [False, True])
 def test_layers_with_one_row_are_all_but_exact(pool, is_large, tmp_path, monkeypatch):
     if is_large:
-        monkeypatch.setattr(codes, "_MOST_PRODUCTS", 0)
+        monkeypatch.setattr(codes, "_MAX_PRODUCTS", 0)
     net = nn.Sequential(nn.Linear(30, 20), nn.Tanh(), nn.Linear(20, 12))
     data = batched(50, torch.randn(200, 30), torch.randint(12, (200,)))
     curvature = fit(net, data, likelihood="categorical")
@@ -224,8 +224,8 @@ def test_the_highest_layers_pools_and_windows_agree(built, monkeypatch):
     queries = [data[:4], data[4:9]]
     table = influence(net, curvature, queries, index)
     assert table.shape == (9, len(index)) == (9, 40)
-    monkeypatch.setattr(records, "_WINDOW", 500)
-    monkeypatch.setattr(search, "_MOST_QUERIES", 2)
+    monkeypatch.setattr(files, "_WINDOW", 500)
+    monkeypatch.setattr(search, "_MAX_QUERIES", 2)
     layers = influence(net, curvature, queries, pickle.loads(pickle.dumps(index)), by="layer")
     close(layers.sum(2), table)
     assert error(layers, influence(net, curvature, queries, [data[:]], by="layer")) < 0.5

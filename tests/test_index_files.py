@@ -18,8 +18,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from ekfac import Curvature, Index
-from ekfac.curvature.index import lock
-from ekfac.curvature.index.records import RecordFile
+from ekfac.curvature.index.files import RecordFile
 
 HEADER, RECORDS = "ekfac-index.json", "records-0.bin"
 
@@ -207,11 +206,12 @@ def test_a_builder_that_came_and_went_during_the_first_batch_is_not_overwritten(
 def test_the_lock_of_another_process_holds_until_that_is_killed(run):
     run.interrupt(3)
     program = (
-        "import pathlib, runpy, sys\n"
-        "with runpy.run_path(sys.argv[1])['locked'](pathlib.Path(sys.argv[2]), 0):\n"
+        "import pathlib, sys\n"
+        "from ekfac.curvature.index.building import locked\n"
+        "with locked(pathlib.Path(sys.argv[1]), 0):\n"
         "    print(flush=True), input()"
     )
-    command = sys.executable, "-c", program, lock.__file__, run.folder
+    command = sys.executable, "-c", program, run.folder
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
         other.stdout.readline()
         with pytest.raises(FileExistsError, match="another build is writing"):

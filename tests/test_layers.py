@@ -186,8 +186,8 @@ def test_a_very_wide_layer_takes_a_diagonal_side(float32):
 @pytest.mark.parametrize("sizes", [(40, 30, 20), (9, 40, 7), (1, 30, 20), (40, 1, 20), (40, 30, 1)])
 def test_products_by_convolution(monkeypatch, float32, left_order, right_order, sizes):
     monkeypatch.setattr(products, "_CONVOLUTION_IS_FASTER", True)
-    monkeypatch.setattr(products, "_LEAST_WORK", 0)
-    monkeypatch.setattr(products, "_LEAST_IMAGE", 0)
+    monkeypatch.setattr(products, "_MIN_WORK", 0)
+    monkeypatch.setattr(products, "_MIN_IMAGE", 0)
     left, right = torch.randn(1, *sizes[:2]), torch.randn(1, *sizes[1:])
     left = left if left_order == "rows" else left.mT.contiguous().mT
     right = right if right_order == "rows" else right.mT.contiguous().mT

@@ -20,7 +20,7 @@ from ekfac.options import Settings
 
 def thrifty(monkeypatch):
     """Has the smallest tensors treated as large ones are."""
-    monkeypatch.setattr("ekfac.capture.accumulator.LEAST_ELEMENTS", 0)
+    monkeypatch.setattr("ekfac.capture.accumulator.MIN_ELEMENTS", 0)
 
 
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")

@@ -90,7 +90,7 @@ def the_rules_of(version, optimizer):
     elif any(group["peak"] is None for group in optimizer.param_groups):
         rule = nullcontext()
     else:
-        rule = mock.patch.object(step_size, "_LEAST_FAN_IN", 64)
+        rule = mock.patch.object(step_size, "_MIN_FAN_IN", 64)
     with rule, mock.patch.object(step_size, "_WARM_UP", 10):
         yield
 

@@ -38,7 +38,7 @@ def test_padding_does_not_count(method, reentrant, monkeypatch):
         output = net(x) if reentrant is None else checkpoint(net, x, use_reentrant=reentrant)
         loss_of(output[:, :3]).backward()
 
-    monkeypatch.setattr("ekfac.capture.accumulator.LEAST_ELEMENTS", 0)
+    monkeypatch.setattr("ekfac.capture.accumulator.MIN_ELEMENTS", 0)
     assert_twins(method, mlp(), data(16, 3, 5), padded)
 
 

@@ -1,6 +1,7 @@
-"""Sums of a tensor's bits, which show whether it has changed without a copy to compare it with.
+"""Checksums of tensors, which show whether one has changed without keeping a copy of it.
 
-Integers add up the same in any order, so every device and compiler gives the same sums.
+They are sums of the tensor's bits, read as integers. Integer addition gives the same result in any
+order, so every device and compiler computes the same checksum.
 """
 
 from collections import defaultdict
@@ -20,17 +21,17 @@ from ekfac.linalg.precision import read_together
 Key = TypeVar("Key")
 Fingerprints = dict[str, int | None]
 
-# A prime, so that rows which change places, or signs that all change, do not cancel in a column.
+# This is a prime, so that swapping rows or flipping all signs does not cancel within a column.
 _COLUMNS = 8191
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _MODULUS = 2**31 - 1
-_SMALL = 2**14  # the most elements of a tensor that a quick look reads whole
-_SAMPLED = 128  # about how many elements of a larger tensor it reads
+_SMALL = 2**14  # `FingerprintCache` reads a tensor of up to this many elements in full.
+_SAMPLED = 128  # It reads about this many elements of a larger one.
 _PLAIN = {Tensor, nn.Parameter}
 
 
 def column_sums(flat: Tensor) -> Tensor:
-    """Lays a vector's bits out in rows, and adds up each column. The sums wrap around."""
+    """Lays a vector's bits out in rows, and returns the sum of each column, which wraps around."""
     bits = flat.view(_INTEGERS[flat.itemsize])
     if not (whole := len(bits) // _COLUMNS * _COLUMNS):
         return bits.clone()
@@ -40,9 +41,10 @@ def column_sums(flat: Tensor) -> Tensor:
 
 
 def fingerprints(tensors: Mapping[Key, Tensor]) -> dict[Key, int | None]:
-    """Returns a number for each tensor's values, whatever its precision, strides and sharding.
+    """Returns a checksum of each tensor's values, whatever its precision, strides or sharding.
 
-    It is None for a tensor without values. If some are sharded, every rank must ask.
+    A lazy or meta tensor has no values, and gets None. If any is sharded, every rank must call
+    this.
     """
     parts = {key: list(map(_fingerprint, dense_parts(tensor))) for key, tensor in tensors.items()}
     numbers = map(int, read_together([number for each in parts.values() for number in each]))
@@ -53,12 +55,12 @@ def fingerprints(tensors: Mapping[Key, Tensor]) -> dict[Key, int | None]:
 
 
 def fingerprints_of(net: nn.Module) -> Fingerprints:
-    """Returns those of the net's parameters, and of every other tensor that is saved with them.
+    """Returns the checksums of the net's parameters, and of all else that it saves with them.
 
     Quantised layers save tensors that are neither parameters nor buffers. Their names end in `]`.
     """
     saved, buffers = net.state_dict(), dict(net.named_buffers())
-    # The count of batches changes no output, and older checkpoints lack it.
+    # Batch norm's count of batches changes no output, and older checkpoints lack it.
     names = (name for name in buffers if name in saved and not name.endswith("num_batches_tracked"))
     found = dict(net.named_parameters()) | {name: buffers[name] for name in names}
     named = net.named_parameters(remove_duplicate=False), net.named_buffers(remove_duplicate=False)
@@ -71,19 +73,19 @@ def fingerprints_of(net: nn.Module) -> Fingerprints:
 
 
 def changed(then: Mapping[str, int | None], now: Mapping[str, int | None]) -> list[str]:
-    """Names the tensors that differ. One that had no fingerprint saved is unchecked."""
+    """Returns the names of the tensors that differ. One whose saved checksum is None is skipped."""
     added = [name for name in now if name not in then and not name.endswith("]")]
     known = (name for name, number in then.items() if number is not None)
     compared = (name for name in known if name in now or not name.endswith("]"))
     return [name for name in compared if then[name] != now.get(name)] + added
 
 
-class Remembered:
-    """Fingerprints that are computed again only when a quick look at the tensors shows a change.
+class FingerprintCache:
+    """Keeps checksums, and recomputes them only when a cheap comparison shows a change.
 
-    The look takes in each tensor's address and version, all values of a small tensor, and a fixed
-    sample of a large one's. So it can miss only a write through `.data`, or from outside torch,
-    to a few values of a large tensor.
+    The comparison covers each tensor's address and version, all values of a small tensor, and a
+    fixed sample of a large one's. So it can only miss a write to a few values of a large tensor,
+    made through `.data` or from outside torch.
     """
 
     def __init__(self) -> None:
@@ -92,7 +94,11 @@ class Remembered:
         self._found: Fingerprints = {}
 
     def of_net(self, modules: list[nn.Module]) -> Fingerprints:
-        """Takes `modules_of(net)`. It returns the same object as long as nothing has changed."""
+        """Returns `fingerprints_of` the net, as the same object for as long as nothing changes.
+
+        Args:
+            modules: The result of `modules_of(net)`.
+        """
         net = modules[0]
         # torch's quantised layers hide their weights in objects that have no address or version.
         if any(kind.__module__.startswith("torch.ao.") for kind in set(map(type, modules))):
@@ -101,12 +107,12 @@ class Remembered:
 
     @torch.no_grad()
     def of(self, tensors: list[Tensor], compute: Callable[[], Fingerprints]) -> Fingerprints:
-        """Returns what `compute` gave, or gives now if the tensors seem to have changed."""
+        """Returns the cached result of `compute`, or a new one if the tensors have changed."""
         if any(tensor.is_quantized for tensor in tensors):
-            return compute()  # since `cat` cannot take them
+            return compute()  # `cat` cannot take quantised tensors.
         if not _PLAIN.issuperset(map(type, tensors)):
             if any(map(is_sharded, tensors)):
-                return compute()  # which is a collective, so all ranks must take the same way
+                return compute()  # This is a collective, so no rank may skip it.
             tensors = list(chain.from_iterable(map(_inner_tensors, tensors)))
         try:
             marks = [*map(Tensor.data_ptr, tensors), *versions(tensors)]
@@ -116,12 +122,12 @@ class Remembered:
                 is_small = tensor.numel() <= _SMALL
                 sample = tensor.flatten() if is_small else _sample(tensor)
                 kinds[tensor.dtype, tensor.device, is_small].append(sample)
-            # As bytes, so that NaN equals itself.
+            # They are compared as bytes, so that NaN equals itself.
             samples = [torch.cat(alike).view(torch.uint8) for alike in kinds.values()]
             is_same = marks == self._marks and list(kinds) == list(self._samples)
             if is_same and all(map(torch.equal, samples, self._samples.values())):
                 return self._found
-        except (RuntimeError, ValueError):  # A sparse or lazy tensor has no address, for one.
+        except (RuntimeError, ValueError):  # For example, a sparse tensor has no address.
             return compute()
         self._found = compute()
         self._marks, self._samples = marks, dict(zip(kinds, samples, strict=True))
@@ -129,7 +135,7 @@ class Remembered:
 
 
 def dense_parts(tensor: Tensor) -> list[Tensor]:
-    """Returns dense tensors that hold its values, be it sparse, nested, quantised or a wrapper."""
+    """Returns dense tensors that hold the values of a sparse, nested, quantised or wrapped one."""
     if is_lazy(tensor) or tensor.is_meta:
         return []
     if tensor.is_nested:
@@ -145,7 +151,7 @@ def dense_parts(tensor: Tensor) -> list[Tensor]:
 
 
 def _inner_tensors(tensor: Tensor) -> list[Tensor]:
-    """Returns those that a subclass such as torchao's wraps, or else the tensor itself."""
+    """Returns the tensors that a subclass such as torchao's wraps, or else the tensor itself."""
     if is_sharded(tensor) or not hasattr(tensor, "__tensor_flatten__"):
         return [tensor]
     inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
@@ -153,8 +159,9 @@ def _inner_tensors(tensor: Tensor) -> list[Tensor]:
 
 
 def _sample(tensor: Tensor) -> Tensor:
+    """Returns a view of about `_SAMPLED` evenly spaced elements."""
     size = tensor.numel()
-    # It goes by the order in memory, so that no layout needs a copy. An odd step keeps the sample
+    # The sample follows the order in memory, so that no layout needs a copy. An odd step keeps it
     # from staying in a few columns.
     if not tensor.is_contiguous():
         size = 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
@@ -163,12 +170,13 @@ def _sample(tensor: Tensor) -> Tensor:
 
 
 def _fingerprint(values: Tensor) -> Tensor:
+    """Returns the checksum of a dense tensor, as an int64 scalar on its device."""
     flat = (torch.view_as_real(values) if values.is_complex() else values).flatten().contiguous()
     if flat.is_floating_point():
         sums = column_sums(flat.float()).long()
     else:
         sums = column_sums(flat.int() if flat.itemsize < 4 else flat.long()).long()
-    # Two more float32s hold the rest of a float64. They are 0 if it was cast from one.
+    # Two more float32 values hold the rest of a float64. They are 0 if it was cast up from float32.
     for weight in (3, 5) if flat.dtype == torch.float64 else ():
         flat = flat - flat.float()
         sums += weight * column_sums(flat.float()).long()
@@ -177,6 +185,6 @@ def _fingerprint(values: Tensor) -> Tensor:
 
 @cache
 def _weights(device: torch.device) -> Tensor:
-    """Lehmer's random numbers."""
+    """Returns a fixed random weight for each column, from Lehmer's generator."""
     powers = [pow(48271, column + 2, _MODULUS) for column in range(_COLUMNS)]
     return torch.tensor(powers, device=device)

@@ -1,14 +1,19 @@
-"""Every option: its type, its default, and what makes it valid."""
+"""The options of the public classes: their types, their defaults and their validation.
+
+The `TypedDict`s say which keywords each entry point takes. All of them end up in one `Settings`.
+"""
 
 import inspect
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
-from typing import Any, Literal, TypedDict, TypeVar
+from typing import Any, Literal, TypedDict
 
 import torch
 from torch import Tensor, nn
+
+from ekfac.runtime import Function
 
 Pattern = nn.Module | type[nn.Module] | str
 Patterns = Pattern | Iterable[Pattern]
@@ -44,7 +49,7 @@ class Options(ModelOptions, total=False):
 
 
 class OptimizerOptions(TypedDict, total=False):
-    """Those of the options above that AutoKFAC takes."""
+    """The shared options that `AutoKFAC` takes."""
 
     max_factor_dim: int
     matmul_dtype: torch.dtype | None
@@ -57,9 +62,9 @@ class OptimizerOptions(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Settings:
-    """A checked set of options. Use `dataclasses.replace` to change one."""
+    """A validated, immutable set of options. `BaseKFAC` documents them."""
 
-    eps: Any = 0.1  # A number, or "auto".
+    eps: Any = 0.1  # It is a number, or "auto".
     sua: bool = False
     update_freq: int | None = None
     alpha: float = 1.0
@@ -86,6 +91,7 @@ class Settings:
     shard_state: bool | None = None
 
     def __post_init__(self) -> None:
+        """Validates every option, and converts it to its plain type."""
         if isinstance(self.update_freq, bool):
             raise TypeError(
                 "update_freq must be an integer, not a bool. The fourth argument of "
@@ -159,6 +165,7 @@ class Settings:
                     )
 
     def _check_choices(self) -> None:
+        """Validates the options that take one of a few values or types."""
         dtype, group = self.matmul_dtype, self.process_group
         for name, valid, expected in (
             ("loss_reduction", self.loss_reduction in ("mean", "sum"), "'mean' or 'sum'"),
@@ -196,7 +203,7 @@ def number(
     below: float = math.inf,
     at_most: float = math.inf,
 ) -> float:
-    """A finite, non-negative float within the given bounds."""
+    """Returns the value as a float, or raises unless it is finite, non-negative and in bounds."""
     if isinstance(value, Tensor) and value.numel() == 1:
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, Real):
@@ -210,6 +217,7 @@ def number(
 
 
 def integer(name: str, value: Any, least: float = 1) -> int:
+    """Returns the value as an int, or raises unless it is an integer of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     if int(value) < least:
@@ -218,11 +226,13 @@ def integer(name: str, value: Any, least: float = 1) -> int:
 
 
 def require_generator(generator: Any) -> None:
+    """Raises unless the `generator` argument is None or a `torch.Generator`."""
     if not (generator is None or isinstance(generator, torch.Generator)):
         raise TypeError(f"generator must be a torch.Generator, not {generator!r}")
 
 
 def _patterns(name: str, given: Any) -> tuple[Pattern, ...]:
+    """Returns one pattern or several as a tuple, and checks their types."""
     single = isinstance(given, nn.Module | type | str) or not isinstance(given, Iterable)
     patterns = (given,) if single else tuple(given)
     for pattern in patterns:
@@ -234,7 +244,7 @@ def _patterns(name: str, given: Any) -> tuple[Pattern, ...]:
 
 
 def known(options: Any, declared: type) -> dict[str, Any]:
-    """The options, if all of them are keys of the TypedDict `declared`."""
+    """Returns the options as a dict, or raises if one is not a key of the TypedDict `declared`."""
     if unknown := sorted(set(options) - set(declared.__annotations__)):
         raise TypeError(
             f"unknown option {', '.join(unknown)}. "
@@ -243,11 +253,11 @@ def known(options: Any, declared: type) -> dict[str, Any]:
     return dict(options)
 
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-
 def spelled_out(declared: type) -> Callable[[Function], Function]:
-    """Shows each key of `**options`, with its type and default, to help() and inspect."""
+    """Returns a decorator that lists each key of `**options` in the function's signature.
+
+    That lets `help()` and `inspect` show the options with their types and defaults.
+    """
 
     def decorate(function: Function) -> Function:
         signature = inspect.signature(function)

@@ -1,7 +1,11 @@
-"""Reading saved data against a schema. A fault is a ValueError that says where it is.
+"""Validating saved state against a schema, before any of it is loaded.
 
-A schema is a dict from the keys that must be there to their schemas, or else a function that takes
-a place and the value there, and raises or returns the value to use.
+A schema is either a dict from required keys to their own schemas, or a function `(where, value)`
+that returns the value to use or raises. `where` describes the value's place in the state, so every
+fault becomes a ValueError that says where it is. Most functions here are such schemas, or build
+one:
+
+    read(saved, {"steps": count, "layers": each({"table": tensor()})})
 """
 
 from collections.abc import Callable, Mapping
@@ -18,7 +22,7 @@ from ekfac.options import integer, number
 
 Schema = Mapping[str, Any] | Callable[[str, Any], Any]
 
-_ROUNDING = 0.1  # far more than half precision leaves, since no sound state may be refused
+_ROUNDING = 0.1  # This is far above half precision's rounding, so that no valid state is refused.
 
 count = partial(integer, least=0)
 positive = partial(number, above=0)
@@ -26,7 +30,10 @@ positive = partial(number, above=0)
 
 @dataclass(frozen=True)
 class Droppable:
-    """A container, which the full checkpoints of torch.distributed leave out if it is empty."""
+    """The schema of a container that may be missing, and is then read as empty.
+
+    The full checkpoints of `torch.distributed` leave out empty containers.
+    """
 
     schema: Schema
     empty: Callable[[], Any] = dict
@@ -36,7 +43,7 @@ class Droppable:
 
 
 def read(saved: Any, schema: Schema, where: str = "the state") -> Any:
-    """A checked copy of the containers, with those that were dropped put back."""
+    """Validates `saved`, and returns a copy of its containers. Extra keys are kept."""
     if callable(schema):
         try:
             return schema(where, saved)
@@ -53,7 +60,7 @@ def read(saved: Any, schema: Schema, where: str = "the state") -> Any:
 
 
 def read_versioned(saved: Any, kind: str, schema: Schema, version: int = 1) -> Any:
-    """The same for a whole state, whose kind and version are checked first."""
+    """Does what `read` does for a whole state, after checking its kind and its format version."""
     if read(saved, {"version": count, "kind": text})["kind"] != kind:
         raise ValueError(f"the state is of kind {saved['kind']}, but is being loaded into {kind}")
     if saved["version"] != version:
@@ -77,22 +84,27 @@ def copied_to_cpu(item: Any) -> Any:
 
 
 def anything(where: str, saved: Any) -> Any:
+    """Accepts any value."""
     return saved
 
 
 def flag(where: str, saved: Any) -> bool:
+    """Accepts a bool."""
     if not isinstance(saved, bool):
         raise ValueError(f"{where} should be True or False, but is {saved!r}")
     return saved
 
 
 def text(where: str, saved: Any) -> str:
+    """Accepts a string."""
     if not isinstance(saved, str):
         raise ValueError(f"{where} should be a string, but is a {type(saved).__name__}")
     return saved
 
 
 def one_of(*choices: str) -> Schema:
+    """Returns a schema that accepts only the given strings."""
+
     def check(where: str, saved: Any) -> str:
         if text(where, saved) not in choices:
             raise ValueError(f"{where} should be one of {choices}, but is {saved!r}")
@@ -102,27 +114,29 @@ def one_of(*choices: str) -> Schema:
 
 
 def is_of_version(saved: Any, *versions: int) -> bool:
+    """Returns whether `saved` is a state with one of these format versions. It never raises."""
     version = saved.get("version") if isinstance(saved, Mapping) else None
     return type(version) is int and version in versions
 
 
 def finite(where: str, saved: Any) -> float:
-    """A number of either sign."""
+    """Accepts a finite number of either sign."""
     number(where, abs(saved) if isinstance(saved, Real) else saved)
     return float(saved)
 
 
 def optional(schema: Schema) -> Schema:
+    """Returns a schema that accepts None too."""
     return lambda where, saved: None if saved is None else read(saved, schema, where)
 
 
 def each(schema: Schema) -> Schema:
-    """A dict with any keys."""
+    """Returns the schema of a dict with any keys, whose values all follow `schema`."""
     return lambda where, saved: read(saved, dict.fromkeys(read(saved, {}, where), schema), where)
 
 
 def listed(schema: Schema) -> Schema:
-    """A list, or a tuple: checkpoints turn one into the other."""
+    """Returns the schema of a list. A tuple is accepted too, since checkpoints convert them."""
 
     def check(where: str, saved: Any) -> list[Any]:
         if not isinstance(saved, list | tuple):
@@ -133,7 +147,7 @@ def listed(schema: Schema) -> Schema:
 
 
 def tensor(sizes: tuple[int, ...] | None = None, may_be_complex: bool = False) -> Schema:
-    """A finite floating-point tensor, of any shape if `sizes` is None."""
+    """Returns the schema of a finite floating-point tensor. With `sizes` None, any shape fits."""
 
     def check(where: str, saved: Any) -> Tensor:
         if not (isinstance(saved, Tensor) and (saved.is_floating_point() or saved.is_complex())):
@@ -152,7 +166,7 @@ def tensor(sizes: tuple[int, ...] | None = None, may_be_complex: bool = False) -
 
 
 def squares(where: str, saved: Tensor) -> Tensor:
-    """Eigenvalues or means of squares. Rounding may leave some just below zero."""
+    """Accepts eigenvalues or mean squares, which rounding may have left just below zero."""
     values = local(saved).real
     if values.numel() and not values.is_meta and values.min() < -_ROUNDING * values.max().abs():
         raise ValueError(f"{where} is negative: use an earlier checkpoint")
@@ -160,16 +174,18 @@ def squares(where: str, saved: Tensor) -> Tensor:
 
 
 def factor(where: str, saved: Tensor) -> Tensor:
-    """(group, n, n) and positive semi-definite, or else its diagonal."""
+    """Accepts a Kronecker factor, (group, n, n) or (group, n), whose diagonal is not negative."""
     squares(where, saved.diagonal(0, -2, -1) if saved.ndim == 3 else saved)
     return saved
 
 
 def basis(where: str, saved: Tensor) -> Tensor:
+    """Accepts a tensor whose entries could be those of unit vectors."""
     if saved.numel() and not saved.is_meta and saved.abs().max() > 1 + _ROUNDING:
         raise ValueError(f"{where} does not hold unit vectors: use an earlier checkpoint")
     return saved
 
 
 def both(first: Schema, second: Schema) -> Schema:
+    """Returns a schema that applies `first` and then `second`."""
     return lambda where, saved: read(read(saved, first, where), second, where)

@@ -1,4 +1,4 @@
-"""What is preconditioned, what it costs, what is left alone, and how each layer moves."""
+"""The result of `summary()`, and the pieces that the preconditioners and `AutoKFAC` share."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,7 +9,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class LayerSummary:
-    """One preconditioned layer. A lazy layer that has not run has empty sizes and 0 bytes."""
+    """The sizes of one preconditioned layer. A lazy layer that has not run has empty sizes."""
 
     input_factor: tuple[int, ...]
     output_factor: tuple[int, ...]
@@ -45,7 +45,7 @@ class Summary:
 
     @property
     def bytes(self) -> int:
-        """The size of all the layers' curvature."""
+        """The number of bytes that the curvature of all layers takes."""
         return sum(layer.bytes for layer in self.layers.values())
 
     def __repr__(self) -> str:
@@ -64,21 +64,22 @@ class Summary:
         return "\n".join(lines)
 
 
-def weights_by_kind(counts: Mapping[str, int]) -> str:
-    """Returns a line of the overview, from the number of weights that each phrase is true of."""
+def weight_counts_line(counts: Mapping[str, int]) -> str:
+    """Returns a line of the overview, from the number of weights that each phrase applies to."""
     total = max(sum(counts.values()), 1)
     parts = (f"{count:,} ({count / total:.1%}) {kind}" for kind, count in counts.items() if count)
     return f"Weights: {', '.join(parts) or 'none yet'}."
 
 
-def state_beside_adamws(size: int, trained: Iterable[Tensor], holds: str) -> str:
-    """Returns a line of the overview. AdamW keeps two moments in each parameter's own dtype."""
+def state_size_line(size: int, trained: Iterable[Tensor], holds: str) -> str:
+    """Returns the overview's line on memory. AdamW keeps two moments in each parameter's dtype."""
     adamw = 2 * sum(p.numel() * p.itemsize for p in trained)
     ratio = f", {size / adamw:.2f} times AdamW's {adamw:,}" if adamw else ""
     return f"State: {size:,} bytes{ratio}. {holds}"
 
 
 def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Formats the rows of a table, with the first column to the left and the rest to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
         "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
@@ -87,6 +88,7 @@ def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def _side(sizes: tuple[int, ...]) -> str:
+    """Describes a factor's shape in words, such as "64 x 64"."""
     if not sizes:
         return "lazy"
     text = f"{sizes[1]} x {sizes[1]}" if len(sizes) == 3 else f"{sizes[1]} diagonal"
@@ -96,7 +98,7 @@ def _side(sizes: tuple[int, ...]) -> str:
 def layer_figures(
     name: str, size: float, weight_rms: float, cosine: float | None = None
 ) -> dict[str, float]:
-    """A layer's part of `stats()`. `size` is the root mean square of its step."""
+    """Returns one layer's entries in `stats()`. `size` is the root mean square of its step."""
     figures = {
         "size": size,
         "ratio": size / weight_rms if weight_rms else math.inf,

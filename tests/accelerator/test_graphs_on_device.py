@@ -4,6 +4,7 @@ import copy
 import re
 from pathlib import Path
 
+import ekfac.capture.compiled  # noqa: F401  (It defines the operators.)
 import pytest
 import simulator
 import torch
@@ -12,7 +13,6 @@ from graphs import cuda_graphs_on
 from on_device import STEPPERS, agree, train, weights
 from support import close, data, mlp
 
-import ekfac.capture.compiled  # noqa: F401  (It defines the operators.)
 from ekfac.optim import AutoKFAC
 
 TUNING = Path(__file__).parents[2] / "docs" / "tuning.md"

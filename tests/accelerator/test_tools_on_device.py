@@ -104,7 +104,7 @@ def test_scores(place, device, tolerance):
 def test_an_index_is_built_and_read_on_either_device(
     positions, device, tolerance, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(codes, "_MOST_PRODUCTS", 0)  # The queries are then cut to a low rank.
+    monkeypatch.setattr(codes, "_MAX_PRODUCTS", 0)  # The queries are then cut to a low rank.
     net, curvature, examples, data = problem(positions)
     nets = copy.deepcopy(net).to(device), net
     indexes = [build(tmp_path / str(n), each, curvature, data) for n, each in enumerate(nets)]

@@ -1,4 +1,4 @@
-"""The one way from a net's passes to its layers' statistics, for the preconditioners and `fit`."""
+"""`FactorCollector`, which turns a net's passes into statistics for training and for `fit`."""
 
 import weakref
 from collections.abc import Callable, Collection, Mapping
@@ -11,16 +11,15 @@ from torch.profiler import record_function
 from ekfac.capture.accumulator import GramAccumulator
 from ekfac.capture.checks import Findings
 from ekfac.capture.pass_log import PassLog
-from ekfac.capture.pooling import describe, gradient_sign, pool
+from ekfac.capture.ranks import gradient_signature, pool, shared_description
 from ekfac.capture.recorder import Recorder
-from ekfac.capture.sampler import Sampler
+from ekfac.capture.sampled_fisher import Sampler
 from ekfac.capture.side_pass import REENTRANT
 from ekfac.distributed.group import ANOTHER_RANK, RankGroup
-from ekfac.distributed.shards import device_of
-from ekfac.distributed.unsupported import refuse_deepspeed, refuse_fsdp1
+from ekfac.distributed.shards import device_of, refuse_deepspeed, refuse_fsdp1
 from ekfac.layers.block import Block
 from ekfac.layers.index import LayerIndex
-from ekfac.linalg.precision import has_room, read_together
+from ekfac.linalg.precision import is_below_overflow, read_together
 from ekfac.messages import warn
 from ekfac.options import Settings
 from ekfac.skips import Skips, gradient_overflow_ratio
@@ -28,24 +27,24 @@ from ekfac.statistics.batch import Batch, Recording
 from ekfac.statistics.calls import Pass
 
 
-class Taken(NamedTuple):
-    """The passes that are in `.grad`. All but `is_first` is the same on every rank."""
+class Collected(NamedTuple):
+    """The passes that are in `.grad`. All fields but `is_first` are the same on every rank."""
 
-    batches: dict[Block, Batch]  # of the blocks that have rows
+    batches: dict[Block, Batch]  # It has the blocks that have rows on some rank.
     examples: float
     with_gradient: set[Block]
-    gradients_agree: bool  # whether the ranks have averaged them
-    flags: list[bool]  # each is set if it was on any rank
-    is_first: bool  # whether it is the first step with statistics since the blocks changed
+    gradients_agree: bool  # It is True if the ranks have averaged their gradients.
+    flags: list[bool]  # These are the caller's flags. Each is set if it was on any rank.
+    is_first: bool  # It is True on the first step with statistics since the blocks changed.
 
 
 class FactorCollector:
-    """Owns the hooks and the log of passes. `arm` it before a step's passes, and `take` after.
+    """Owns the hooks and the log of passes. Call `arm` before a step's passes and `take` after.
 
     Args:
-        seed: Of the sampled targets. By default it follows `torch.manual_seed`.
-        on_change: A method that is called once the blocks have changed.
-        on_pass: A method that is told each pass, as a backward pass through it ends.
+        seed: The seed of the sampled targets. By default it follows `torch.manual_seed`.
+        on_change: A bound method, which is called after the blocks have changed.
+        on_pass: A bound method, which is given each pass when a backward pass through it ends.
     """
 
     def __init__(
@@ -58,9 +57,10 @@ class FactorCollector:
     ) -> None:
         self.index, self.settings, self.skips = index, settings, Skips()
         self.sampler = Sampler(settings, seed)
-        self._counting, self._said = False, set[str]()
+        self._counting, self._warned = False, set[str]()
         self._ranks: RankGroup | None = None
-        # The hooks keep the log alive, and must not do so for us or our user.
+        # The net's hooks keep the log alive. The references back are weak, so that dropping the
+        # preconditioner still removes the hooks.
         self._on_change = _weakly(on_change)
         self.log = PassLog(_weakly(on_pass), settings)
         self.accumulator = GramAccumulator(self.log)
@@ -75,7 +75,7 @@ class FactorCollector:
 
     @property
     def findings(self) -> Findings | None:
-        """What the hooks have found so far. They stop looking once it is None."""
+        """What the first step's checks have found so far. Setting it to None ends them."""
         return self.recorder.model_hooks.findings
 
     @findings.setter
@@ -83,7 +83,7 @@ class FactorCollector:
         self.recorder.model_hooks.findings = findings
 
     def follow(self, in_forward: bool = False) -> None:
-        """Finds the blocks again, if modules or parameters have come or gone."""
+        """Finds the blocks again and moves the hooks, if modules or parameters have changed."""
         if self.index.follow(in_forward):
             self.log.forget(self.index.retired)
             self._attach()
@@ -95,28 +95,30 @@ class FactorCollector:
         counting: bool = False,
         early: bool = False,
     ) -> None:
-        """Has the coming passes of these blocks recorded, and of no others.
+        """Records the coming passes for these blocks, and for no others.
 
         Args:
-            counting: Whether the number of examples and the loss's scale matter. All the layers
-                report their calls then, since any may be the one that shows the batch's size.
-            early: Whether only the factors are wanted, as in `GramAccumulator`.
+            counting: Whether the number of examples and the loss's scale are needed. All layers
+                then report their calls, since any of them may be the one that shows the batch size.
+            early: Whether only the Kronecker factors are needed. See `GramAccumulator`.
         """
         self._counting = counting
         self.accumulator.early = early and self.settings.stats_examples is None
         self.recorder.arm({block for block in blocks if block.watched}, counting)
 
     def join(self, description: Mapping[str, Any] = {}) -> RankGroup:
-        """Finds the other ranks when first asked, since trainers make the group late.
+        """Returns the ranks. The first call checks that all have the same set-up and `description`.
 
-        All must give the same `description` then.
+        This is not done in the constructor, because trainers create the process group late.
         """
         if self._ranks is None:
             refuse_fsdp1(self.index.net.parameters())
             refuse_deepspeed(self.index.net)
-            _, parameter = next(iter(self.index.named_parameters()))
+            _, parameter = next(iter(self.index.net.named_parameters()))
             ranks = RankGroup(self.settings.process_group, device_of(parameter))
-            ranks.agree(describe(self.settings, self.index.blocks) | dict(description))
+            ranks.require_equal(
+                shared_description(self.settings, self.index.blocks) | dict(description)
+            )
             self.sampler.resume(ranks.gather(self.sampler.seed)[0])
             self._ranks = ranks
         return self._ranks
@@ -127,11 +129,15 @@ class FactorCollector:
         gradients: Mapping[int, Tensor],
         flags: Callable[[], list[bool]] = list,
         check: Callable[[Findings | None], list[str]] = lambda _: [],
-    ) -> Taken | None:
-        """The blocks' batches. None if there is no gradient, or if anything is not finite.
+    ) -> Collected | None:
+        """Returns the blocks' batches, or None if there is no gradient or anything is not finite.
 
-        As a rule it waits for the device once. `flags` is asked after that, and so is `check`,
-        whose faults are raised on every rank. `gradients` is keyed by the `id` of the parameter.
+        It normally makes one host sync and one collective.
+
+        Args:
+            gradients: Each `.grad`, by the `id` of its parameter.
+            flags: Returns booleans that are to be combined over the ranks. It runs after the sync.
+            check: Returns error messages. If any rank has one, all of them raise.
         """
         ranks, log = self.join(), self.log
         with record_function("ekfac.check"):
@@ -155,7 +161,7 @@ class FactorCollector:
                 *flags(),
             ],
             marked=moving,
-            sign=gradient_sign(moving.values()) if ranks.size > 1 else 0,
+            signature=gradient_signature(moving.values()) if ranks.size > 1 else 0,
         )
         bad, undrawn, present, has_faults, *asked = pooled.flags
         if undrawn:
@@ -166,7 +172,9 @@ class FactorCollector:
         if has_faults:
             raise ValueError(". Also, ".join(faults) or ANOTHER_RANK)
         if bad:
-            named = ((name, parameter.grad) for name, parameter in self.index.named_parameters())
+            named = (
+                (name, parameter.grad) for name, parameter in self.index.net.named_parameters()
+            )
             self.sampler.forget_evidence()
             self.skips.skipped(named, self.settings.scaler is not None)
         if bad or not present:
@@ -176,12 +184,14 @@ class FactorCollector:
             self.findings = None
         gain = self.gain(pooled.examples / ranks.size) if pooled.counts else 1
         batches = {b: recording.batch(b, counts, gain) for b, counts in pooled.counts.items()}
-        return Taken(batches, pooled.examples, pooled.marked, pooled.agree, asked, bool(findings))
+        return Collected(
+            batches, pooled.examples, pooled.marked, pooled.agree, asked, bool(findings)
+        )
 
     def _settle(
         self, blocks: list[Block], gradients: Collection[Tensor]
     ) -> tuple[Recording, dict[Block, tuple[float, ...]], bool]:
-        """This rank's passes, each block's numbers of rows, and whether all is finite."""
+        """Returns this rank's passes, each block's row counts, and whether all is finite."""
         log = self.log
 
         def recorded() -> Recording:
@@ -189,26 +199,26 @@ class FactorCollector:
 
         log.forget_removed()
         recording, calls, own = recorded(), log.size, gradient_overflow_ratio(gradients)
-        values = log.settle([*own, *recording.questions()])
-        finite, answers = has_room(values[: len(own)]), values[len(own) :]
-        if log.size != calls:  # the answers were for passes that are gone, too
+        values = log.settle([*own, *recording.device_scalars()])
+        finite, answers = is_below_overflow(values[: len(own)]), values[len(own) :]
+        if log.size != calls:  # Some passes have turned out to be cleared, so count again.
             recording = recorded()
-            answers = read_together(recording.questions())
-        rows, has_sums = recording.answered(answers)
+            answers = read_together(recording.device_scalars())
+        rows, has_sums = recording.read_counts(answers)
         return recording, rows, finite and has_sums
 
     def gain(self, examples: float) -> float:
-        """What turns a recorded output gradient into that of an example's own loss."""
+        """Returns the factor from a recorded output gradient to that of an example's own loss."""
         return 1 if self.settings.likelihood else self.loss_gain(examples)
 
     def loss_gain(self, examples: float) -> float:
-        """The same for the training loss, which is over this many examples on each rank."""
+        """Returns that factor for the training loss, which covers `examples` on each rank."""
         scale = 1.0 if self.settings.scaler is None else self.settings.scaler.get_scale()
         return (examples if self.settings.loss_reduction == "mean" else 1.0) / scale
 
     def warn_once(self, message: str | None) -> None:
-        if message and message not in self._said:
-            self._said.add(message)
+        if message and message not in self._warned:
+            self._warned.add(message)
             warn(message)
 
     @property
@@ -216,6 +226,7 @@ class FactorCollector:
         return self.recorder.closed
 
     def close(self) -> None:
+        """Removes all hooks."""
         self.recorder.close()
 
     def __del__(self) -> None:
@@ -224,6 +235,7 @@ class FactorCollector:
 
 
 def _weakly(method: Callable[..., None] | None) -> Callable[..., None]:
+    """Returns a function that calls a bound method for as long as its object is alive."""
     reference = None if method is None else weakref.WeakMethod(method)
 
     def call(*arguments: Any) -> None:

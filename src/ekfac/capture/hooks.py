@@ -1,31 +1,44 @@
-"""The hooks on the model. They go on once, and a flag on each says whether it acts."""
+"""The hook objects on a model, in eager mode and inside compiled graphs.
 
+Hooks are installed once, and a flag turns each on and off, because `torch.compile` does not notice
+hooks that come or go. An `Attachment` hides them from copies and pickles of the model.
+
+Inside a compiled graph a Python hook would be a graph break, and one break in a loop over blocks
+splits the model for good. So there a `CompiledHook` reports each call through two custom operators,
+which the compiler treats as opaque.
+"""
+
+import itertools
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, ValuesView
-from typing import Any
+from typing import Any, Protocol
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ekfac.layers.base import LinearMap
 from ekfac.runtime import outside_graphs
 
-# Older compilers cannot follow the hooks. There each one that is on breaks the graph instead.
+# Older compilers cannot trace the hooks. With those, each active hook breaks the graph.
 TRACEABLE = torch.__version__ >= "2.13.0.dev0"
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _is_exporting() -> bool:
-    """Run, not traced: older compilers replace torch's function by True, exporting or not."""
+    """Returns whether `torch.export` is tracing.
+
+    This is run and not traced, because older compilers replace torch's own function by True.
+    """
     return torch.compiler.is_exporting()
 
 
 class Hook:
-    """Calls `body` with a module hook's arguments, outside any compiled graph.
+    """A module hook that calls `body` outside any compiled graph, while it is `on`.
 
-    torch.compile traces `traced` in its place, if there is one. While the hook is off, or the
-    weight of `layer` is frozen, there is nothing to trace.
+    Args:
+        layer: While this layer's weight is frozen, the hook does nothing.
+        traced: The function that `torch.compile` traces in place of `body`, if there is one.
     """
 
     def __init__(
@@ -53,10 +66,10 @@ class Hook:
 
 
 class Attachment:
-    """Hooks on one module, which its deep copies, pickles and scripts do not get.
+    """The hooks on one module. Its deep copies, pickles and TorchScript versions do not get them.
 
     Args:
-        first: Whether `after` comes before the module's other hooks.
+        first: Whether `after` runs before the module's other forward hooks.
     """
 
     def __init__(self, module: nn.Module, before: Hook | None, after: Hook, first: bool) -> None:
@@ -71,7 +84,7 @@ class Attachment:
             table.values = table.__reduce_ex__.values
 
     def _entries(self) -> list[tuple[Any, int]]:
-        """Each of the module's tables that lists a hook, with the hook's key."""
+        """Returns each of the module's hook tables that lists one of these hooks, with its key."""
         return [
             (table, handle.id)
             for handle in self._handles
@@ -80,7 +93,7 @@ class Attachment:
         ]
 
     def remove(self) -> None:
-        for hook in self._hooks:  # the collector may be freed in the middle of a call that has them
+        for hook in self._hooks:  # A running call of the module may still hold them.
             hook.on = False
         for table, key in self._entries():
             del table[key]
@@ -89,7 +102,7 @@ class Attachment:
 
 
 class _Filter:
-    """Tells `copy` and `pickle` to rebuild a table of hooks without the hidden ones."""
+    """Replaces a hook table's `__reduce_ex__`, so that `copy` and `pickle` omit our hooks."""
 
     def __init__(self, table: OrderedDict[int, Any]) -> None:
         self._table, self.hidden = weakref.ref(table), set[int]()
@@ -98,8 +111,104 @@ class _Filter:
         return OrderedDict, (), None, None, iter(self._shown().items())
 
     def values(self) -> ValuesView[Any]:
-        """What torch.jit.script compiles. A call of the module goes by the table's `items`."""
+        """Returns the visible hooks for `torch.jit.script`. A plain call uses `items` instead."""
         return self._shown().values()
 
     def _shown(self) -> dict[int, Any]:
         return {key: hook for key, hook in (self._table() or {}).items() if key not in self.hidden}
+
+
+# Recording inside a compiled graph
+
+
+class CallListener(Protocol):
+    """The receiver of a layer's compiled calls."""
+
+    def begin(self, x: Tensor, output: Tensor) -> Callable[[Tensor], None] | None:
+        """Records a call, and returns a function that is to be given its output gradient.
+
+        The compiled graph reuses the memory of all three tensors, so they have to be copied.
+        """
+
+
+# This tag keeps the operators out of CUDA graphs, which would replay them without their Python.
+# torch 2.7 has no such tag, and does not need it.
+_TAG = getattr(torch.Tag, "cudagraph_unsafe", None)
+_NO_CUDA_GRAPH: dict[str, Any] = {} if _TAG is None else {"tags": (_TAG,)}
+
+_numbers = itertools.count(1)
+_listeners: weakref.WeakValueDictionary[int, CallListener] = weakref.WeakValueDictionary()
+_receivers: dict[int, Callable[[Tensor], None]] = {}
+
+
+class CompiledHook:
+    """The `LayerHook` that torch.compile traces. It is simple enough to add few guards.
+
+    Args:
+        anchor: A leaf. Taking its gradient runs every call's backward, and fills no `.grad`.
+    """
+
+    def __init__(self, layer: LinearMap, listener: CallListener, anchor: Tensor | None) -> None:
+        self.layer, self.keeps, self._anchor = layer, False, anchor
+        _listeners[number := next(_numbers)] = self._listener = listener
+        # As a tensor, the number is an input of the graph. So repeated blocks can share one graph.
+        self._number = torch.tensor(number, device="cpu")
+
+    @property
+    def in_use(self) -> bool:
+        return self.layer.weight is not None and self.layer.weight.requires_grad
+
+    def accepts(self, module: nn.Module) -> bool:
+        return module is self.layer.host
+
+    def give_up(self) -> None:
+        """Does nothing, since a graph cannot. The layer's lack of statistics is reported later."""
+
+    def record(self, x: Tensor, output: Tensor) -> Tensor:
+        if not output.requires_grad:
+            return output
+        ticket, zero = _begin(self._number, x.detach(), output.detach())
+        return _Reporting.apply(output, zero, ticket, self._anchor)
+
+
+class _Reporting(torch.autograd.Function):
+    """The identity, whose backward pass reports the gradient.
+
+    Each custom operator returns a zero that is added to the result. Otherwise the compiler would be
+    free to move the operator or to drop it.
+    """
+
+    @staticmethod
+    def forward(context: Any, output: Tensor, zero: Tensor, ticket: Tensor, anchor: Any) -> Tensor:
+        context.save_for_backward(ticket)
+        context.anchored = anchor is not None
+        return output + zero
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        zero = _report(*context.saved_tensors, gradient.detach())
+        return gradient + zero, None, None, zero.float().cpu() if context.anchored else None
+
+
+@torch.library.custom_op("ekfac::begin", mutates_args=(), **_NO_CUDA_GRAPH)
+def _begin(number: Tensor, x: Tensor, output: Tensor) -> tuple[Tensor, Tensor]:
+    """Reports a call. It returns a ticket that identifies the call in backward, and a zero."""
+    listener, issued = _listeners.get(int(number)), next(_numbers)
+    ticket = torch.tensor(issued, device="cpu")
+    if listener is not None and (receiver := listener.begin(x, output)) is not None:
+        _receivers[issued] = receiver
+        # The graph keeps the ticket for as long as a gradient may come.
+        weakref.finalize(ticket.untyped_storage(), _receivers.pop, issued)
+    return ticket, output.new_zeros(())
+
+
+@torch.library.custom_op("ekfac::report", mutates_args=(), **_NO_CUDA_GRAPH)
+def _report(ticket: Tensor, gradient: Tensor) -> Tensor:
+    """Reports the output gradient of the call that has this ticket, and returns a zero."""
+    if (receiver := _receivers.get(int(ticket))) is not None:
+        receiver(gradient)
+    return gradient.new_zeros(())
+
+
+_begin.register_fake(lambda number, x, output: (torch.empty_like(number), output.new_zeros(())))
+_report.register_fake(lambda ticket, gradient: gradient.new_zeros(()))

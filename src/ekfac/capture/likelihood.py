@@ -1,4 +1,17 @@
-"""What a likelihood makes of the net's output: its loss, and gradients for its Fisher matrix."""
+"""The three named likelihoods: their losses, and the output gradients for their Fisher matrix.
+
+The Fisher matrix is the mean of Jᵀ H J, where J is the Jacobian of the net's output and H is the
+Hessian of the negative log-likelihood in that output. With p the softmax or the sigmoid:
+
+| Likelihood | H |
+|---|---|
+| categorical | diag(p) − p pᵀ |
+| bernoulli | p (1 − p) |
+| gaussian | I |
+
+Backward passes from output gradients v estimate that matrix if the sum of v vᵀ has the mean H.
+`Prediction` makes such gradients in three ways: `sampled`, `signed` and `exact`.
+"""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -25,9 +38,10 @@ class Prediction:
     """The net's output, as the parameters of a distribution for each target.
 
     Attributes:
-        values: With any classes last.
-        live: Which positions have a target, if not all do. It spans the first axes of `values`.
-        labels: The batch's, as they line up with `values`.
+        values: The logits or means, with any classes on the last axis.
+        live: The mask of positions that have a target, or None if all do. It covers the leading
+            axes of `values`.
+        labels: The batch's labels, lined up with `values`.
     """
 
     likelihood: str
@@ -36,10 +50,10 @@ class Prediction:
     labels: Any = None
 
     def with_labels(self, labels: Any, ignore_index: int) -> "Prediction":
-        """A label of `ignore_index` or NaN is missing, and its position has no target."""
+        """Returns a copy with labels. A label of `ignore_index` or NaN masks its position."""
         if not isinstance(labels, Tensor):
             return replace(self, labels=labels)
-        is_soft = labels.is_floating_point()  # for classes, their probabilities
+        is_soft = labels.is_floating_point()  # For classes, these are probabilities.
         sizes = self.values.shape if is_soft else self.targets
         if [n for n in labels.shape if n != 1] != [n for n in sizes if n != 1]:
             return replace(self, labels=labels)
@@ -49,14 +63,14 @@ class Prediction:
         missing = labels.isnan() if is_soft else labels.long() == ignore_index
         if is_soft and self.likelihood == "bernoulli":
             missing |= labels == ignore_index
-        if missing.is_cpu and not missing.any():  # looking costs a CPU nothing
+        if missing.is_cpu and not missing.any():  # On a CPU this needs no host sync.
             return replace(self, labels=labels)
         labels = labels.masked_fill(missing, 0)
         live = ~(missing.any(-1) if missing.shape != self.targets else missing)
         return Prediction(self.likelihood, self.values, self.live_among(live), labels)
 
     def with_valid_labels(self) -> "Prediction":
-        """Refuses a label that is out of range, unless it is masked. It waits for the device."""
+        """Raises for a label that is out of range and not masked. It makes a host sync."""
         labels, is_categorical = self.labels, self.likelihood == "categorical"
         if self.likelihood == "gaussian" or not self.is_labelled or labels.shape != self.targets:
             return self
@@ -73,25 +87,27 @@ class Prediction:
         return replace(self, labels=labels)
 
     def live_among(self, chosen: Tensor) -> Tensor:
-        """Of the positions that a mask chooses, those that have a target."""
+        """Returns the positions in the mask `chosen` that have a target."""
         return chosen if self.live is None else chosen & along(self.live, chosen)
 
     @property
     def targets(self) -> torch.Size:
-        """The shape that they have."""
+        """The shape of the targets, which is that of `values` without any class axis."""
         return self.values.shape[: -1 if self.likelihood == "categorical" else None]
 
     def means(self) -> Tensor:
+        """Returns the probabilities or the means, detached and in float32 or wider."""
         values = self.values.detach().to(working_dtype(self.values.dtype))
         if self.likelihood == "gaussian":
             return values
         return values.softmax(-1) if self.likelihood == "categorical" else values.sigmoid()
 
     def masked(self, tensor: Tensor) -> Tensor:
+        """Returns the tensor with zeros at the positions that have no target."""
         return tensor if self.live is None else tensor.where(along(self.live, tensor), 0)
 
     def sampled(self, generator: torch.Generator, samples: int = 1) -> Iterator[Tensor]:
-        """Gradients of the negative log-likelihood of drawn targets, over the root of `samples`."""
+        """Yields the loss's gradient for each of `samples` drawn targets, divided by √samples."""
         means = self.means()
         bounds = means.cumsum(-1) if self.likelihood == "categorical" else means
         for uniform in self._uniform(generator, samples, means).unbind(-1):
@@ -100,52 +116,53 @@ class Prediction:
                     bounds, uniform[..., None] * bounds[..., -1:], right=True
                 )
                 drawn.clamp_(max=means.shape[-1] - 1)
-                slope = means.scatter_add(-1, drawn, -torch.ones_like(uniform)[..., None])
+                grad = means.scatter_add(-1, drawn, -torch.ones_like(uniform)[..., None])
             elif self.likelihood == "bernoulli":
-                slope = means - (uniform < means).to(means.dtype)
-            else:  # the normal distribution's quantile, since MPS has no ndtri
-                slope = (2 * uniform.clamp(min=torch.finfo(means.dtype).eps) - 1).erfinv_() * 2**0.5
-            yield self.masked(slope if samples == 1 else slope.div_(samples**0.5))
+                grad = means - (uniform < means).to(means.dtype)
+            else:  # This is the normal quantile function. MPS has no `ndtri`.
+                grad = (2 * uniform.clamp(min=torch.finfo(means.dtype).eps) - 1).erfinv_() * 2**0.5
+            yield self.masked(grad if samples == 1 else grad.div_(samples**0.5))
 
     def signed(self, generator: torch.Generator) -> Tensor:
-        """The sum of `exact`'s gradients, each with a random sign.
+        """Returns the sum of the gradients of `exact`, each with a random sign.
 
-        Its square has the Hessian for its mean, as a drawn target's has. But a confident net
-        seldom draws any class but one, and here every class counts every time.
+        Like a sampled target's gradient, its outer product has the mean H. But its variance is far
+        lower: a confident net seldom samples any class but one, while here every class counts in
+        every draw.
         """
         means = self.means()
         if self.likelihood != "categorical":
             signs = self._signs(generator, 1, means)[..., 0]
             is_gaussian = self.likelihood == "gaussian"
             return self.masked(signs if is_gaussian else signs * (means * (1 - means)).sqrt())
-        # Signs need only be independent in pairs, so a vocabulary's are the products of a few.
+        # The signs need only be pairwise independent, so products of 2√classes draws will do.
         side = math.ceil(means.shape[-1] ** 0.5)
         rows, columns = self._signs(generator, 2 * side, means).split(side, -1)
         signs = (rows[..., None] * columns[..., None, :]).flatten(-2)[..., : means.shape[-1]]
-        slope = means.sqrt().mul_(signs)
-        return self.masked(slope.addcmul_(means, slope.sum(-1, keepdim=True), value=-1))
+        grad = means.sqrt().mul_(signs)
+        return self.masked(grad.addcmul_(means, grad.sum(-1, keepdim=True), value=-1))
 
     def _signs(self, generator: torch.Generator, count: int, like: Tensor) -> Tensor:
         return (self._uniform(generator, count, like) < 0.5).to(like.dtype).mul_(2).sub_(1)
 
     def exact(self) -> Iterator[Tensor]:
-        """One gradient for each of an example's outputs. Their squares sum to the Hessian."""
+        """Yields one gradient for each output of an example. Their outer products sum to H."""
         means = self.means()
         for index in product(*map(range, means.shape[1:])):
-            slope = torch.zeros_like(means)
+            grad = torch.zeros_like(means)
             place: tuple[slice | int, ...] = (slice(None), *index)
             if self.likelihood == "categorical":
                 root = means[place].sqrt()
-                slope[place[:-1]] = -root[:, None] * means[place[:-1]]
-                slope[place] += root
+                grad[place[:-1]] = -root[:, None] * means[place[:-1]]
+                grad[place] += root
             elif self.likelihood == "bernoulli":
-                slope[place] = (means[place] * (1 - means[place])).sqrt()
+                grad[place] = (means[place] * (1 - means[place])).sqrt()
             else:
-                slope[place] = 1
-            yield self.masked(slope)
+                grad[place] = 1
+            yield self.masked(grad)
 
     def losses(self) -> Tensor:
-        """The negative log-likelihood of each label, without a Gaussian's constant."""
+        """Returns each label's negative log-likelihood, without the constant of a Gaussian."""
         values, labels = self.values.to(working_dtype(self.values.dtype)), self._fitted_labels()
         if self.likelihood == "gaussian":
             found = (values - labels).square() / 2
@@ -160,6 +177,7 @@ class Prediction:
 
     @property
     def is_labelled(self) -> bool:
+        """Whether the labels are a tensor of the shape that `losses` needs."""
         if not isinstance(labels := self.labels, Tensor):
             return False
         return labels.shape == (self.values.shape if labels.is_floating_point() else self.targets)
@@ -174,12 +192,15 @@ class Prediction:
         )
 
     def _uniform(self, generator: torch.Generator, samples: int, like: Tensor) -> Tensor:
-        """(*targets, sample). Only live targets use up numbers, so batching changes no draw."""
+        """Returns uniform draws, (*targets, sample).
+
+        Only live targets consume random numbers, so padding and batching change no draw.
+        """
         total, places = math.prod(self.targets), None
         if self.live is not None:
             places = along(self.live, like)[(...,) + (0,) * (like.ndim - len(self.targets))]
             places = places.expand(self.targets).flatten().cumsum(0)
-            if generator.device.type == "cpu":  # Training draws on the device, and must not wait.
+            if generator.device.type == "cpu":  # On a device, this would be a host sync.
                 total = int(places[-1])
         sizes = total, samples
         drawn = torch.rand(sizes, generator=generator, dtype=like.dtype, device=generator.device)
@@ -189,17 +210,21 @@ class Prediction:
 
 
 def along(mask: Tensor, tensor: Tensor) -> Tensor:
-    """A mask of the tensor's first axes, ready to be broadcast over the rest."""
+    """Appends axes to a mask of the tensor's leading axes, so that it broadcasts over the rest."""
     return mask[(...,) + (None,) * (tensor.ndim - mask.ndim)]
 
 
-def values_of(likelihood: str, output: Any, is_lone: bool = False) -> Tensor:
-    """With `is_lone` they are of one example, whose axis `squeeze()` may have taken."""
+def values_of(likelihood: str, output: Any, is_single: bool = False) -> Tensor:
+    """Returns the logits or means in a net's output, or raises if it has none.
+
+    Args:
+        is_single: Whether the batch has one example, whose axis `squeeze()` may have removed.
+    """
     values = output.get("logits") if isinstance(output, Mapping) and "logits" in output else output
     values = getattr(values, "logits", values)
     if isinstance(values, Tensor) and (found := unwrap_vmap(values)) is not None and found[1]:
         values = found[0].movedim(found[1], list(range(len(found[1]))))
-    if is_lone and isinstance(values, Tensor) and 1 not in values.shape:
+    if is_single and isinstance(values, Tensor) and 1 not in values.shape:
         values = values[None]
     if not (isinstance(values, Tensor) and values.is_floating_point() and values.ndim):
         raise unsuitable(likelihood, values)
@@ -207,6 +232,7 @@ def values_of(likelihood: str, output: Any, is_lone: bool = False) -> Tensor:
 
 
 def unsuitable(likelihood: str, value: Any) -> ValueError:
+    """Returns the error for an output that does not suit the likelihood."""
     return ValueError(
         f"likelihood={likelihood!r} expects {_EXPECTED[likelihood]}, as a tensor or as `logits`, "
         f"but the net returned {describe(value)}. For any other output, wrap the net in a module "
@@ -215,6 +241,7 @@ def unsuitable(likelihood: str, value: Any) -> ValueError:
 
 
 def checked_loss(loss: Any, source: str, per_example: bool = False) -> Tensor:
+    """Returns the loss, or raises unless it is differentiable and has an allowed shape."""
     fits = isinstance(loss, Tensor) and (loss.numel() == 1 or (per_example and loss.ndim == 1))
     if not (fits and loss.requires_grad):
         raise ValueError(
@@ -225,6 +252,7 @@ def checked_loss(loss: Any, source: str, per_example: bool = False) -> Tensor:
 
 
 def describe(value: Any) -> str:
+    """Describes a value for an error message."""
     if isinstance(value, Tensor):
         return f"a {value.dtype} tensor of shape {tuple(value.shape)}"
     return f"a {type(value).__name__}"

@@ -1,25 +1,78 @@
-"""What a batch means: its examples, their losses, its mask and its class axis.
+"""What a batch means: its examples, its loss's reduction, its mask and its class axis.
 
-`Meaning` states all of that in one place. The user declares some fields. The functions at the end
-of this file fill in the class axis, the mask and the shift, and `curvature/reduction.py` fills in
-the reduction. Each field is settled once. Without evidence, the error names the argument to pass.
+`Meaning` holds all of that. The user declares some fields. This file fills in the class axis, the
+mask and the shift of the labels, and `curvature/passes/loss_checks.py` fills in the reduction. Each
+field is settled once, and without evidence there is an error that names the argument to pass.
+
+Shapes alone are weak evidence, since two sizes may be equal by chance. So `Head` traces entries of
+the output back to the last layer's features with a backward pass.
 """
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ekfac.capture.head import Head
 from ekfac.capture.likelihood import Prediction, along, describe, unsuitable
+from ekfac.capture.side_pass import Destination
 from ekfac.options import Settings
+
+
+class Head:
+    """The last recorded call, seen from the net's output.
+
+    It is not the net's real head if that is frozen, skipped or not a module.
+
+    Args:
+        backward: Takes a gradient of `output`, and returns the one that reaches the call.
+
+    Attributes:
+        width: The call's number of output features.
+        rows: How many feature vectors it made: one for each example and position.
+    """
+
+    def __init__(
+        self, call: Destination, output: Tensor, backward: Callable[[Tensor], Tensor | None]
+    ) -> None:
+        self._call, self._output, self._backward = call, output, backward
+        self.has_features_last = call.call.layer.description.on_last_axis
+        self._feature_dim = -1 if self.has_features_last else int(call.call.axis is not None)
+        self.width = call.sizes[self._feature_dim]
+        self.rows = math.prod(call.sizes) // max(self.width, 1)
+
+    def gradient(self, seed: Tensor) -> Tensor | None:
+        """Returns the call's output gradient as (row, feature), or None if none reaches it."""
+        can_run = self._call.edge is not None and self._output.requires_grad
+        if not can_run or seed.is_meta or (found := self._backward(seed)) is None:
+            return None
+        return self._call.arrange(found).movedim(self._feature_dim, -1).reshape(-1, self.width)
+
+    @cached_property
+    def feature(self) -> int | None:
+        """The only feature that `output[:, 0, ..., 1]` depends on. None if there are several."""
+        seed = torch.zeros_like(self._output)
+        (seed[:, 0] if seed.ndim > 2 else seed)[..., min(1, seed.shape[-1] - 1)] = 1
+        gradient = self.gradient(seed)
+        reached = [] if gradient is None else gradient.any(0).nonzero().flatten().tolist()
+        return reached[0] if len(reached) == 1 else None
+
+    @property
+    def axis(self) -> int | None:
+        """The axis of the output that holds the features: 1, -1, or None if neither does."""
+        sizes = self._output.shape
+        if self.feature == min(1, self.width - 1) and sizes[-1] == self.width:
+            return -1
+        return 1 if self.feature == 0 and len(sizes) > 2 and sizes[1] == self.width else None
+
 
 CLASS_AXIS = "pass class_axis=1 if the classes are second, or class_axis=-1 if they are last"
 
-Given = Mapping[str, Any]  # the labels and masks, by the names that Hugging Face uses
+Given = Mapping[str, Any]  # A batch's labels and masks, under Hugging Face's names.
 
 
 @dataclass
@@ -63,16 +116,18 @@ class Meaning:
         head: Head | None,
         lenient: bool = False,
     ) -> Prediction:
-        """Lines up the mask and the labels with `values`, the output's logits or means.
+        """Returns a `Prediction` in which the mask and the labels line up with `values`.
 
         Args:
-            lenient: Whether classes may be taken to be last, since the loss will bear that out.
+            values: The logits or means in `output`.
+            lenient: Whether to assume that the classes are last if nothing shows it. The caller
+                must then check that against the loss's gradient.
         """
         labels, raw = given.get("labels"), values
         if likelihood == "categorical":
             axis = self.axis_of(values, output, labels, head, lenient)
             values = values if axis == values.ndim - 1 else values.movedim(axis, -1)
-            if isinstance(labels, Tensor) and labels.shape == raw.shape:  # probabilities
+            if isinstance(labels, Tensor) and labels.shape == raw.shape:  # They are probabilities.
                 labels = labels.movedim(axis, -1)
         sizes = Prediction(likelihood, values).targets
         live = self._mask(raw, sizes, output, given, head)
@@ -116,6 +171,7 @@ class Meaning:
     def _mask(
         self, values: Tensor, sizes: torch.Size, output: Any, given: Given, head: Head | None
     ) -> Tensor | None:
+        """Returns the attention mask if it applies to the output's positions, or else None."""
         has_decoder = _is_a("Seq2Seq", output) or any(str(k).startswith("decoder_") for k in given)
         name = "decoder_attention_mask" if has_decoder else "attention_mask"
         mask = given.get(name)
@@ -143,18 +199,20 @@ class Meaning:
         return self.shift(labels, live) if self._shifts(labels, output, given) else labels
 
     def _shifts(self, labels: Tensor, output: Any, given: Given) -> bool:
+        """Returns whether the labels have to be shifted, and settles that once a batch shows it."""
         if self.shifted is None and not (is_causal(output) or self.was_shifted):
             self.shifted = False
         if self.shifted is not None:
             return self.shifted
         are_next, are_same = _match(labels, given.get("input_ids"), self.ignore_index)
         shifts = are_same if are_next != are_same else self.was_shifted is not False
-        if not (are_next and are_same):  # as in a batch without any labels
+        if not (are_next and are_same):  # Both hold if every label is ignored.
             self.shifted = shifts
         return shifts
 
 
 def is_causal(output: Any) -> bool:
+    """Returns whether this is the output of one of Hugging Face's causal language models."""
     return _is_a("CausalLM", output)
 
 
@@ -163,11 +221,12 @@ def _is_a(kind: str, output: Any) -> bool:
 
 
 def _is_hugging_face(output: Any) -> bool:
-    """Its classes of output document their layout."""
+    """Returns whether the output has one of Hugging Face's classes, whose layout is documented."""
     return type(output).__module__.startswith("transformers.")
 
 
 def are_classes(labels: Any, sizes: torch.Size) -> bool:
+    """Returns whether the labels are an integer tensor of this shape."""
     return isinstance(labels, Tensor) and labels.shape == sizes and not labels.is_floating_point()
 
 
@@ -181,6 +240,7 @@ def _match(labels: Tensor, tokens: Any, ignore_index: int) -> tuple[bool, bool]:
 
 
 def _class_axis(logits: Tensor, output: Any, labels: Any, head: Head | None) -> int | None:
+    """Returns 1 or -1, from the labels' shape, the output's class or the head. None if unknown."""
     second, last = logits.select(1, 0).shape, logits.shape[:-1]
     if second != last and (are_classes(labels, second) or are_classes(labels, last)):
         return 1 if labels.shape == second else -1
@@ -198,4 +258,5 @@ def _has_positions(
     if head is None or head.feature is None:
         return True if values.ndim > 2 else None
     holds_features = head.axis in (1, 1 - values.ndim) and class_axis != 1
-    return head.rows >= mask.numel() and not holds_features  # With fewer rows it follows pooling.
+    # A head with fewer rows than tokens comes after a pooling.
+    return head.rows >= mask.numel() and not holds_features

@@ -1,4 +1,13 @@
-"""The record of which calls are in `.grad`."""
+"""Tracking which recorded calls are in `.grad`.
+
+A call enters the log when a backward pass adds its gradient to its weight's `.grad`. It leaves when
+`zero_grad()` clears that. torch has no hook for `zero_grad()`, so the log has to notice it:
+
+- If `.grad` is None, its calls are dropped at once.
+- If torch's version counter shows a write, the values are read to see whether they are all zero.
+- A write through `.data` shows in neither. Reading the values before every backward pass would
+  stall the device, so that test stays on the device until the step's one host sync.
+"""
 
 import math
 import threading
@@ -13,7 +22,7 @@ import torch
 from torch import Tensor, nn
 
 from ekfac._torch import after_backward, managed_by_fsdp2, retains_graph, versions
-from ekfac.capture.examples import count
+from ekfac.capture.batch_size import count_examples
 from ekfac.distributed.shards import is_sharded, local, local_parts
 from ekfac.layers.block import Block
 from ekfac.linalg.precision import norms_of, read_together
@@ -37,40 +46,41 @@ def marks_of(gradients: list[Tensor]) -> list[GradientMark]:
 class Backward:
     """A backward pass that is under way."""
 
-    final: bool  # whether it frees its graph
+    final: bool  # It frees its graph, so no other pass can follow.
     gradients: dict[Call, Tensor | None] = field(default_factory=dict)
-    reached: set[Block] = field(default_factory=set)  # those whose .grad it has changed
-    is_running: Callable[[], bool] = bool  # no longer, once it has raised
+    reached: set[Block] = field(default_factory=set)  # The blocks whose `.grad` it has changed.
+    is_running: Callable[[], bool] = bool  # It returns False once the pass has raised.
 
 
 @dataclass
 class Backlog:
-    """Passes whose calls of a block still hold their tensors, though no more gradient can come."""
+    """A block's finished passes that still hold their tensors, and the size of those."""
 
     passes: list[Pass] = field(default_factory=list)
     elements: int = 0
 
 
-class _Doubt(NamedTuple):
-    """When some blocks' gradients were last all zero. It waits on the device for the step."""
+class _PendingZeroGradCheck(NamedTuple):
+    """The result of testing whether some blocks' gradients were zero, still on the device."""
 
+    # Each block's index in `until`.
     places: dict[Block, int]
-    until: Tensor  # for each block, the passes before this number have left `.grad`
+    until: Tensor  # For each block, the passes before this number have been cleared.
 
 
 class PassLog:
-    """Keeps the calls whose gradients are in `.grad`, by pass, and drops those that leave it.
+    """Keeps the calls whose gradients are in `.grad`, grouped by pass.
 
-    A new pass must cost the same however many came before it, so nothing here walks over them.
+    Adding a pass takes the same time however many came before it.
 
     Args:
-        on_close: Is told each pass as a backward pass through it ends.
+        on_close: It is given each pass when a backward pass through it ends.
 
     Attributes:
-        guessed: Whether the examples of a pass had to be guessed.
-        repeated: Whether reentrant checkpointing may have made the same calls twice.
-        sums: For each block, what was measured of the calls that have let go of their tensors.
-        backlog: For each block, the passes that are ready to be measured so.
+        guessed: Whether some pass's number of examples had to be guessed.
+        repeated: Whether reentrant checkpointing may have recorded the same calls twice.
+        sums: For each block, the statistics of the calls whose tensors have been freed.
+        backlog: For each block, the passes that are ready to be added to `sums`.
         lock: Hooks hold it, since autograd runs those of each device in a thread of its own.
     """
 
@@ -83,9 +93,9 @@ class PassLog:
         self._blocks: dict[Block, bool] = {}
         self._measured = self._next_number = 0
         self._backward: Backward | None = None
-        self._shards: list[nn.Parameter] = []  # sharded weights that hold the passes' gradient
+        self._shards: list[nn.Parameter] = []  # FSDP2's shards that hold the passes' gradient.
         self._marks: dict[Block, GradientMark] = {}
-        self._doubts: list[_Doubt] = []
+        self._pending_checks: list[_PendingZeroGradCheck] = []
         self._on_close, self._settings = on_close, settings
         self.lock = threading.RLock()
 
@@ -95,11 +105,11 @@ class PassLog:
 
     @property
     def size(self) -> int:
-        """Falls whenever calls are dropped."""
+        """A number that falls whenever calls are dropped."""
         return sum(len(entry.calls) for entry in self.passes)
 
     def measurable(self, blocks: Iterable[Block]) -> list[Block]:
-        """Returns the blocks whose calls in `.grad` were all recorded, and are unharmed."""
+        """Returns the blocks whose calls in `.grad` were all recorded, and are intact."""
         recorded = {
             call.block
             for entry in self.passes
@@ -113,7 +123,7 @@ class PassLog:
         return [call for entry in self.passes for call in entry.calls.get(block, ())]
 
     def latest(self, block: Block) -> Call | None:
-        """The block's last call in `.grad` that kept its tensors, lookups aside."""
+        """Returns the block's last call that still has its tensors, ignoring tied embeddings."""
         self.settle()
         for call in reversed(self.calls(block)):
             kept = call.x is not None and call.gradient is not None
@@ -122,24 +132,33 @@ class PassLog:
         return None
 
     def open(self) -> Backward:
-        """Notes that a backward pass is running, before it has changed any `.grad`."""
+        """Returns the running backward pass. A new one first checks for `zero_grad()`."""
         with self.lock:
             if self._backward is None or not self._backward.is_running():
                 self.forget_cleared()
-                self._doubt()
+                self._check_for_zero_grad()
                 backward = Backward(final=not retains_graph())
                 backward.is_running = after_backward(partial(self._close, backward))
                 self._backward = backward
             return self._backward
 
     def receive(self, call: Call, gradient: Tensor) -> None:
+        """Notes a call's output gradient.
+
+        It counts only if the pass goes on to `reach` the block.
+        """
         self.open().gradients[call] = None if call.x is None else gradient
 
     def reach(self, block: Block) -> None:
+        """Notes that the running backward pass has added to the block's `.grad`."""
         if self._backward is not None:
             self._backward.reached.add(block)
 
     def _close(self, backward: Backward) -> None:
+        """Moves the calls of a finished backward pass into a `Pass`.
+
+        A second backward pass through the same graph joins the first one's `Pass`.
+        """
         self._backward = None
         # Gradients arrive last call first, even for calls that checkpointing made again.
         calls = [call for call in reversed(backward.gradients) if call.block in backward.reached]
@@ -162,11 +181,11 @@ class PassLog:
         self._on_close(entry)
         # While FSDP2's gradient sync is off, nothing lands in the shards for zero_grad to clear.
         shards = [block.weight for block in backward.reached if is_sharded(block.weight)]
-        if _hold_gradient(shards):
+        if _have_gradient(shards):
             self._shards = shards
 
     def _new_pass(self, calls: list[Call]) -> Pass:
-        examples, is_guess = count(calls, self._settings)
+        examples, is_guess = count_examples(calls, self._settings)
         measured = int(min(examples, (self._settings.stats_examples or math.inf) - self._measured))
         self.passes.append(Pass(examples, measured, number=self._next_number))
         self._measured, self._next_number = self._measured + measured, self._next_number + 1
@@ -174,14 +193,13 @@ class PassLog:
         return self.passes[-1]
 
     def add_sums(self, block: Block, entry: Pass, sums: Sums) -> None:
-        """Takes over what was measured of a pass, as its calls let go of their tensors."""
-        for doubt in self._doubts:
-            if block in doubt.places:
-                _void(sums, doubt.until[doubt.places[block]] > entry.number)
+        """Adds a pass's statistics to `sums`, unless a pending check finds that it was cleared."""
+        for check in self._pending_checks:
+            if block in check.places:
+                _zero_where(sums, check.until[check.places[block]] > entry.number)
         add_to(self.sums.setdefault(block, {}), sums)
 
-    # Following zero_grad. Only a gradient's values prove that it was not zeroed, but reading them
-    # would stall the device. So they are read at once only if torch says that they were written.
+    # Noticing zero_grad()
 
     def forget_cleared(self) -> None:
         """Drops the calls whose gradient `zero_grad` has removed."""
@@ -195,21 +213,21 @@ class PassLog:
             self._mark(touched)
 
     def settle(self, more: Sequence[Tensor] = ()) -> list[float]:
-        """Drops every call that has left `.grad`. It waits once, and reads `more` as it does."""
+        """Drops every call that has been cleared. It reads `more` in the same host sync."""
         self.forget_removed()
-        self._doubt()
-        doubts, self._doubts = self._doubts, []
-        values = iter(read_together([doubt.until for doubt in doubts] + list(more)))
-        for doubt in doubts:
-            ends = dict(zip(doubt.places, values, strict=False))
+        self._check_for_zero_grad()
+        checks, self._pending_checks = self._pending_checks, []
+        values = iter(read_together([check.until for check in checks] + list(more)))
+        for check in checks:
+            ends = dict(zip(check.places, values, strict=False))
             for end in set(ends.values()) - {0}:
-                void = [entry for entry in self.passes if entry.number < end]
-                self._drop(void, {block for block in ends if ends[block] == end})
+                stale = [entry for entry in self.passes if entry.number < end]
+                self._drop(stale, {block for block in ends if ends[block] == end})
         return list(values)
 
     def forget_removed(self) -> None:
-        """The part of `forget_cleared` that needs no values, outside FSDP2."""
-        if self._shards and not _hold_gradient(self._shards):
+        """Drops the calls whose `.grad` is None. Outside FSDP2, that needs no host sync."""
+        if self._shards and not _have_gradient(self._shards):
             self._shards = []
             self._drop(self.passes, set(self._blocks))
         gone = {b for b, grad in self._plain_gradients().items() if grad is None or grad.is_sparse}
@@ -218,23 +236,28 @@ class PassLog:
     def forget(self, blocks: Collection[Block]) -> None:
         self._drop(self.passes, blocks)
 
-    def _doubt(self) -> None:
+    def _check_for_zero_grad(self) -> None:
+        """Tests on the device which gradients are zero, and zeroes those blocks' sums."""
         if not (gradients := self._plain_gradients()):
             return
         places = {block: place for place, block in enumerate(gradients)}
         zero = _are_zero(list(gradients.values()))
-        if not self._doubts or self._doubts[-1].places != places:
-            self._doubts.append(_Doubt(places, torch.zeros_like(zero, dtype=torch.float32)))
-        self._doubts[-1].until.masked_fill_(zero, self._next_number)
+        if not self._pending_checks or self._pending_checks[-1].places != places:
+            self._pending_checks.append(
+                _PendingZeroGradCheck(places, torch.zeros_like(zero, dtype=torch.float32))
+            )
+        self._pending_checks[-1].until.masked_fill_(zero, self._next_number)
         for block in self.sums.keys() & places:
-            _void(self.sums[block], zero[places[block]])
+            _zero_where(self.sums[block], zero[places[block]])
 
     def _mark(self, blocks: Iterable[Block]) -> None:
+        """Remembers the blocks' present gradients, so that a later write can be detected."""
         gradients = ((block, block.weight.grad) for block in blocks)
         dense = {block: g for block, g in gradients if not (g is None or g.is_sparse)}
         self._marks.update(zip(dense, marks_of(list(dense.values())), strict=True))
 
     def _drop(self, passes: list[Pass], blocks: Collection[Block]) -> None:
+        """Removes the blocks' calls from these passes."""
         if not blocks:
             return
         for entry in passes:
@@ -245,7 +268,7 @@ class PassLog:
             block: self._blocks[block] for entry in self.passes for block in entry.calls
         }
         self._measured = sum(entry.measured for entry in self.passes)
-        self._doubts = self._doubts if self.passes else []
+        self._pending_checks = self._pending_checks if self.passes else []
         self.backlog = {b: each for b, each in self.backlog.items() if b in self._blocks}
         for block in self.sums.keys() & blocks:
             if not any(call.summed for call in self.calls(block)):
@@ -255,15 +278,15 @@ class PassLog:
         """Lets go of a block's tensors, once a batch has them."""
         self.sums.pop(block, None)
         for call in self.calls(block):
-            call.let_go()
+            call.release_tensors()
 
     def clear(self) -> None:
-        """Lets go of every tensor, even if the user keeps the graph alive."""
+        """Empties the log and frees every tensor, even if the user keeps the graph alive."""
         for entry in self.passes:
             for call in chain.from_iterable(entry.calls.values()):
                 call.pass_token = call.summed = None
-                call.let_go()
-        self.passes, self._shards, self._doubts, self._backward = [], [], [], None
+                call.release_tensors()
+        self.passes, self._shards, self._pending_checks, self._backward = [], [], [], None
         self.sums, self.backlog, self._blocks, self._marks = {}, {}, {}, {}
         self._measured = self._next_number = 0
         self.guessed = self.repeated = self._may_repeat = False
@@ -275,15 +298,16 @@ class PassLog:
 
 @torch.no_grad()
 def _are_zero(gradients: list[Tensor]) -> Tensor:
-    # Squares could underflow.
+    # This uses the L1 norm, because squares could underflow.
     return norms_of(local_parts(gradients), 1) == 0
 
 
-def _void(sums: Sums, condition: Tensor) -> None:
+def _zero_where(sums: Sums, condition: Tensor) -> None:
     for tensor in sums.values():
         tensor.masked_fill_(condition.to(tensor.device), 0)
 
 
-def _hold_gradient(shards: list[nn.Parameter]) -> bool:
+def _have_gradient(shards: list[nn.Parameter]) -> bool:
+    """Returns whether any of the shards has a gradient that is not zero."""
     gradients = [local(shard.grad) for shard in shards if shard.grad is not None]
     return bool(gradients) and bool(norms_of(gradients, 1).any())

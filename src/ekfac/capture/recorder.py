@@ -1,10 +1,10 @@
-"""Turning a net's forward calls into entries of the log of passes."""
+"""The `Recorder`, which turns each forward call of a layer into a `Call` with a gradient hook."""
 
 import threading
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,21 +12,21 @@ from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
 from ekfac._torch import (
+    hookable,
     in_backward,
     is_data_parallel_replica,
     output_shape,
     outside_transforms,
     renew_hooks,
+    unwrap_vmap,
 )
 from ekfac.capture.accumulator import GramAccumulator
-from ekfac.capture.compiled import CompiledHook
-from ekfac.capture.head import Head
-from ekfac.capture.hooks import Attachment, Hook
-from ekfac.capture.layouts import plain_call
+from ekfac.capture.hooks import Attachment, CompiledHook, Hook
+from ekfac.capture.isolation import reserving_thread
+from ekfac.capture.meaning import Head
 from ekfac.capture.model_hooks import ModelHooks
 from ekfac.capture.pass_log import PassLog
-from ekfac.capture.reservation import examiner
-from ekfac.capture.sampler import Sampler
+from ekfac.capture.sampled_fisher import Sampler
 from ekfac.capture.side_pass import Destination, SidePass
 from ekfac.distributed.shards import is_sharded
 from ekfac.layers.base import LinearMap
@@ -38,11 +38,16 @@ from ekfac.statistics.calls import Call
 
 
 class Recorder:
-    """Owns the hooks of one collector, and enters the calls that they report in a log.
+    """Owns one collector's hooks, and enters the calls that they report in its log.
 
     Args:
-        sampler: Draws targets for the net's output, whose gradients the calls are given too.
-        on_start: Is called before the net is, and may `attach` other blocks.
+        sampler: If given, it draws targets after each call of the net, and the calls get the
+            gradients of those too.
+        on_start: It is called before the net is, and may `attach` other blocks.
+
+    Attributes:
+        recording: The blocks whose calls keep their tensors.
+        is_examining: Whether it belongs to a curvature tool, which has reserved the net.
     """
 
     def __init__(
@@ -55,11 +60,11 @@ class Recorder:
         on_start: Callable[[], None],
     ) -> None:
         self.closed = self.is_examining = False
-        self.recording: Collection[Block] = ()  # the blocks whose calls keep their tensors
+        self.recording: Collection[Block] = ()
         self.side_pass = SidePass()
         self._log, self._sampler, self._accumulator = log, sampler, accumulator
         self._on_start = on_start
-        self._remade: list[Call] = []  # by a compiled checkpoint, for the sampled loss
+        self._remade: list[Call] = []  # Calls that a compiled checkpoint recomputed in a side pass.
         self._attachments: list[Attachment] = []
         self._hooks: list[tuple[list[Block], Hook]] = []
         self._compiled: list[tuple[Block, CompiledHook]] = []
@@ -68,7 +73,7 @@ class Recorder:
         self.model_hooks = ModelHooks(net, settings, self._admits, self._start_net, on_end)
 
     def attach(self, blocks: list[Block]) -> None:
-        """Puts hooks on these blocks' layers, and on no others."""
+        """Puts hooks on these blocks' layers, and removes all earlier ones."""
         for attachment in self._attachments:
             attachment.remove()
         for block in self._watched.keys() - blocks:
@@ -85,13 +90,14 @@ class Recorder:
             plain, traced = layer.host_hooks(hooks), layer.host_hooks(compiled)
             before = plain.before and Hook(plain.before, traced=traced.before)
             after = Hook(plain.after, None if before else layer, traced.after)
-            # First in line, before FSDP2 reshards the weight or a user's hook edits the output.
+            # The hook runs first, before FSDP2 reshards the weight or a user's hook edits the
+            # output.
             self._attachments.append(Attachment(host, before, after, first=True))
             self._hooks += [(served, hook) for hook in (before, after) if hook]
             self._compiled += zip(served, compiled, strict=True)
 
     def arm(self, recording: Collection[Block], counting: bool) -> None:
-        """Says which blocks keep their tensors, and whether the others count examples."""
+        """Sets which blocks keep their tensors, and whether the others count examples."""
         self.recording, self._remade = recording, []
         for blocks, hook in self._hooks:
             hook.on = counting or any(block in recording for block in blocks)
@@ -106,10 +112,10 @@ class Recorder:
         self._log.clear()
 
     def _admits(self, module: nn.Module) -> bool:
-        """While a net is examined, its calls are of interest to the examiner alone."""
-        if (thread := examiner(module)) is None or not self.is_examining:
+        """Returns whether to record this call. A reserved net is recorded only for its reserver."""
+        if (thread := reserving_thread(module)) is None or not self.is_examining:
             return thread is None
-        # On an accelerator, checkpointing makes its calls again in autograd's own thread.
+        # On an accelerator, checkpointing recomputes calls in autograd's own thread.
         return thread == threading.get_ident() or (self.side_pass.running and in_backward())
 
     def _start_net(self) -> None:
@@ -118,6 +124,7 @@ class Recorder:
             self.side_pass.gather()
 
     def _sample(self, arguments: Mapping[str, Any], output: Any) -> None:
+        """Draws targets for the net's output, and sends their gradients to this pass's calls."""
         destinations = self.side_pass.take()
         if output is None or self._sampler is None or not destinations:
             return
@@ -134,8 +141,8 @@ class Recorder:
             self.side_pass.differentiate(destinations, [seed], retain_graph=True)
 
     def accepts(self, block: Block, layer: LinearMap, module: nn.Module) -> bool:
-        """Whether this call can end in `.grad`. Also keeps the log abreast of backward."""
-        if module is not layer.host:  # a shallow copy shares the original's hooks
+        """Returns whether this call can contribute to `.grad`."""
+        if module is not layer.host:  # A shallow copy of a module shares its hooks.
             if is_data_parallel_replica(module):
                 raise RuntimeError(DATA_PARALLEL)
             return False
@@ -150,6 +157,7 @@ class Recorder:
             self._log.open()
 
     def record(self, block: Block, layer: LinearMap, x: Tensor, output: Tensor) -> Tensor:
+        """Makes a `Call`, hooks its output, and returns the output that the net goes on with."""
         if not isinstance(layer.weight, nn.Parameter) or block.skip_reason:
             return output
         if (plain := plain_call(layer, x, output)) is None:
@@ -160,7 +168,8 @@ class Recorder:
             if not receiver.requires_grad:
                 return output
             dense = arrange(receiver.detach())
-            # What autograd did not compute may be a buffer that the loop refills before step().
+            # An input without a `grad_fn` is copied, since it may be a buffer that the loop refills
+            # before step().
             if (call := self._call(block, layer, plain.x, dense, x.grad_fn is None)) is None:
                 return output
             call.is_remade = in_backward()
@@ -176,6 +185,7 @@ class Recorder:
         return plain.handed_on
 
     def _redirect(self, call: Call, hook: RemovableHandle, node: Node) -> None:
+        """Takes a call's gradient from `node` in place of its own output. See `GraphWalk`."""
         hook.remove()
         node.register_prehook(lambda gradients: self._receive(call, _as_it_is, gradients[0]))
         place = Destination(call, GradientEdge(node, 0), _as_it_is, torch.Size(output_shape(node)))
@@ -185,6 +195,7 @@ class Recorder:
     def record_compiled(
         self, block: Block, layer: LinearMap, x: Tensor, output: Tensor
     ) -> Callable[[Tensor], None] | None:
+        """Makes a `Call` for a compiled graph, and returns the receiver of its gradient."""
         if self.closed or not isinstance(layer.weight, nn.Parameter) or block.skip_reason:
             return None
         if is_capturing():
@@ -203,7 +214,10 @@ class Recorder:
         return partial(self._receive_compiled, call)
 
     def _made_before(self, call: Call) -> Call:
-        """A compiled checkpoint makes its calls anew for each backward pass, unlike a plain one."""
+        """Returns the same call from the side pass, which has its sampled gradient, or this one.
+
+        Unlike an eager checkpoint, a compiled one reports its calls anew in each backward pass.
+        """
         for twin in self._remade:
             if twin.layer is call.layer and torch.equal(twin.x, call.x):  # type: ignore[arg-type]
                 self._remade.remove(twin)
@@ -213,8 +227,9 @@ class Recorder:
     def _call(
         self, block: Block, layer: LinearMap, x: Tensor, output: Tensor, copy: bool
     ) -> Call | None:
+        """Returns a new call, or None if the layer has turned out not to be a linear map."""
         keeps = block in self.recording
-        if keeps and x.device != output.device:  # a `device_map` moves it inside the call
+        if keeps and x.device != output.device:  # A `device_map` moves it inside the call.
             x = x.to(output.device)
         if keeps and not layer.is_plain(x, output):
             _give_up(block, layer)
@@ -241,11 +256,12 @@ class Recorder:
     def _receive(
         self, call: Call, arrange: Callable[[Tensor], Tensor], gradient: Tensor | None
     ) -> None:
+        """Passes a call's output gradient on to the log."""
         if gradient is None or self.side_pass.running or self.closed:
             return
-        if torch.is_grad_enabled():  # create_graph
+        if torch.is_grad_enabled():  # The backward pass has create_graph=True.
             self._note_derivative(call.block)
-        if torch.func.debug_unwrap(gradient) is not gradient:  # many at once, for a Jacobian
+        if torch.func.debug_unwrap(gradient) is not gradient:  # It is a batch of gradients.
             return
         with self._log.lock:
             self.model_hooks.before_backward()
@@ -255,7 +271,7 @@ class Recorder:
                 call.recall = None
             if call.x is not None:
                 gradient = arrange(gradient.detach())
-                # The first gradient to come is the head's, whose rows are needed.
+                # The first gradient to arrive is the head's, which stays whole for the checks.
                 only = backward.final and call.gy is None and call.sampled is None
                 if self._accumulator.early and only and backward.gradients:
                     gradient = self._accumulator.on_gradient(call, gradient)
@@ -270,7 +286,7 @@ class Recorder:
 
     def _watch(self, block: Block, weight: nn.Parameter) -> None:
         """Hooks the weight that the forward pass sees, which may be new since the last one."""
-        # Its attributes stand for it, since `swap_tensors` changes those but not its identity.
+        # This compares `__dict__`, since `swap_tensors` changes that but not the identity.
         if block in self._watched and self._watched[block][0] is vars(weight):
             return
         self._unwatch(block)
@@ -298,7 +314,7 @@ class Recorder:
 
 @dataclass(frozen=True)
 class _PlainHook:
-    """The `LayerHook` through which one layer's hooks reach the recorder."""
+    """The `LayerHook` through which one layer reports to the recorder, outside compiled graphs."""
 
     recorder: Recorder
     block: Block
@@ -315,7 +331,7 @@ class _PlainHook:
     def accepts(self, module: nn.Module) -> bool:
         return self.recorder.accepts(self.block, self.layer, module)
 
-    @outside_graphs  # attention's interception calls it, which older compilers would trace
+    @outside_graphs  # Older compilers would trace into it from attention's interception.
     def record(self, x: Tensor, output: Tensor) -> Tensor:
         return self.recorder.record(self.block, self.layer, x, output)
 
@@ -331,12 +347,68 @@ def _as_it_is(gradient: Tensor) -> Tensor:
 
 
 def _give_up(block: Block, layer: LinearMap) -> None:
-    if layer not in block.lookups:  # the head can do without its embedding
+    if layer not in block.lookups:  # A head is still right without its tied embedding.
         block.give_up(f"{type(layer.host).__name__} is not a plain linear map of its weight")
 
 
 @torch.no_grad()
 def _kept(layer: LinearMap, x: Tensor, output: Tensor, copy: bool) -> Tensor:
+    """Returns the input to keep until the step: detached, dense, and in the output's dtype."""
     kept = layer.kept_input(x.detach().to_dense())
-    # Under autocast the layer multiplied a rounded copy, and x is free to be overwritten.
+    # Under autocast the layer multiplied a rounded copy of `x`, and the user may overwrite `x`.
     return kept.to(output.dtype if kept.is_floating_point() else kept.dtype, copy=copy)
+
+
+# Calls under vmap, and on nested tensors
+
+
+class PlainCall(NamedTuple):
+    """A call under `vmap` or on nested tensors, rewritten as one on ordinary tensors."""
+
+    x: Tensor
+    handed_on: Tensor  # This is the output that the net must go on with.
+    receiver: Tensor  # Hooks on this tensor get the output's gradient.
+    # It gives the receiver, or its gradient, the ordinary shape.
+    arrange: Callable[[Tensor], Tensor]
+    source: Tensor  # This is the input as it appears in the autograd graph.
+
+
+def plain_call(layer: LinearMap, x: Tensor, output: Tensor) -> PlainCall | None:
+    """Returns the call in ordinary form, or None if `torch.func` is differentiating it."""
+    behind_x, behind_output = unwrap_vmap(x), unwrap_vmap(output)
+    if behind_x is None or behind_output is None:
+        return None
+    if behind_x[1] and behind_output[1]:
+        output = output.clone()  # A view could lose its hook.
+        behind_output = unwrap_vmap(output)
+        assert behind_output is not None
+        (source, x_axes), (receiver, axes) = behind_x, behind_output
+        axis = layer.example_axis(x), layer.example_axis(_mapped_first(source, x_axes))
+        arrange = partial(_as_batch, layer, *axis)
+        return PlainCall(arrange(x_axes, source), output, receiver, partial(arrange, axes), source)
+    output, receiver = hookable(output)
+    if output.is_nested:
+        return PlainCall(_rows(x.detach()), output, receiver, _rows, x)
+    return PlainCall(x, output, receiver, partial(torch.reshape, shape=output.shape), x)
+
+
+def _rows(nested: Tensor) -> Tensor:
+    return torch.cat(nested.unbind())
+
+
+def _mapped_first(tensor: Tensor, axes: list[int]) -> Tensor:
+    return tensor.movedim(axes, list(range(len(axes))))
+
+
+def _as_batch(
+    layer: LinearMap, inner: int | None, outer: int | None, axes: list[int], tensor: Tensor
+) -> Tensor:
+    """Moves the mapped `axes` to the example axis.
+
+    `inner` and `outer` are the layer's example axes without and with the mapped ones.
+    """
+    tensor = _mapped_first(tensor, axes)
+    if layer.description.on_last_axis and outer is not None:
+        return tensor.movedim(0, outer)
+    tensor = tensor.flatten(0, len(axes) - 1)
+    return tensor if inner is None else tensor.movedim(0, inner).flatten(inner, inner + 1)

@@ -1,4 +1,4 @@
-"""Backward passes of our own, to the layers' outputs. They leave `.grad` alone."""
+"""The library's own backward passes, which end at the layers' outputs and leave `.grad` alone."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ REENTRANT = (
     "pass use_reentrant=False to checkpoint()"
 )
 
-# Where a backward pass starts: a tensor, and the gradient that it is given.
+# A backward pass starts from a tensor and the gradient that it is given.
 Seed = tuple[Tensor, Tensor]
 
 
@@ -23,13 +23,13 @@ class Destination(NamedTuple):
     """A call, and the place in the graph where its output gets a gradient."""
 
     call: Call
-    edge: GradientEdge | None  # None in a compiled graph, which tells the call itself
+    edge: GradientEdge | None  # It is None in a compiled graph, which reports to the call itself.
     arrange: Callable[[Tensor], Tensor]
     sizes: torch.Size
 
 
 class SidePass:
-    """Gathers the calls of a forward pass, and gives them the gradients of other losses.
+    """Collects the calls of a forward pass, and gives them the gradients of other losses.
 
     Attributes:
         anchor: A leaf whose gradient runs the backward pass of every compiled call.
@@ -42,20 +42,22 @@ class SidePass:
         self.gathered: list[Destination] | None = None
 
     def gather(self) -> None:
+        """Starts collecting, unless this forward pass is checkpointing's recomputation."""
         self.gathered = None if in_backward() else []
 
     def take(self) -> list[Destination]:
+        """Stops collecting, and returns the calls."""
         gathered, self.gathered = self.gathered, None
         return gathered or []
 
     def gradients(
-        self, outputs: Any, inputs: Any, slopes: Any = None, retain_graph: bool = True
+        self, outputs: Any, inputs: Any, grads: Any = None, retain_graph: bool = True
     ) -> tuple[Tensor | None, ...]:
-        """`torch.autograd.grad`, which the hooks take no notice of."""
+        """Runs `torch.autograd.grad` in such a way that the recorder ignores it."""
         self.running = True
         try:
             graphs = retain_graph or self.keeps_graph, self.keeps_graph
-            return torch.autograd.grad(outputs, inputs, slopes, *graphs, allow_unused=True)
+            return torch.autograd.grad(outputs, inputs, grads, *graphs, allow_unused=True)
         finally:
             self.running = False
 
@@ -66,9 +68,9 @@ class SidePass:
         if not destinations:
             return []
         inputs: list[Any] = [self.anchor if d.edge is None else d.edge for d in destinations]
-        outputs, slopes = zip(*seeds, strict=True)
+        outputs, grads = zip(*seeds, strict=True)
         try:
-            gradients = self.gradients(outputs, inputs, slopes, retain_graph)
+            gradients = self.gradients(outputs, inputs, grads, retain_graph)
         except RuntimeError as error:
             if "reentrant" in str(error):
                 raise RuntimeError(REENTRANT) from error

@@ -1,31 +1,31 @@
-"""The curvature of a whole data set."""
+"""`fit`, which estimates the Fisher matrix of a whole data set.
 
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+The first sweep over the data averages each block's Kronecker factors, whose eigenvectors become the
+basis. For EKFAC, a second sweep measures the mean squared gradient along each direction of that
+basis (George et al. 2018). `Estimate` lets `Laplace.update` add data to an earlier result.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal, Unpack
+from typing import Any, Literal, TypedDict, Unpack
 
 import torch
 from torch import Tensor, nn
 
 from ekfac.capture.checks import warn_of_failures
 from ekfac.capture.meaning import Meaning
-from ekfac.capture.sampler import generator_for, seed_for
-from ekfac.curvature.by_example import ByExample, has_one_row_each
-from ekfac.curvature.estimate import Estimate, FactorSize
-from ekfac.curvature.forward import Loss, Objective
-from ekfac.curvature.matrix import Curvature
-from ekfac.curvature.means import means
-from ekfac.curvature.pairing import meaning_of
-from ekfac.curvature.screening import Observer, Screening
-from ekfac.curvature.snapshot import refuse_sua_with_bias, snapshot
-from ekfac.curvature.sweep import Sweep
-from ekfac.curvature.watch import Watch, watching
+from ekfac.capture.ranks import assign_owners
+from ekfac.capture.sampled_fisher import generator_for, seed_for
+from ekfac.curvature.matrix import Curvature, refuse_sua_with_bias, snapshot
+from ekfac.curvature.means import Observer, Screening, means
+from ekfac.curvature.passes.by_example import ByExample, has_one_row_each
+from ekfac.curvature.passes.forward import Loss, Objective
+from ekfac.curvature.passes.sweep import Sweep, meaning_of
+from ekfac.curvature.passes.watch import Watch, watching
 from ekfac.distributed.group import RankGroup
 from ekfac.layers.block import Block
-from ekfac.layers.owners import assign
-from ekfac.linalg.decomposer import Decomposer
-from ekfac.linalg.kronecker import Spectrum, diagonal_of
+from ekfac.linalg.kronecker import Decomposer, Spectrum, diagonal_of, sandwich
 from ekfac.linalg.precision import full_precision
 from ekfac.options import (
     LIKELIHOODS,
@@ -38,9 +38,87 @@ from ekfac.options import (
     spelled_out,
 )
 from ekfac.runtime import outside_inference_mode
-from ekfac.statistics.batch import Batch, Counts
+from ekfac.statistics.batch import Batch, Counts, merge_lookups
 from ekfac.statistics.calls import Sums
-from ekfac.statistics.grams import merge_lookups
+
+
+class FactorSize(TypedDict):
+    """The scale of a block's two factors, which their product's eigenvalues do not determine."""
+
+    rows: float
+    traces: list[float]  # The trace of each group's input factor.
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The result of a fit, with what is needed to add new data without sweeping the old again.
+
+    Attributes:
+        sizes: By layer. For one that is missing, the old inputs are assumed to be like the new
+            ones.
+    """
+
+    curvature: Curvature
+    sizes: Mapping[str, FactorSize]
+
+    @property
+    def examples(self) -> int:
+        return self.curvature.examples or 0
+
+    def spectrum(self, block: Block) -> Spectrum | None:
+        """Returns the block's spectrum on the block's device, or None if it was not fitted."""
+        if (part := self.curvature._parts.get(block.name)) is None:
+            return None
+        if part.shape != block.shape:
+            raise ValueError(
+                f"layer {block.name!r} was fitted with other options, or has changed: fit anew"
+            )
+        return part.spectrum.map(lambda tensor: tensor.to(**block.like))
+
+    def pooled(self, block: Block, new: Sums, counts: Counts) -> tuple[Sums, Counts]:
+        """Returns the factors and the counts of the old and the new data together."""
+        examples, old = counts.examples + self.examples, self.spectrum(block)
+        if old is None or "input" not in new:
+            return new, replace(counts, examples=examples)
+        new, size = merge_lookups(new), self.sizes.get(block.name)
+        traces, rows = diagonal_of(new["input"]).sum(-1), counts.positions * self.examples
+        if size is not None:
+            traces, rows = traces.new_tensor(size["traces"]), size["rows"]
+        # The old factors are rebuilt from the eigenvalues. If those are an outer product, their row
+        # and column sums give its two vectors, up to scale.
+        inputs, outputs = old.values.sum(-2), old.values.sum(-1)
+        inputs = inputs * (traces / inputs.sum(-1))[:, None]
+        outputs = outputs * (self.examples / rows / traces)[:, None]
+        factors = {"input": (old.input_basis, inputs), "output": (old.output_basis, outputs)}
+        total = rows + counts.rows
+        pooled = {side: new[side].lerp(_factor(*f), rows / total) for side, f in factors.items()}
+        return pooled, Counts(examples, total, total)
+
+    def with_table(self, block: Block, new: Spectrum, examples: int) -> Spectrum:
+        """Merges the old eigenvalues into `new`, which was measured on this many examples.
+
+        They are carried over to the new basis as variances of uncorrelated coordinates would be.
+        """
+        fraction = self.examples / (self.examples + examples)
+        values = new.values * (1 - fraction)
+        if (old := self.spectrum(block)) is not None:
+            outputs = _overlaps(new.output_basis, old.output_basis)
+            values += fraction * sandwich(
+                outputs, old.values, _overlaps(new.input_basis, old.input_basis)
+            )
+        return replace(new, values=values)
+
+
+def _factor(basis: Tensor | None, values: Tensor) -> Tensor:
+    """Returns the factor that has this basis and these eigenvalues."""
+    values = values.nan_to_num(0)  # They are NaN if all of a layer's gradients were zero.
+    return values if basis is None else basis * values[:, None] @ basis.mT
+
+
+def _overlaps(new: Tensor | None, old: Tensor | None) -> Tensor | None:
+    """Returns the squared cosines between the vectors of two bases."""
+    return None if new is None or old is None else (new.mT @ old).square()
+
 
 Samples = int | Literal["exact"]
 
@@ -109,6 +187,7 @@ def fit(
 
 
 def check_samples(samples: Samples, likelihood: Likelihood | None) -> None:
+    """Raises unless `samples` is valid for this likelihood."""
     if samples != "exact":
         integer("samples, unless it is 'exact',", samples)
     if samples != 1 and (likelihood is None or (samples == "exact" and callable(likelihood))):
@@ -128,7 +207,12 @@ def estimate(
     earlier: Estimate | None = None,
     reduction: str | None = None,
 ) -> Estimate:
-    """The fit of the loader's data and of the `earlier`. Each sweep has its observer."""
+    """Fits the loader's data, together with any `earlier` estimate. `fit` and `Laplace` call it.
+
+    Args:
+        observers: One for each of the two sweeps.
+        reduction: The declared `loss_reduction`, if there is one.
+    """
     if method not in ("ekfac", "kfac"):
         raise ValueError(f"method must be 'ekfac' or 'kfac', not {method!r}")
     if method == "ekfac" and isinstance(loader, Iterator):
@@ -151,10 +235,11 @@ def estimate(
         spectra, sizes = _of_factors(first, draws := stream(), earlier)
         tables = {b: spectrum for b, spectrum in spectra.items() if b.description.elementwise}
         if method == "ekfac":
-            # Targets are drawn alike in both sweeps. New signs keep the table from overfitting.
+            # Both sweeps draw the same targets. Random signs are drawn anew, so that the
+            # eigenvalues do not overfit the basis.
             draws = stream() if isinstance(objective.samples, int) else draws
             tables = _with_tables(screened("eigenvalues", True, observers[1]), draws, spectra)
-        examples = int(watch.ranks.add_numbers([first.examples])[0])
+        examples = int(watch.ranks.sum_numbers([first.examples])[0])
         if earlier is not None:
             tables = _with_earlier(watch, earlier, spectra, tables, examples)
             sizes, examples = {**earlier.sizes, **sizes}, examples + earlier.examples
@@ -165,6 +250,7 @@ def estimate(
 def _of_factors(
     screening: Screening, generator: torch.Generator, earlier: Estimate | None
 ) -> tuple[dict[Block, Spectrum], dict[str, FactorSize]]:
+    """Runs the first sweep, and returns each block's K-FAC spectrum and the factors' sizes."""
     factors, counts = means(screening, generator, _factors)
     if not counts:
         raise ValueError("loader is empty, or has no finite batch that reaches a layer")
@@ -185,6 +271,8 @@ def _of_factors(
 def _with_tables(
     screening: Screening, generator: torch.Generator, spectra: dict[Block, Spectrum]
 ) -> dict[Block, Spectrum]:
+    """Runs the second sweep, and returns the spectra with EKFAC's eigenvalues."""
+
     def table(block: Block, batch: Batch, memo: Sums) -> Sums:
         if has_one_row_each(batch.rows):
             return {"table": ByExample(batch.rows, spectra[block]).summed_squares(memo)}
@@ -207,7 +295,7 @@ def _with_earlier(
     tables: dict[Block, Spectrum],
     examples: int,
 ) -> dict[Block, Spectrum]:
-    """The tables of all the data. A layer that the new data has not reached has one of zeros."""
+    """Merges in the earlier eigenvalues. A layer that the new data never reached adds zeros."""
     unreached = ((b, earlier.spectrum(b)) for b in watch.index.blocks if b not in spectra)
     tables = tables | {b: replace(old, values=old.values * 0) for b, old in unreached if old}
     with full_precision():
@@ -221,8 +309,8 @@ def _factors(block: Block, batch: Batch, memo: Sums) -> Sums:
 def _decomposed(
     ranks: RankGroup, factors: dict[Block, Sums], counts: dict[Block, Counts]
 ) -> dict[Block, Spectrum]:
-    """Each block is decomposed by one rank, so that all have the very same basis."""
-    owners, spectra, failed = assign({}, counts, ranks.size), {}, []
+    """Returns each block's spectrum. One rank decomposes it, so all get the very same basis."""
+    owners, spectra, failed = assign_owners({}, counts, ranks.size), {}, []
     owned: list[tuple[int, Tensor]] = []
     with ranks.at_own_pace():
         for block, shape in ((block, block.shape) for block in counts):
@@ -234,7 +322,7 @@ def _decomposed(
             if owners[block] == ranks.rank:
                 with full_precision():
                     spectrum = Spectrum.of_product(*sides, counts[block].positions, decomposer)
-            else:  # the factors have the shapes of what will come
+            else:  # The factors' memory receives the owner's result.
                 bases = (side if side.ndim == 3 else None for side in sides)
                 spectrum = Spectrum(next(bases), next(bases), sides[0].new_empty(shape.matrix[-3:]))
             spectra[block] = spectrum

@@ -1,4 +1,8 @@
-"""The Fisher matrix, to compute with."""
+"""`Curvature`, the fitted Fisher matrix that users compute with.
+
+It is saved in format 3, with the keys of `_SCHEMA`. `layers` holds `LayerCurvature.save()` for each
+block, and the *notes* record how the fit read its batches, so that the scores read them alike.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -10,12 +14,22 @@ import torch
 from torch import Tensor
 
 from ekfac.capture.likelihood import describe
-from ekfac.curvature.parts import LayerFactors, Part, by_parameter
-from ekfac.curvature.vectors import PerLayer, Vectors, per_layer
-from ekfac.formats.curvature import todays_curvature
+from ekfac.capture.meaning import Meaning
+from ekfac.curvature.parts import (
+    LayerCurvature,
+    LayerFactors,
+    PerLayer,
+    Vectors,
+    by_parameter,
+    per_layer,
+)
+from ekfac.formats.curvature import migrated_curvature
+from ekfac.layers.block import Block
+from ekfac.layers.index import LayerIndex
+from ekfac.linalg.kronecker import Spectrum
 from ekfac.linalg.noise import normal
-from ekfac.linalg.precision import true_products
-from ekfac.options import LIKELIHOODS, integer
+from ekfac.linalg.precision import exact_matmuls
+from ekfac.options import LIKELIHOODS, Likelihood, integer
 from ekfac.runtime import outside_inference_mode
 from ekfac.saved import (
     anything,
@@ -64,7 +78,7 @@ class Curvature:
 
     def __init__(
         self,
-        parts: dict[str, Part],
+        parts: dict[str, LayerCurvature],
         shapes: dict[str, tuple[int, ...]],
         skipped: dict[str, str],
         notes: Mapping[str, Any],
@@ -75,12 +89,12 @@ class Curvature:
 
     @property
     def examples(self) -> int | None:
-        """How many it was fitted on. None for a preconditioner's."""
+        """The number of examples that it was fitted on, or None if a preconditioner made it."""
         return self._notes["examples"]
 
     @property
     def likelihood(self) -> str | None:
-        """The one that it was fitted with, if that has a name."""
+        """The name of the likelihood that it was fitted with, or None."""
         return self._notes["likelihood"]
 
     @property
@@ -90,16 +104,16 @@ class Curvature:
 
     @property
     def shape(self) -> tuple[int, int]:
-        """(P, P), for P covered parameters."""
+        """The matrix's shape, (P, P), for P covered parameters."""
         size = sum(map(math.prod, self.shapes.values()))
         return size, size
 
     def matvec(self, v: Vector) -> Vector:
-        """F v."""
+        """Returns F v."""
         return self._apply({name: part.spectrum.values for name, part in self._parts.items()}, v)
 
     def solve(self, v: Vector, eps: PerLayer) -> Vector:
-        """(F + eps I)⁻¹ v."""
+        """Returns (F + eps I)⁻¹ v."""
         return self._apply(
             {name: t.reciprocal() for name, t in damped(self._parts, eps).items()}, v
         )
@@ -116,7 +130,7 @@ class Curvature:
     def diagonal(self, function: Callable[[Tensor], Tensor] | None = None) -> dict[str, Tensor]:
         """Returns F's diagonal as a vector. With a `function` as for `apply`, it is f(F)'s."""
         scales = self._scales(torch.clone if function is None else function)
-        with true_products():
+        with exact_matmuls():
             matrices = {
                 n: p.spectrum.map(torch.square).rotate_back(scales[n])
                 for n, p in self._parts.items()
@@ -135,11 +149,11 @@ class Curvature:
         return self._parts[layer if layer in self._parts else weights[0]].factors()
 
     def quadratic(self, v: Any) -> Tensor:
-        """vᵀ F v, with the shape of the batch axes."""
+        """Returns vᵀ F v, with the shape of the batch axes."""
         return _over_batch(self._quadratic, self._vectors(v))
 
     def sample(self, eps: PerLayer, generator: torch.Generator | None = None) -> dict[str, Tensor]:
-        """One draw from Normal(0, (F + eps I)⁻¹)."""
+        """Returns one draw from Normal(0, (F + eps I)⁻¹)."""
         scales = {name: values.rsqrt() for name, values in damped(self._parts, eps).items()}
         noise = {
             name: normal(self.shapes[name], part.spectrum.values, generator)
@@ -148,24 +162,24 @@ class Curvature:
         return self._apply(scales, noise)
 
     def logdet(self, eps: PerLayer) -> Tensor:
-        """log det(F + eps I), over the covered parameters."""
+        """Returns log det(F + eps I), over the covered parameters."""
         pairs = zip(self._values(), per_layer("eps", eps, self._parts).values(), strict=True)
         return _total(
-            [(values + _beside(damping, values)).log().sum() for values, damping in pairs]
+            [(values + _like_values(damping, values)).log().sum() for values, damping in pairs]
         )
 
     def trace(self) -> Tensor:
-        """The trace of F."""
+        """Returns the trace of F."""
         return _total([values.sum() for values in self._values()])
 
     def eigenvalues(self) -> Tensor:
-        """All P of them, in ascending order."""
+        """Returns all P eigenvalues, in ascending order."""
         values = self._values()
         return torch.cat([part.flatten().to(values[0].device) for part in values]).sort().values
 
     @outside_inference_mode()
     def to(self, *args: Any, **kwargs: Any) -> "Curvature":
-        """The same matrix on another device or in another precision, as for `Tensor.to`."""
+        """Returns the same matrix on another device or in another dtype, as `Tensor.to` does."""
         parts = {
             name: replace(part, spectrum=part.spectrum.map(lambda t: t.to(*args, **kwargs)))
             for name, part in self._parts.items()
@@ -173,7 +187,7 @@ class Curvature:
         return type(self)(parts, dict(self.shapes), dict(self.skipped), self._notes)
 
     def as_scipy(self, eps: float = 0.0) -> Any:
-        """F + eps I as a `scipy.sparse.linalg.LinearOperator`, for `eigsh`, `cg` and their like."""
+        """Returns F + eps I as a SciPy `LinearOperator`, for `eigsh`, `cg` and the like."""
         from scipy.sparse.linalg import LinearOperator
 
         def product(v: Any) -> Any:
@@ -191,8 +205,8 @@ class Curvature:
     @outside_inference_mode()
     def from_state_dict(cls, state: Mapping[str, Any]) -> "Curvature":
         """Rebuilds a snapshot from `state_dict()`, on the device of its tensors. No net needed."""
-        state = read_versioned(todays_curvature(state), "Curvature", _SCHEMA, version=3)
-        parts = {name: Part.load(name, entry) for name, entry in state["layers"].items()}
+        state = read_versioned(migrated_curvature(state), "Curvature", _SCHEMA, version=3)
+        parts = {name: LayerCurvature.load(name, entry) for name, entry in state["layers"].items()}
         shapes = {name: tuple(sizes) for name, sizes in state["shapes"].items()}
         read(shapes, dict.fromkeys(by_parameter(parts), anything), "the state's 'shapes'")
         covered = sum(part.spectrum.values.numel() for part in parts.values())
@@ -223,7 +237,7 @@ class Curvature:
     def _apply_to_one(
         self, scales: Mapping[str, Tensor], v: dict[str, Tensor]
     ) -> dict[str, Tensor]:
-        with true_products():
+        with exact_matmuls():
             parts = self._parts.items()
             matrices = {n: p.spectrum.rotate_back(_rotated(p, v) * scales[n]) for n, p in parts}
         return self._as_vector(matrices, v)
@@ -232,7 +246,8 @@ class Curvature:
         self, matrices: Mapping[str, Tensor], like: Mapping[str, Tensor] | None = None
     ) -> dict[str, Tensor]:
         """Lays out each layer's matrix as its parameters, with the dtypes and devices of `like`."""
-        found: dict[str, dict[int, Tensor]] = {name: {} for name in self.shapes}  # by first row
+        # The inner key is the first row, since attention packs several maps in one parameter.
+        found: dict[str, dict[int, Tensor]] = {name: {} for name in self.shapes}
         for layer, part in self._parts.items():
             places = (part.weight, part.shape.weight_start), (part.bias, part.shape.bias_start)
             for rows, (name, start) in zip(part.shape.unread(matrices[layer]), places, strict=True):
@@ -258,37 +273,39 @@ class Curvature:
         return scales
 
     def _quadratic(self, v: dict[str, Tensor]) -> Tensor:
-        with true_products():
+        with exact_matmuls():
             parts = self._parts.values()
             return _total([(_rotated(p, v).square() * p.spectrum.values).sum() for p in parts])
 
 
 def contents_of(curvature: Curvature) -> dict[str, Any]:
-    """Returns the saved form, with the very tensors. So a pickle keeps them on their device."""
+    """Returns the saved form without copying its tensors, so a pickle keeps their device."""
     header = {"version": 3, "kind": "Curvature"} | curvature._notes
     layers = {name: part.save() for name, part in curvature._parts.items()}
     return header | {"layers": layers, "shapes": curvature.shapes, "skipped": curvature.skipped}
 
 
-def damped(parts: Mapping[str, Part], eps: PerLayer) -> dict[str, Tensor]:
-    """Each layer's eigenvalues of F + eps I."""
+def damped(parts: Mapping[str, LayerCurvature], eps: PerLayer) -> dict[str, Tensor]:
+    """Returns each layer's eigenvalues of F + eps I."""
     return {
-        name: parts[name].spectrum.damped(_beside(damping, parts[name].spectrum.values))
+        name: parts[name].spectrum.damped(_like_values(damping, parts[name].spectrum.values))
         for name, damping in per_layer("eps", eps, parts).items()
     }
 
 
-def _beside(number: float | Tensor, values: Tensor) -> float | Tensor:
+def _like_values(number: float | Tensor, values: Tensor) -> float | Tensor:
     return number.to(values) if isinstance(number, Tensor) else number
 
 
-def _rotated(part: Part, v: Mapping[str, Tensor]) -> Tensor:
+def _rotated(part: LayerCurvature, v: Mapping[str, Tensor]) -> Tensor:
+    """Returns a layer's part of a vector, as a matrix in its eigenbasis."""
     values = part.spectrum.values
     matrix = part.shape.read(v[part.weight], v.get(part.bias or ""), values.dtype)
     return part.spectrum.rotate(matrix.to(values.device))
 
 
 def _over_batch(function: Callable[[dict[str, Tensor]], Any], vectors: Vectors) -> Any:
+    """Applies a function of one vector to each vector in a batch."""
     for _ in vectors.batch:
         function = torch.vmap(function)
     return function(vectors.tensors)
@@ -296,3 +313,62 @@ def _over_batch(function: Callable[[dict[str, Tensor]], Any], vectors: Vectors) 
 
 def _total(sums: list[Tensor]) -> Tensor:
     return torch.stack([total.to(sums[0].device) for total in sums]).sum()
+
+
+# Making a Curvature from a net's blocks
+
+
+def refuse_sua_with_bias(blocks: list[Block]) -> None:
+    """Raises for a convolution with a bias under SUA, whose block is not symmetric."""
+    for block in blocks:
+        if block.description.sua and block.bias is not None and not block.skip_reason:
+            raise ValueError(
+                f"sua=True gives no symmetric matrix on layer {block.name!r}, a convolution with "
+                "a bias: use sua=False, or name the layer in skip="
+            )
+
+
+def snapshot(
+    index: LayerIndex,
+    spectra: dict[Block, Spectrum],
+    likelihood: Likelihood | None,
+    meaning: Meaning,
+    examples: int | None = None,
+) -> Curvature:
+    """Returns a `Curvature` that holds copies of the blocks' spectra."""
+    net, skipped = index.net, index.skipped()
+    names = {id(parameter): name for name, parameter in net.named_parameters()}
+    parts = {}
+    for block, spectrum in spectra.items():
+        shape = block.shape
+        assert shape is not None
+        copy = replace(spectrum, values=spectrum.values.expand(shape.matrix)).map(Tensor.clone)
+        weight, bias = names[id(block.weight)], names.get(id(block.bias))
+        parts[block.name] = LayerCurvature(weight, bias, shape, copy)
+    # A parameter that packs attention's projections is covered only if all three are.
+    packed = [part.bias or part.weight for part in parts.values()]
+    parts = {
+        name: part
+        for name, part in parts.items()
+        if (part.shape.bias_start if part.bias else part.shape.weight_start) is None
+        or packed.count(part.bias or part.weight) == 3
+    }
+    if not parts:
+        raise RuntimeError("no layer has statistics yet: run a backward pass and step() first")
+    covered = {name for part in parts.values() for name in (part.weight, part.bias)}
+    shapes, left = {}, {}
+    for name, parameter in net.named_parameters():
+        if name in covered:
+            shapes[name] = tuple(parameter.shape)
+        elif parameter.requires_grad:
+            left[name] = skipped.get(name, "no call of its layer reached the loss")
+    notes = {
+        "examples": examples,
+        "likelihood": likelihood if isinstance(likelihood, str) else None,
+        "batch_first": index.settings.batch_first,
+        "class_axis": meaning.class_axis,
+        "ignore_index": meaning.ignore_index,
+        "masked": meaning.masked,
+        "shifted": meaning.shifted,
+    }
+    return Curvature(parts, shapes, left, notes)

@@ -1,4 +1,8 @@
-"""Influence scores (Koh and Liang 2017), through EKFAC (Grosse et al. 2023)."""
+"""Influence scores (Koh and Liang 2017), computed with EKFAC (Grosse et al. 2023).
+
+These two functions check their arguments, and then hand the work to `influence/` for a loader, or
+to `index/` for an `Index`.
+"""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -9,22 +13,18 @@ from typing import Any, Literal, Unpack
 import torch
 from torch import Tensor, nn
 
-from ekfac.curvature.forward import Loss
+from ekfac.curvature.data.order import Order
+from ekfac.curvature.index.files import IndexFiles
 from ekfac.curvature.index.index import Index
-from ekfac.curvature.index.rescoring import Rescoring
-from ekfac.curvature.index.search import Search
+from ekfac.curvature.index.search import Rescoring, Search
 from ekfac.curvature.index.sketch import Sketch
-from ekfac.curvature.index.stored import Stored
-from ekfac.curvature.inverse import Inverse
+from ekfac.curvature.influence.queries import Inverse, Queries, Request
+from ekfac.curvature.influence.scorer import Scorer
+from ekfac.curvature.influence.tables import TopScores
 from ekfac.curvature.matrix import Curvature
-from ekfac.curvature.order import Order
-from ekfac.curvature.pairing import PassOptions, loss_sweep, paired
-from ekfac.curvature.queries import Queries
-from ekfac.curvature.request import Request
-from ekfac.curvature.scorer import Scorer
-from ekfac.curvature.sweep import Sweep
-from ekfac.curvature.tables import Chosen
-from ekfac.curvature.vectors import PerLayer
+from ekfac.curvature.parts import PerLayer
+from ekfac.curvature.passes.forward import Loss
+from ekfac.curvature.passes.sweep import PassOptions, Sweep, loss_sweep, paired
 from ekfac.distributed.group import RankGroup
 from ekfac.options import known, spelled_out
 
@@ -41,7 +41,7 @@ def self_influence(
     progress: bool = True,
     **options: Unpack[PassOptions],
 ) -> Tensor:
-    """∇loss(n)ᵀ (F + eps I)⁻¹ ∇loss(n) for each example n of `data`, in its order.
+    """Returns ∇loss(n)ᵀ (F + eps I)⁻¹ ∇loss(n) for each example n of `data`, in order.
 
     It is high where no other example supports the label. The arguments are those of `influence`.
     From an `Index` the values are estimates, for the loss that it was built with, and the net is
@@ -87,7 +87,7 @@ def influence(
     progress: bool = True,
     **options: Unpack[PassOptions],
 ) -> Any:
-    """∇measure(q)ᵀ (F + eps I)⁻¹ ∇loss(n), for each query q and training example n.
+    """Returns ∇measure(q)ᵀ (F + eps I)⁻¹ ∇loss(n), for each query q and training example n.
 
     A positive score means that more weight on n lowers the measure of q. The net runs in `eval()`,
     and is left as it was found.
@@ -96,23 +96,23 @@ def influence(
         net: The model.
         curvature: Its curvature. Only the parameters that this covers count.
         queries: A loader, with batches as for `fit`. Every rank gives the same.
-        train: A loader that does not shuffle. With several ranks each gives its share, and all get
+        train: A loader that does not shuffle. With several ranks each gives its shard, and all get
             the whole result: in the data set's order if a sampler shares it out, and otherwise
             rank after rank. Or an `Index`, whose scores are estimates.
-        loss_fn: As for `fit`. None is the curvature's likelihood, on the batch's targets.
-        measure: The same form, for the queries. By default it is the loss.
-        by: Adds a last axis, over which the scores add up to the plain ones: the curvature's
-            `layers`, or the training example's positions.
+        loss_fn: As for `fit`. None means the curvature's likelihood of the batch's targets.
+        measure: A function like `loss_fn`, for the queries. By default it is the loss.
+        by: Splits each score into terms along a new last axis: one for each of the curvature's
+            `layers`, or one for each position of the training example.
         pool: `"mean"` gives the mean of the queries' rows, at the cost of one query.
         normalize: Divide each score by the roots of both its examples' self-influence.
-        eps: The damping, or one for each layer. None is an index's own, and otherwise follows each
-            layer's eigenvalues.
+        eps: The damping, or one for each layer. By default an index uses the damping that it was
+            built with, and a loader one that follows each layer's eigenvalues.
         top_k: Keep only this many of each query's highest scores, in memory that does not grow
             with `train`.
         largest: With False, `top_k` keeps the most negative scores, the lowest first. Those are of
             the examples that harm a query most, as mislabelled ones do.
-        rescore: The data set of an index, or a `DataLoader` of it. The `top_k` that the index finds
-            are scored again from there, exactly.
+        rescore: The data set of an index, or a `DataLoader` of it. The `top_k` examples that the
+            index finds are loaded from it, and scored again exactly.
         query_chunk: How many queries are served by one sweep over `train`. By default, as many as
             have 2²⁶ numbers in their gradients.
         loss_reduction: How a `loss_fn` or `measure` of shape () joins the examples. None
@@ -136,7 +136,7 @@ def influence(
     request = Request(by, pool, normalize, top_k, query_chunk, progress, largest)
     _check_source(train, rescore, request)
     if rescore is not None and isinstance(queries, Iterator):
-        queries = list(queries)  # they are swept twice
+        queries = list(queries)  # They are swept twice.
     with paired(net, curvature, known(options, PassOptions)) as (watch, parts):
         sweep_of = partial(loss_sweep, watch, curvature, reduction=loss_reduction)
         losses = sweep_of(loss_fn, progress=progress and rescore is None)
@@ -155,30 +155,32 @@ def influence(
                 asked
             )
     table = found if isinstance(found, Tensor) else found.values
-    table = table if largest else -table  # which undoes the negation of the queries
+    table = table if largest else -table  # This undoes the negation of the queries.
     scores = table.movedim(0, -1) if by else table[0]
     return scores if isinstance(found, Tensor) else torch.return_types.topk((scores, found.indices))
 
 
-def _sketch_of(stored: Stored, inverse: Inverse) -> Sketch:
-    """The records are whitened by the damping that they were built with, whatever is asked for."""
+def _sketch_of(stored: IndexFiles, inverse: Inverse) -> Sketch:
+    """Returns the index's sketch, with the damping that its records were encoded with."""
     eps = stored.header.eps
     return Sketch(stored.header, inverse if inverse.eps == eps else Inverse(inverse.parts, eps))
 
 
 def _from_index(
-    stored: Stored, queries: Queries, losses: Sweep, rescore: Any, request: Request
-) -> Tensor | Chosen:
+    stored: IndexFiles, queries: Queries, losses: Sweep, rescore: Any, request: Request
+) -> Tensor | TopScores:
+    """Searches an index, and rescores the candidates if that was asked for."""
     sketch, ranks = _sketch_of(stored, queries.inverse), losses.watch.ranks
     if rescore is None:
         return Search(stored, sketch, ranks, request).answer(queries)
     rescoring = Rescoring(rescore, stored, losses, sketch)
     candidates = Search(stored, sketch, ranks, replace(request, by=None)).answer(queries)
-    assert isinstance(candidates, Chosen)
+    assert isinstance(candidates, TopScores)
     return rescoring.answer(queries, candidates.indices, request)
 
 
 def _check_source(train: Any, rescore: Any, request: Request) -> None:
+    """Raises if the options do not suit the kind of training data."""
     if isinstance(train, str | os.PathLike):
         raise TypeError("the training data is a path: pass ekfac.Index(path), or a loader")
     if rescore is not None and not isinstance(train, Index):

@@ -10,6 +10,7 @@ _EXTRA = ("matplotlib", "mlxtend", "tqdm")
 
 
 def main(argv: list[str] | None = None) -> None:
+    """Checks the arguments and the extra packages, and runs the race."""
     parser = argparse.ArgumentParser(prog="python -m ekfac.demo", description=__doc__)
     parser.add_argument("--device", default="cpu", help="for example cuda (default: cpu)")
     parser.add_argument("--seed", default=0, type=int, help="default: 0")
@@ -30,14 +31,14 @@ def main(argv: list[str] | None = None) -> None:
     if not arguments.out.parent.is_dir() or arguments.out.suffix not in (".png", ".pdf", ".svg"):
         parser.error("--out must be a .png, .pdf or .svg file in a folder that exists")
 
-    from ekfac.demo import race, report
+    from ekfac.demo import race
 
     digits = race.load_digits(device)
     curves = {
         name: race.train(name, digits, arguments.steps, arguments.seed) for name in race.CONTESTANTS
     }
-    print(report.describe(curves))
-    report.plot(curves, arguments.out)
+    print(race.describe(curves))
+    race.plot(curves, arguments.out)
     print(f"Saved {arguments.out}")
 
 

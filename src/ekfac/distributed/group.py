@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ekfac.distributed.waiting import Attendance
+from ekfac.distributed.waiting import WaitMonitor
 from ekfac.linalg.batching import bins
 
-Item = TypeVar("Item")
+T = TypeVar("T")
 
 ANOTHER_RANK = "another rank has raised an error, whose message gives the cause"
 
@@ -22,7 +22,12 @@ _BUCKET_BYTES = 2**27
 
 
 class RankGroup:
-    """The ranks of a process group. Alone, every method is free."""
+    """The ranks of a process group. Every rank must make the same calls in the same order.
+
+    Args:
+        group: A process group, None for the default one, or False for this rank alone.
+        device: The preferred device for collectives.
+    """
 
     def __init__(self, group: Any = False, device: torch.device | None = None) -> None:
         self.rank, self.size = 0, 1
@@ -33,17 +38,17 @@ class RankGroup:
         self._coordinates: dict[Any, list[Sequence[int]]] = {}
 
     @cached_property
-    def _attendance(self) -> Attendance:
-        return Attendance(self.members)
+    def _monitor(self) -> WaitMonitor:
+        return WaitMonitor(self.members)
 
-    def gather(self, item: Item) -> list[Item]:
-        """Every rank's item."""
+    def gather(self, item: T) -> list[T]:
+        """Returns every rank's picklable item, in the order of the ranks."""
         items = [item] * self.size
         if self.size > 1:
             # NCCL would use the current device, which is 0 on every rank unless it was set.
             on_cuda = self._device is not None and self._device.type == "cuda"
             current = torch.cuda.device(self._device) if on_cuda else nullcontext()
-            with current, self._attendance.waiting():
+            with current, self._monitor.waiting():
                 dist.all_gather_object(items, item, group=self._group)
         return items
 
@@ -61,8 +66,8 @@ class RankGroup:
             self._coordinates[mesh] = self.gather(mesh.get_coordinate())
         return self._coordinates[mesh]
 
-    def agree(self, description: dict[str, Any]) -> None:
-        """Raises on every rank unless all give the same description."""
+    def require_equal(self, description: dict[str, Any]) -> None:
+        """Raises on every rank, naming the first difference, unless all descriptions are equal."""
         first, *others = self.gather(description)
         for rank, other in enumerate(others, start=1):
             for key in first | other:
@@ -75,9 +80,12 @@ class RankGroup:
 
     @contextmanager
     def together(self, sums: Sequence[Tensor] = ()) -> Iterator[None]:
-        """For work without collectives. If it raises on one rank, it does on all.
+        """Wraps local work, so that an error on one rank is raised on all of them.
 
-        The same collective then adds up `sums`, which the work may have filled.
+        Otherwise the others would hang in their next collective. The work itself must have none.
+
+        Args:
+            sums: Tensors that the work fills in. The same collective sums them over the ranks.
         """
         if self.size == 1:
             yield
@@ -86,10 +94,10 @@ class RankGroup:
         try:
             yield
         except Exception:
-            self.add([failed.fill_(1), *sums])
+            self.all_reduce([failed.fill_(1), *sums])
             raise
-        self.add([failed, *sums])
-        with self._attendance.waiting():  # NCCL returns at once, and the reading waits.
+        self.all_reduce([failed, *sums])
+        with self._monitor.waiting():  # NCCL returns at once, and the reading waits.
             has_failed = failed.item()
         if has_failed:
             raise RuntimeError(ANOTHER_RANK)
@@ -101,11 +109,11 @@ class RankGroup:
             yield
             return
         meeting = self.gather(secrets.token_hex(8))[0]
-        with self.together(), self._attendance.at_own_pace(meeting):
+        with self.together(), self._monitor.at_own_pace(meeting):
             yield
 
-    def on_first_rank(self, work: Callable[[], Item]) -> Item:
-        """Has rank 0 do the work, and gives every rank its result, or else its error."""
+    def on_first_rank(self, work: Callable[[], T]) -> T:
+        """Runs the work on rank 0, and gives every rank its result or raises its error."""
         if self.size == 1:
             return work()
         try:
@@ -117,25 +125,26 @@ class RankGroup:
             raise outcome
         return outcome
 
-    def add_numbers(self, numbers: Sequence[float]) -> Sequence[float]:
+    def sum_numbers(self, numbers: Sequence[float]) -> Sequence[float]:
+        """Returns the sum over the ranks of each Python number."""
         if self.size == 1:
             return numbers
         total = torch.tensor(numbers, dtype=torch.float64, device=self._device)
-        with self._attendance.waiting():
+        with self._monitor.waiting():
             dist.all_reduce(total, group=self._group)
             return total.tolist()
 
-    def add(self, tensors: Iterable[Tensor]) -> None:
+    def all_reduce(self, tensors: Iterable[Tensor]) -> None:
         """Replaces each tensor by its sum over the ranks."""
         if self.size > 1:
             for bucket in _buckets(tensors):
                 flat = self._pack(bucket)
-                with self._attendance.waiting():
+                with self._monitor.waiting():
                     dist.all_reduce(flat, group=self._group)
                 _unpack(flat, bucket)
 
     def broadcast(self, owned: Sequence[tuple[int, Tensor]]) -> None:
-        """Fills each tensor from the rank that comes with it."""
+        """Fills each tensor from the rank that it is paired with."""
         if self.size == 1:
             return
         for rank in range(self.size):
@@ -144,15 +153,15 @@ class RankGroup:
                     flat = self._pack(bucket)
                 else:
                     flat = bucket[0].new_empty(sum(map(torch.numel, bucket)), device=self._device)
-                with self._attendance.waiting():
+                with self._monitor.waiting():
                     dist.broadcast(flat, group=self._group, group_src=rank)
                 if rank != self.rank:
                     _unpack(flat, bucket)
 
-    def swap(
+    def all_to_all(
         self, outgoing: list[list[Tensor]], incoming: list[list[Tensor]], dtype: torch.dtype
     ) -> None:
-        """Sends each rank its list, and fills the list that is expected from it, all at once."""
+        """Sends `outgoing[r]` to each rank r and fills `incoming[r]` from it, in one collective."""
         for source, target in zip(outgoing[self.rank], incoming[self.rank], strict=True):
             target.copy_(source)
         sent, filled = (
@@ -165,7 +174,7 @@ class RankGroup:
         arrived = torch.empty(sum(sizes_in), dtype=dtype, device=self._device)
         tensors = [tensor for part in sent for tensor in part]
         leaving = self._pack(tensors).to(dtype) if tensors else arrived.new_empty(0)
-        with self._attendance.waiting():
+        with self._monitor.waiting():
             dist.all_to_all_single(arrived, leaving, sizes_in, sizes_out, group=self._group)
         _unpack(arrived, [tensor for part in filled for tensor in part])
 

@@ -1,7 +1,13 @@
-"""DTensors, which FSDP2 or tensor parallelism has split among the ranks."""
+"""DTensors, which FSDP2 or tensor parallelism has split among the ranks.
 
+Most helpers accept plain tensors too, so callers need not tell the two apart. The file ends with
+the checks for kinds of parallelism that the library does not support.
+"""
+
+import math
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -9,17 +15,22 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ekfac._torch import is_flattened_by_fsdp1
+from ekfac.distributed.group import RankGroup
+from ekfac.linalg.precision import working_dtype
+
 _GROUPS: WeakKeyDictionary[Any, dict[frozenset[int], Any]] = WeakKeyDictionary()
 
 
 def is_sharded(tensor: Any) -> bool:
+    """Returns whether this is a DTensor."""
     # The module is slow to import, and no DTensor can exist before someone has.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
 
 
 def local(tensor: Any) -> Tensor:
-    """This rank's part of a tensor, as a view."""
+    """Returns this rank's shard of a tensor, as a view."""
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
@@ -37,7 +48,7 @@ def local_parts(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def full_tensor(tensor: Any) -> Tensor:
-    """All of a tensor. If it is sharded, every rank must ask."""
+    """Returns the whole tensor. If it is sharded, every rank must call this."""
     if not is_sharded(tensor):
         return tensor
     device = device_of(tensor)
@@ -45,14 +56,14 @@ def full_tensor(tensor: Any) -> Tensor:
 
 
 def device_of(tensor: Any) -> torch.device:
-    """Where it is computed with. FSDP2's CPU offload keeps the shards somewhere else."""
+    """Returns the device that computes with a tensor. CPU offload stores its shards elsewhere."""
     if not is_sharded(tensor) or tensor.device.type in (tensor.device_mesh.device_type, "meta"):
         return tensor.device
     return torch.device(tensor.device_mesh.device_type, torch.accelerator.current_device_index())
 
 
 def split_like(full: Tensor, model: Any) -> Tensor:
-    """A tensor that every rank has, sharded as `model` is, without communication."""
+    """Shards a tensor that every rank has in the same way as `model`, without communication."""
     if not is_sharded(model):
         return full
     from torch.distributed.tensor import distribute_tensor
@@ -62,7 +73,7 @@ def split_like(full: Tensor, model: Any) -> Tensor:
 
 
 def as_shard(part: Tensor, model: Any) -> Tensor:
-    """This rank's part of a tensor that is sharded as `model` is. The result shares its memory."""
+    """Wraps a local shard in a DTensor that is laid out as `model` is, and shares its memory."""
     if not is_sharded(model):
         return part
     # DTensor.from_local would move an offloaded part to the mesh's device.
@@ -101,11 +112,161 @@ def group_over(meshes: Iterable[Any]) -> Any:
 
 
 def reshard(modules: Iterable[nn.Module]) -> None:
-    """Has FSDP2's modules show the parameters that are trained, as their `state_dict()` does.
+    """Makes FSDP2's modules expose the sharded parameters, as their `state_dict()` does.
 
-    A forward pass with no backward leaves the root showing gathered copies in their place.
+    After a forward pass with no backward, the root module still exposes gathered copies.
     """
     fsdp = sys.modules.get("torch.distributed.fsdp")
     if fsdp is not None and dist.is_initialized():
         for module in [module for module in modules if isinstance(module, fsdp.FSDPModule)]:
             module.reshard()
+
+
+# Moving shards to the rank that owns their layer, and back
+
+Box = tuple[slice, ...]  # The position of a shard in the full tensor.
+
+
+class Route:
+    """Moves the shards of some tensors to one owner each, and moves the results back.
+
+    Each direction is one all-to-all, in which every rank must take part. `fulls` always holds a
+    full tensor for each parameter that this rank owns, in order.
+    """
+
+    def __init__(self, ranks: RankGroup, parameters: Sequence[Any], owners: Sequence[int]) -> None:
+        self._ranks, self._parameters, self._owners = ranks, parameters, owners
+        self._boxes = [_boxes(ranks, p.device_mesh, p.placements, p.shape) for p in parameters]
+        wide = any(parameter.dtype == torch.float64 for parameter in parameters)
+        self._dtype = torch.float64 if wide else torch.float32
+
+    def new_fulls(self) -> list[Tensor]:
+        """Allocates `fulls`."""
+        pairs = zip(self._parameters, self._owners, strict=True)
+        return [_full_buffer(parameter) for parameter, owner in pairs if owner == self._ranks.rank]
+
+    def collect(self, tensors: Sequence[Tensor], fulls: Sequence[Tensor]) -> None:
+        """Fills `fulls` from the shards of `tensors`, which has one entry for each parameter."""
+        ranks, mine = self._ranks, iter(fulls)
+        outgoing, incoming = self._per_rank_lists(), self._per_rank_lists()
+        transfers = zip(self._parameters, tensors, self._owners, self._boxes, strict=True)
+        for parameter, tensor, owner, boxes in transfers:
+            full = next(mine) if owner == ranks.rank else None
+            if boxes is None:
+                gathered = full_tensor(as_shard(local(tensor), parameter))
+                if full is not None:
+                    full.copy_(gathered)
+                continue
+            # Of the ranks that hold the same part, the nearest sends it.
+            turn = sorted(range(ranks.size), key=lambda rank: -abs(rank - owner))
+            senders = {str(boxes[rank]): rank for rank in turn}.values()
+            if ranks.rank in senders:
+                outgoing[owner].append(local(tensor))
+            if full is not None:
+                for rank in senders:
+                    incoming[rank].append(full[boxes[rank]])
+        if any(self._boxes):
+            ranks.all_to_all(outgoing, incoming, self._dtype)
+
+    def deliver(self, fulls: Sequence[Tensor], parts: Sequence[Tensor]) -> None:
+        """Fills `parts`, this rank's shard for each parameter, from the owners' `fulls`."""
+        ranks, mine = self._ranks, iter(fulls)
+        outgoing, incoming = self._per_rank_lists(), self._per_rank_lists()
+        transfers = zip(self._parameters, parts, self._owners, self._boxes, strict=True)
+        for parameter, part, owner, boxes in transfers:
+            full = next(mine) if owner == ranks.rank else None
+            if boxes is None:
+                full = (
+                    _full_buffer(parameter) if full is None else _full_buffer(parameter).copy_(full)
+                )
+                ranks.broadcast([(owner, full)])
+                part.copy_(local(split_like(full, parameter)))
+                continue
+            incoming[owner].append(part)
+            if full is not None:
+                for rank in range(ranks.size):
+                    outgoing[rank].append(full[boxes[rank]])
+        if any(self._boxes):
+            ranks.all_to_all(outgoing, incoming, self._dtype)
+
+    def _per_rank_lists(self) -> list[list[Tensor]]:
+        return [[] for _ in range(self._ranks.size)]
+
+
+def _full_buffer(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=working_dtype(tensor.dtype), device=device_of(tensor))
+
+
+@lru_cache(maxsize=256)
+def _boxes(
+    ranks: RankGroup, mesh: Any, placements: tuple[Any, ...], sizes: tuple[int, ...]
+) -> list[Box] | None:
+    """Returns the position of each rank's shard, or None if only torch can assemble the tensor."""
+    if ranks.size == 1 or (cuts := _cuts(mesh, placements)) is None:
+        return None
+    if not set(mesh.mesh.flatten().tolist()) <= set(ranks.members):
+        return None
+    boxes = []
+    for coordinates in ranks.coordinates(mesh):
+        spans = [range(size) for size in sizes]
+        for mesh_axis in cuts:  # This splits as `torch.chunk` does.
+            axis = placements[mesh_axis].dim
+            step = -(-len(spans[axis]) // mesh.size(mesh_axis))
+            spans[axis] = spans[axis][coordinates[mesh_axis] * step :][:step]
+        boxes.append(tuple(slice(span.start, span.stop) for span in spans))
+    return boxes
+
+
+def _cuts(mesh: Any, placements: tuple[Any, ...]) -> list[int] | None:
+    """Returns the mesh axes that split a tensor, in order, or None if a shard is not one block.
+
+    Usually the first axis splits first. But FSDP2 splits what tensor parallelism has split already.
+    It marks that with a strided shard, whose `split_factor` is the number of those earlier parts.
+    """
+    cutting = [i for i, placement in enumerate(placements) if not placement.is_replicate()]
+    if not all(hasattr(placements[i], "dim") for i in cutting):
+        return None
+    strided = [i for i in cutting if hasattr(placements[i], "split_factor")]
+    for i in strided:
+        later = (j for j in cutting if j > i and placements[j].dim == placements[i].dim)
+        if placements[i].split_factor != math.prod(map(mesh.size, later)):
+            return None
+    return [i for i in cutting if i not in strided] + strided[::-1]
+
+
+# Unsupported kinds of parallelism
+
+
+def refuse_fsdp1(parameters: Iterable[Tensor]) -> None:
+    """Raises if FSDP1 manages any of the parameters."""
+    if any(map(is_flattened_by_fsdp1, parameters)):
+        raise ValueError(
+            "FullyShardedDataParallel (FSDP1) flattens the weights and is not supported: "
+            "use torch.distributed.fsdp.fully_shard (FSDP2)"
+        )
+
+
+def refuse_partial(parameters: Iterable[Tensor]) -> None:
+    """Raises if a parameter is a DTensor whose value is spread over the ranks as a sum."""
+    placements = (each for p in parameters for each in getattr(p, "placements", ()))
+    if any(placement.is_partial() for placement in placements):
+        raise ValueError(
+            "a parameter is a DTensor with a Partial placement, so no rank holds its value: "
+            "redistribute it to Replicate or Shard. Its gradient may be Partial"
+        )
+
+
+def refuse_deepspeed(*objects: Any) -> None:
+    """Raises if any object, such as a net, an optimiser or a strategy, is DeepSpeed's."""
+    classes = [base for item in objects for base in type(item).__mro__]
+    names = (name for c in classes for name in (c.__module__.partition(".")[0], c.__name__))
+    nets = (item for item in objects if isinstance(item, nn.Module))
+    parameters = [*objects, *(parameter for net in nets for parameter in net.parameters())]
+    marks = ("ds_id", "_hp_mapping", "_z3_optimizer")
+    if any(name == "deepspeed" or "DeepSpeed" in name for name in names) or any(
+        hasattr(parameter, mark) for parameter in parameters for mark in marks
+    ):
+        raise ValueError(
+            "DeepSpeed keeps the gradients and takes the step itself, so nothing would be "
+            "preconditioned: use DDP or torch.distributed.fsdp.fully_shard (FSDP2)"
+        )

@@ -1,4 +1,4 @@
-"""Waiting for other ranks: not in silence, and not inside a collective that would time out.
+"""Reporting which ranks are late, and waiting for slow ones without a collective's timeout.
 
 A collective cannot tell who is missing, and NCCL aborts one that has waited for ten minutes. The
 process group's key-value store has neither limit. A background thread writes to it what this rank
@@ -17,7 +17,7 @@ import torch.distributed as dist
 from ekfac._torch import default_store
 from ekfac.messages import warn
 
-_TICK = 2.0  # The seconds between two looks by the background thread.
+_TICK = 2.0  # The background thread wakes at this interval, in seconds.
 # A wait is noted in the store after the first of these, and the user is told after the second.
 _TICKS_BEFORE_NOTICE, _TICKS_BEFORE_WARNING = 2, 15
 _TICKS_OF_SILENCE = 10  # After so many without a heartbeat, the collective takes over the waiting.
@@ -26,9 +26,9 @@ _ADVICE = "Every rank must make the same calls. To work on one rank alone, pass 
 
 @dataclass(eq=False)
 class _Activity:
-    """Something that a rank is in the middle of: its share of the work, or else a wait."""
+    """Something that this rank is in the middle of: its own work, or a wait for the others."""
 
-    attendance: "Attendance"
+    monitor: "WaitMonitor"
     is_work: bool
     ticks: int = 0
 
@@ -38,7 +38,7 @@ _lock = threading.Lock()  # It guards `_activities` and `_watcher`.
 _watcher: threading.Thread | None = None
 
 
-class Attendance:
+class WaitMonitor:
     """Keeps track of which ranks of a group are at work, and which are waiting.
 
     Args:
@@ -54,7 +54,7 @@ class Attendance:
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        """Goes around a wait for the others. If that lasts, a warning names those who are late."""
+        """Wraps a wait for the other ranks. If it lasts, a warning names those that are late."""
         activity = _Activity(self, is_work=False)
         try:
             with _watched(activity):
@@ -64,12 +64,12 @@ class Attendance:
             raise
         finally:
             if activity.ticks >= _TICKS_BEFORE_NOTICE:
-                with suppress(RuntimeError):  # The store goes when its host does.
+                with suppress(RuntimeError):  # The store disappears when its host exits.
                     self._add(f"waiting/{self._rank}", -1)
 
     @contextmanager
     def at_own_pace(self, meeting: str) -> Iterator[None]:
-        """Goes around work without collectives, and then waits until all ranks have done theirs.
+        """Wraps work that has no collectives, and then waits until all ranks have done theirs.
 
         It waits for as long as some rank is still at work, whether or not this one has raised. If
         one has died instead, the next collective reports that.
@@ -86,6 +86,7 @@ class Attendance:
         self._meet(meeting)
 
     def _meet(self, meeting: str) -> None:
+        """Polls the store until all ranks have arrived, or until their heartbeats stop."""
         with self.waiting(), suppress(RuntimeError):
             finished, heartbeats, heard, pause = self._add(meeting, 1), 0, time.monotonic(), 1e-3
             while finished < len(self._members):
@@ -97,7 +98,7 @@ class Attendance:
                 finished = self._add(meeting)
 
     def tick(self, activity: _Activity) -> str | None:
-        """Tells the store of an activity that goes on. Returns a warning, if one is due."""
+        """Publishes an ongoing activity in the store, and returns a warning if one is due."""
         activity.ticks += 1
         if activity.is_work:
             self._add("heartbeats", 1)
@@ -115,6 +116,7 @@ class Attendance:
 
 @contextmanager
 def _watched(activity: _Activity) -> Iterator[None]:
+    """Shows an activity to the background thread, which it starts if need be."""
     global _watcher
     with _lock:
         _activities.append(activity)
@@ -138,7 +140,7 @@ def _watch() -> None:
             if not _activities:
                 _watcher = None
                 return
-            messages = [each.attendance.tick(each) for each in _activities]
+            messages = [each.monitor.tick(each) for each in _activities]
         for message in filter(None, messages):
             try:
                 warn(message)

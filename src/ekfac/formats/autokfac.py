@@ -1,11 +1,13 @@
-"""AutoKFAC's formats 1 to 3 and AdamW's state, converted to format 4.
+"""Converting AutoKFAC's formats 1 to 3, and AdamW's state, to the current format 4.
 
-Formats 1 to 3 kept the momenta and the averages by parameter, as today, and the rest by layer. The
-bases of formats 2 and 3 start today's, on each side that is still a side of the same matrix. Format
-1's were of other factors, with the bias in them, so they are measured again.
+Formats 1 to 3 kept the momenta and the averages by parameter, as format 4 does, and everything else
+by layer. The eigenbases of formats 2 and 3 are reused on each side whose size still matches. Those
+of format 1 belonged to other factors, which included the bias, so they are estimated again.
 
-In formats 1 and 2, a group either went at AutoKFAC's own pace, with a rate that was a fraction of
-0.007, or had a number that alone set the size of its steps. In format 1 every rate was a number.
+A migrated run should go on with steps of the same size, so `step_multiplier` absorbs the changes in
+the step-size rule. In formats 1 and 2 a group was in one of two modes. At AutoKFAC's *own pace*,
+its rate was a fraction of 0.007 that scaled an automatic step. With a *fixed rate*, that number
+alone set the size of its steps. Format 1 had only fixed rates.
 """
 
 import json
@@ -20,7 +22,6 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ekfac.distributed.shards import full_tensor
-from ekfac.formats import adamw
 from ekfac.layers.shape import Shape
 from ekfac.options import integer, number
 from ekfac.saved import (
@@ -39,14 +40,14 @@ from ekfac.saved import (
     text,
 )
 
-Group = dict[str, Any]
+SavedGroup = dict[str, Any]
 
-_OWN_RATE, _TODAYS_RATE = 0.007, 1e-3
-_ADAM_SIZE = 4.0  # Adam's rate, as a multiple of a group's number.
+_OWN_RATE, _DEFAULT_RATE = 0.007, 1e-3
+_ADAM_SIZE = 4.0  # Adam's rate was this multiple of a group's fixed rate.
 _MATRIX, _ADAM = 1, 2  # Format 4's values of "rule".
 _OLD_WARM_UP, _OLD_HORIZON = 10, 300  # The steps decayed as 1 / √(1 + step / horizon).
 _OLD_GROWTH = 0.07 * math.sqrt(3) / 4  # A full step was at least this part of the weights' size.
-_FACTOR_TRACE = 5.0  # An old factor counts as much as this many new gradients.
+_FACTOR_TRACE = 5.0  # An old factor is given the weight of this many new gradients.
 _SINCE_FORMAT_2 = {
     **{"betas": (0.8, 0.99), "eps": 1e-8, "step_multiplier": 1.0},
     **dict.fromkeys(("amsgrad", "maximize", "capturable"), False),
@@ -60,14 +61,14 @@ _PROJECTIONS = {"query": "q", "key": "k", "value": "v"}
 
 
 class Eigen(NamedTuple):
-    """One side of some matrices: (count, k) values and (count, n, k) vectors, both descending."""
+    """One side's (count, k) eigenvalues and (count, n, k) eigenvectors, in descending order."""
 
     values: Tensor
     vectors: Tensor
 
 
 class StepRule(NamedTuple):
-    """What sets the size of a matrix's step today.
+    """The current step-size rule. It is passed in, since this package cannot import `optim`.
 
     Attributes:
         full_size: Gives the size of a full step, from the parameter and the norm of its weights.
@@ -79,7 +80,7 @@ class StepRule(NamedTuple):
 
 
 class Migrated(NamedTuple):
-    """A state in format 4, whose entries lack what the old format did not have.
+    """A state in format 4, whose entries still lack the keys that the old format did not have.
 
     Attributes:
         eigen: For each parameter, the old eigenvectors of its "left" and "right" sides.
@@ -91,7 +92,7 @@ class Migrated(NamedTuple):
 
 def migrated(
     saved: Any,
-    present: Sequence[Group],
+    present: Sequence[SavedGroup],
     names: Sequence[str],
     net: nn.Module | None,
     rule: StepRule,
@@ -104,8 +105,8 @@ def migrated(
     """
     saved = _unflattened(read(saved, {}), present)
     today = {"version": 4, "kind": "AutoState", "update_freq": None, "order": ()}
-    if adamw.is_adamws(saved):
-        groups, entries = adamw.converted(saved, present)
+    if is_adamw_state(saved):
+        groups, entries = from_adamw(saved, present)
         indices = [index for group in groups for index in group["params"]]
         idle = [place for place, index in enumerate(indices) if index not in entries]
         groups[0]["ekfac"] = today | _NO_AVERAGE | {"steps": 0, "idle": idle}
@@ -184,7 +185,7 @@ def _read_shared(shared: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _upgraded_entry(entry: Mapping[str, Any], shared: Mapping[str, Any]) -> dict[str, Any]:
-    """Only a parameter that took Adam's step had second moments."""
+    """Converts one parameter's entry. Only those that took Adam's step had a "square"."""
     numbers = {"clock": shared["steps"]} | {key: shared["pace"][key] for key in ("excess", "calm")}
     new: dict[str, Any] = {
         key: torch.tensor(float(value), dtype=torch.float64) for key, value in numbers.items()
@@ -192,20 +193,20 @@ def _upgraded_entry(entry: Mapping[str, Any], shared: Mapping[str, Any]) -> dict
     new = _without_remainder(entry) | new | {"rule": _ADAM if "square" in entry else _MATRIX}
     for key in new.keys() & {"square", "max_square"}:
         if torch.is_tensor(new[key]) and new[key].is_complex():
-            new[key] = new[key].real * (0.5 + 0.5j)  # It was one sum for both parts.
+            new[key] = new[key].real * (0.5 + 0.5j)  # It held one sum for both parts.
     return new
 
 
 def _without_remainder(entry: Mapping[str, Any]) -> dict[str, Any]:
-    """That was what half precision had rounded off an average, which is now taken as rounded."""
+    """Drops "remainder", the part of an average that half precision had rounded off."""
     return {key: item for key, item in entry.items() if key != "remainder"}
 
 
 def _average(shared: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
     """Returns the shared part of the weight average, under the names that the net has now.
 
-    Given parameters, those releases searched for their net, and may have found a module around it
-    or inside it. The names then differ from today's by a prefix.
+    Old releases searched for the net of a list of parameters, and may have found a module around it
+    or inside it. The saved names then differ from the present ones by a prefix.
     """
     order = shared["order"]
     try:
@@ -236,7 +237,7 @@ def _average(shared: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
 def _eigen_by_parameter(
     shared: Mapping[str, Any], parameters: Mapping[str, Tensor]
 ) -> dict[Tensor, dict[str, Eigen]]:
-    """Finds each layer's weight by its name, or else as the next one of its size."""
+    """Matches each saved layer to a weight: by its name, or else to the next one of its size."""
     found: dict[Tensor, dict[str, Eigen]] = {}
     unnamed = []
     for name, layer in shared["layers"].items() if shared["version"] > 1 else ():
@@ -262,7 +263,7 @@ def _eigen_by_parameter(
 
 
 def _sides(layer: Mapping[str, Any], where: str) -> dict[str, Eigen]:
-    """Returns a layer's eigenvectors by the side of its weight, as that is stored."""
+    """Returns a layer's eigenvectors, keyed by "left" and "right" as its weight is stored."""
     found, is_transposed = {}, layer["shape"].transposed
     sides = zip(
         ("output", "input"), ("right", "left") if is_transposed else ("left", "right"), strict=True
@@ -277,8 +278,8 @@ def _sides(layer: Mapping[str, Any], where: str) -> dict[str, Eigen]:
     return found
 
 
-def _upgrade_groups(groups: list[Group], shared: Mapping[str, Any]) -> None:
-    """Gives the groups of formats 1 and 2 the options of format 3. A number gets no peak."""
+def _upgrade_groups(groups: list[SavedGroup], shared: Mapping[str, Any]) -> None:
+    """Gives the groups of formats 1 and 2 the options of format 3. A fixed rate gets no peak."""
     # Weights were measured only at AutoKFAC's own pace.
     was_measured = any(size is not None for size in shared["spreads"].values())
     own = [group for group in groups if group.pop("own_pace", was_measured)]
@@ -322,9 +323,9 @@ def _matrices(
 
 
 def _ratio_of_steps(matrices: Sequence[_Matrix], steps: int, rule: StepRule) -> float:
-    """Returns a group's steps at its own pace in formats 2 and 3, over today's.
+    """Returns the ratio of a group's old step size, at AutoKFAC's own pace, to the current one.
 
-    They decayed more slowly then, and followed large weights more closely.
+    The old steps decayed more slowly, and grew more with large weights.
     """
     then = sum(m.weights * max(m.size, _OLD_GROWTH * m.spread) ** 2 for m in matrices)
     now, steps = sum(m.weights * m.size**2 for m in matrices), max(steps, _OLD_WARM_UP - 1)
@@ -333,20 +334,21 @@ def _ratio_of_steps(matrices: Sequence[_Matrix], steps: int, rule: StepRule) -> 
 
 
 def _multiplier(matrices: Sequence[_Matrix], net: nn.Module | None, rule: StepRule) -> float:
-    """Returns the multiplier that keeps the steps of a group whose rate was a number.
+    """Returns the `step_multiplier` that keeps the step size of a group with a fixed rate.
 
-    A matrix's step had a root mean square of that number. Given the net, it was less for a wide
-    layer, and for a net with nothing that bounds its activations.
+    A matrix's step had that rate as its root mean square. If the net was known, the step was
+    smaller for a wide layer, and for a net without norm layers or sigmoids to bound its
+    activations.
     """
     kinds = [base.__name__ for m in (net.modules() if net else ()) for base in type(m).__mro__]
     gain = 1 if any(name == "Sigmoid" or _NORM.search(name) for name in kinds) else 1 / 3
     then = sum(m.weights * (gain**2 * min(1, 256 / m.fan_in) if net else 1) for m in matrices)
     now = sum(m.weights * m.size**2 for m in matrices)
     ratio = math.sqrt(then / now) if now else _ADAM_SIZE / rule.full_size(torch.empty(1), 0)
-    return ratio * _TODAYS_RATE
+    return ratio * _DEFAULT_RATE
 
 
-def _unflattened(saved: dict[str, Any], present: Sequence[Group]) -> dict[str, Any]:
+def _unflattened(saved: dict[str, Any], present: Sequence[SavedGroup]) -> dict[str, Any]:
     """Undoes `flatten_optimizer_state_dict=True` for format 3, whose keys are not today's.
 
     Its keys are "state.NAME.KEY" and "param_groups.NAME.KEY", for each parameter's name.
@@ -372,15 +374,16 @@ def _unflattened(saved: dict[str, Any], present: Sequence[Group]) -> dict[str, A
 
 
 def upgraded_pickle(packed: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
-    """Returns a pickle's own part as it is today, with an old `state_dict()` under "saved".
+    """Returns a pickle's own part in the current layout, with the old state under "saved".
 
-    It also brings the optimiser's `fields` up to date, in place.
+    It also updates `fields`, the optimiser's attributes, in place.
     """
     if "saved" in packed:
         return packed
     store, groups = packed["estimator"], fields["param_groups"]
     net = store["net"]
-    if net is not None and "holds_bare_parameters" in vars(net):  # It only stood in for a net.
+    # It was a placeholder for bare parameters.
+    if net is not None and "holds_bare_parameters" in vars(net):
         net = None
     parameters = [parameter for group in groups for parameter in group["params"]]
     entries = [fields["state"].get(parameter, {}) for parameter in parameters]
@@ -407,4 +410,49 @@ def upgraded_pickle(packed: dict[str, Any], fields: dict[str, Any]) -> dict[str,
         "options": options,
         "average": True,
         "model": model,
+    }
+
+
+# States of Adam and AdamW
+
+_KERNEL_OPTIONS = ("foreach", "fused", "decoupled_weight_decay")
+_SQUARES = {"exp_avg_sq": "square", "max_exp_avg_sq": "max_square"}
+_OWN_OPTIONS = ("momentum", "step_multiplier", "steps_per_epoch", "cohort")
+
+
+def is_adamw_state(saved: Mapping[str, Any]) -> bool:
+    """Returns whether this is a state of Adam or AdamW, and not a damaged one of ours."""
+    groups = read(saved, {"state": {}, "param_groups": listed({})})["param_groups"]
+    return bool(groups) and "betas" in groups[0] and not groups[0].keys() & {"peak", "ekfac"}
+
+
+def from_adamw(
+    saved: Mapping[str, Any], present: Sequence[Mapping[str, Any]]
+) -> tuple[list[dict[str, Any]], dict[Any, Any]]:
+    """Returns the converted groups and entries. Options that AdamW lacks come from `present`."""
+    saved = read(saved, {"param_groups": listed({"params": listed(anything)})})
+    groups, entries = [], {}
+    for place, theirs in enumerate(saved["param_groups"]):
+        ours = present[min(place, len(present) - 1)]
+        group = {key: ours[key] for key in _OWN_OPTIONS}
+        group |= {"amsgrad": False, "maximize": False, "capturable": False}
+        group |= {"peak": 0.0, "last_lr": 0.0, "announced": 0.0, "floor_share": 1.0}
+        groups.append(
+            group | {key: item for key, item in theirs.items() if key not in _KERNEL_OPTIONS}
+        )
+        for index in theirs["params"]:
+            if entry := saved["state"].get(index):
+                entries[index] = _adamw_entry(
+                    entry, groups[-1]["maximize"], f"AdamW's state {index}"
+                )
+    return groups, entries
+
+
+def _adamw_entry(saved: Any, maximize: bool, where: str) -> dict[str, Any]:
+    moment = tensor(may_be_complex=True)
+    saved = read(saved, {"step": anything, "exp_avg": moment, "exp_avg_sq": moment}, where)
+    return {
+        "step": torch.as_tensor(saved["step"], dtype=torch.float32),
+        "momentum": -saved["exp_avg"] if maximize else saved["exp_avg"],
+        **{ours: saved[theirs] for theirs, ours in _SQUARES.items() if theirs in saved},
     }

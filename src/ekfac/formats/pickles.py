@@ -1,14 +1,17 @@
-"""Pickles of the first release. No other file knows its modules or its fields.
+"""Loading the pickles of earlier releases.
 
-That release pickled its objects field by field, internal classes and all. Each old class loads as
-a stand-in, and the public object that holds it is then given today's pickled form instead.
+The first release pickled its objects field by field, including internal classes that no longer
+exist. `install` registers stand-in modules under the old names, in which each such class loads as a
+plain record. The public object that holds the records is then converted to the current form.
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any
+
+from ekfac.options import Settings
 
 Fields = dict[str, Any]
 
@@ -20,7 +23,7 @@ _STATE_FIELDS = (
 
 
 def _public(name: str) -> Any:
-    """By the name that a pickle would give, since the package's rooms import this one."""
+    """Looks up a class by its public name. Importing it would make a cycle."""
     return resolve_name(f"ekfac.{name}")
 
 
@@ -29,16 +32,17 @@ def _blank_preconditioner() -> Any:
 
 
 class _Record:
-    """The fields of an object whose class is gone."""
+    """Holds the attributes of an object whose class no longer exists."""
 
-    def __getattr__(self, name: str) -> Any:  # tells the type checker that any field may be there
+    def __getattr__(self, name: str) -> Any:  # This lets mypy accept any attribute.
         raise AttributeError(name)
 
 
-class _Estimator(_Record):
+class _OldEstimator(_Record):
     """An old estimator, which a preconditioner and its samplers may share.
 
-    In a net that holds them, it may be loaded after those that wait for it.
+    If the pickled net holds them as attributes, it may be loaded after the objects that need it.
+    They wait in a list until then.
     """
 
     def __setstate__(self, fields: Fields) -> None:
@@ -58,8 +62,8 @@ class _Estimator(_Record):
             vars(front).update(self.estimator)
 
 
-def _pack(old: _Estimator) -> Fields:
-    """What `store.saving.pack` gives today, with the state in format 1."""
+def _pack(old: _OldEstimator) -> Fields:
+    """Returns what `precondition.saving.pack` would give for an old estimator."""
     layers = [vars(layer) | {"type": type(layer)} for block in old.blocks for layer in block.layers]
     return {
         "net": old.net,
@@ -112,7 +116,7 @@ def _auto(optimizer: Any, old: Fields) -> None:
 
 def _sgld(sampler: Any, old: Fields) -> None:
     preconditioner = None
-    if old["_estimator"] is not None:  # the sampler held only the estimator
+    if old["_estimator"] is not None:  # The sampler held only the estimator.
         old["_estimator"].serve(preconditioner := _blank_preconditioner())
     packed = {name: old[f"_{name}"] for name in ("num_data", "burn_in", "generator", "steps")}
     ours = "_estimator", "_group", "_team", "_device", *(f"_{name}" for name in packed)
@@ -138,7 +142,8 @@ def _without(fields: Fields, *names: str) -> Fields:
     return {name: item for name, item in fields.items() if name not in names}
 
 
-# For each public class, a field that only an old pickle has, and what takes that pickle in.
+# For each public class, this has an attribute that marks an old pickle, and the function that
+# converts it.
 _UPGRADES: dict[str, tuple[str, Callable[[Any, Fields], None]]] = {
     "BaseState": ("_ready", _state),
     "BaseKFAC": ("_estimator", _preconditioner),
@@ -147,14 +152,15 @@ _UPGRADES: dict[str, tuple[str, Callable[[Any, Fields], None]]] = {
     "Curvature": ("_parts", _curvature),
 }
 
-# The modules that old pickles look classes up in, each with a stand-in or with today's name. They
-# also name classes in `layers/`, `options.py` and `summary.py`, which need an entry if they move.
+# Old pickles look their classes up in these modules. Each class maps to a stand-in or to its
+# current name. They also name classes in `layers/`, `options.py` and `summary.py`, which will need
+# entries here if they move.
 _PICKLED: dict[str, Fields] = {
     "block": {"Block": _Record},
     "curvature": {"Curvature": "Curvature", "_Part": _Record},
     "diagnostics": {"Diagnostics": _Record},
     "distributed": {"Team": _Record},
-    "estimator": {"Estimator": _Estimator},
+    "estimator": {"Estimator": _OldEstimator},
     "factor": {"Spectrum": _Record},
     "likelihood": {"Sampler": _Record},
     "optim.auto": {"AutoKFAC": "optim.AutoKFAC"},
@@ -173,6 +179,7 @@ _PICKLED: dict[str, Fields] = {
 
 
 def install() -> None:
+    """Registers the stand-in modules, and teaches the public classes to accept old pickles."""
     for path, classes in _PICKLED.items():
         module = sys.modules.setdefault(f"ekfac.{path}", ModuleType(f"ekfac.{path}"))
         for name, kind in classes.items():
@@ -184,9 +191,22 @@ def install() -> None:
 
 
 def _accept_old_pickles(public: Any, sign: str, upgrade: Callable[[Any, Fields], None]) -> None:
+    """Wraps a class's `__setstate__`, so that fields with the key `sign` go to `upgrade`."""
     restore = getattr(public, "__setstate__", _take_fields)
 
     def __setstate__(item: Any, fields: Fields) -> None:
         (upgrade if sign in fields else restore)(item, fields)
 
     public.__setstate__ = __setstate__
+
+
+# Options in the pickles of any release
+
+_RETIRED = ("every_matrix", "max_lopsided_dim")  # Users could never set these.
+_BEFORE_THEY_WERE_OPTIONS: dict[str, Any] = {"ignore_padding": False}
+
+
+def settings_of(saved: Mapping[str, Any]) -> Settings:
+    """Returns the `Settings` for a pickle's options, which may be from an earlier release."""
+    options = {name: value for name, value in saved.items() if name not in _RETIRED}
+    return Settings(**_BEFORE_THEY_WERE_OPTIONS | options)

@@ -23,6 +23,7 @@ class Driver:
         self._make, self._args, self._options = make, args, options
 
     def start_preconditioning(self, model: nn.Module, saved: Any) -> None:
+        """Builds a new preconditioner, and loads the `saved` state unless that is None."""
         self.stop_preconditioning()
         preconditioner = self._make(model, *self._args, **self._options)
         if saved is not None:
@@ -30,10 +31,12 @@ class Driver:
         self.preconditioner = preconditioner
 
     def stop_preconditioning(self) -> None:
+        """Removes the preconditioner's hooks."""
         if self.preconditioner is not None:
             self.preconditioner.close()
 
     def precondition(self, optimizer: torch.optim.Optimizer, scaler: Any) -> None:
+        """Unscales the gradients and preconditions them, just before this optimiser's step."""
         assert self.preconditioner is not None
         estimator = self.preconditioner._estimator
         # With several optimisers, only the one that holds the weights may trigger a step.
@@ -50,7 +53,7 @@ class Driver:
 
 
 def _ensure_unscaled(scaler: Any, optimizer: torch.optim.Optimizer) -> None:
-    """Trainers unscale only in some set-ups, and a scaler has no public way to say if one has."""
+    """Unscales the gradients, unless the trainer has. A scaler has no public way to tell."""
     try:
         scaler.unscale_(optimizer)
     except RuntimeError as error:
@@ -59,10 +62,11 @@ def _ensure_unscaled(scaler: Any, optimizer: torch.optim.Optimizer) -> None:
 
 
 def unwrapped(optimizer: Any) -> Any:
-    """The optimiser inside a trainer's wrappers."""
+    """Returns the optimiser inside a trainer's wrappers."""
     return unwrapped(optimizer.optimizer) if hasattr(optimizer, "optimizer") else optimizer
 
 
 def logged(optimizer: AutoKFAC, with_layers: bool, prefix: str = "ekfac") -> dict[str, float]:
+    """Returns `stats()` with a prefix on each key, with or without the layers' own figures."""
     figures = optimizer.stats().items()
     return {f"{prefix}/{key}": value for key, value in figures if with_layers or "/" not in key}

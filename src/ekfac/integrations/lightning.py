@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from ekfac.distributed.unsupported import refuse_deepspeed
+from ekfac.distributed.shards import refuse_deepspeed
 from ekfac.integrations.driver import Driver, logged, unwrapped
 from ekfac.optim import AutoKFAC
-from ekfac.optim.groups import members
+from ekfac.optim.common import members
 
 try:
     from lightning.pytorch import Callback, LightningModule, Trainer
@@ -21,11 +21,11 @@ __all__ = ["AutoKFACCallback", "PreconditionerCallback"]
 
 
 class AutoKFACCallback(Callback):
-    """Has each `AutoKFAC` of the module evaluate and save its averaged weights, and log `stats()`.
+    """Makes Lightning evaluate and save each `AutoKFAC`'s weight average, and log `stats()`.
 
-    One that was given parameters gets their module, and so keeps an average unless it was made
-    with `average=False`. Beside Lightning's own `WeightAveraging` or `StochasticWeightAveraging`,
-    the callback only logs.
+    An optimiser that was given only parameters is attached to their module, and so keeps an average
+    unless it was made with `average=False`. With Lightning's own `WeightAveraging` or
+    `StochasticWeightAveraging`, the callback only logs.
 
     Args:
         log_layers: Log each layer's figures too, and not just the overall ones.
@@ -43,8 +43,8 @@ class AutoKFACCallback(Callback):
         refuse_deepspeed(trainer.strategy)
         if not _optimizers(trainer):
             raise ValueError("AutoKFACCallback needs configure_optimizers() to return an AutoKFAC")
-        # Callbacks are not shown a checkpoint of the weights alone.
-        trainer.save_checkpoint = partial(_save_the_means, trainer)  # type: ignore[method-assign]
+        # No callback runs for a checkpoint of the weights alone, so the method is wrapped.
+        trainer.save_checkpoint = partial(_save_the_average, trainer)  # type: ignore[method-assign]
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         for optimizer in _optimizers(trainer):
@@ -67,7 +67,7 @@ class AutoKFACCallback(Callback):
 
 
 def _part_trained_by(optimizer: AutoKFAC, module: torch.nn.Module) -> torch.nn.Module:
-    """Returns the module, or one of several parts that have an optimiser each, as in a GAN."""
+    """Returns the smallest module that the optimiser trains, such as a GAN's generator."""
     held = {parameter for _, parameter in members(optimizer)}
     if held.issuperset(parameter for parameter in module.parameters() if parameter.requires_grad):
         return module
@@ -75,7 +75,7 @@ def _part_trained_by(optimizer: AutoKFAC, module: torch.nn.Module) -> torch.nn.M
     return next((_part_trained_by(optimizer, child) for child in holders), module)
 
 
-def _save_the_means(trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+def _save_the_average(trainer: Trainer, *args: Any, **kwargs: Any) -> None:
     _average(trainer)
     type(trainer).save_checkpoint(trainer, *args, **kwargs)
 
@@ -85,14 +85,15 @@ def _optimizers(trainer: Trainer) -> list[AutoKFAC]:
 
 
 def _average(trainer: Trainer) -> None:
-    for optimizer in () if _has_its_own_mean(trainer) else _optimizers(trainer):
+    """Puts the averaged weights in the module, unless another callback does the averaging."""
+    for optimizer in () if _has_own_average(trainer) else _optimizers(trainer):
         if optimizer.keeps_average:
             optimizer.eval()
 
 
-def _has_its_own_mean(trainer: Trainer) -> bool:
+def _has_own_average(trainer: Trainer) -> bool:
     kinds = (kind for callback in trainer.callbacks for kind in type(callback).__mro__)  # type: ignore[attr-defined]
-    # By name, since older releases of Lightning lack the first.
+    # This goes by name, since older releases of Lightning lack the first.
     return any(kind.__name__ in ("WeightAveraging", "StochasticWeightAveraging") for kind in kinds)
 
 
@@ -112,11 +113,11 @@ class PreconditionerCallback(Driver, Callback):
     """
 
     _saved: dict[str, Any] | None = None
-    _place: int | None = None  # among the trainer's callbacks of this class
+    _place: int | None = None  # Its position among the trainer's callbacks of this class.
 
     @property
     def state_key(self) -> str:
-        """Lightning wants them to differ before `setup`, and to last between runs after it."""
+        """The key in checkpoints. It is unique before `setup`, and stable between runs after it."""
         place = id(self) if self._place is None else self._place
         return type(self).__qualname__ + (f"[{place}]" if place else "")
 
@@ -138,9 +139,9 @@ class PreconditionerCallback(Driver, Callback):
         self.stop_preconditioning()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        """Lightning has moved the module to the CPU. The curvature follows, to free the device."""
+        """Frees the device by moving the curvature to the CPU, where the module now is."""
         if self.preconditioner is not None:
-            self.preconditioner._estimator.take_blocks()
+            self.preconditioner._estimator.sync_blocks()
 
     def state_dict(self) -> dict[str, Any]:
         if self._saved is not None or self.preconditioner is None:

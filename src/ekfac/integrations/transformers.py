@@ -9,11 +9,11 @@ import torch
 from torch import nn
 from torch.optim import Adam, AdamW, Optimizer
 
-from ekfac.distributed.unsupported import refuse_deepspeed
+from ekfac.distributed.shards import refuse_deepspeed
 from ekfac.integrations.driver import Driver, logged, unwrapped
 from ekfac.optim import AutoKFAC
 from ekfac.optim.autokfac.state import DEFAULTS
-from ekfac.optim.groups import Group
+from ekfac.optim.common import Group
 
 try:
     from transformers import Trainer, TrainerCallback
@@ -27,12 +27,12 @@ __all__ = ["PreconditionerCallback", "use_autokfac"]
 
 _ADAMS = Adam | AdamW | AutoKFAC
 _FILE = "preconditioner.pt"
-# Not the class's name, or the trainer would try to rebuild the callback from this entry.
+# This key must not be the class's name, or the trainer would try to rebuild the callback from it.
 _ORIGIN = "ekfac"
 
 
 def use_autokfac(trainer: Trainer, *, log_layers: bool = False, **options: Any) -> Trainer:
-    """Has the trainer build an `AutoKFAC`, and evaluate and save its averaged weights.
+    """Makes the trainer build an `AutoKFAC`, and evaluate and save its weight average.
 
     The trainer's rate, schedule, betas, epsilon and weight decay hold as they do for AdamW. If a
     subclass has its own `create_optimizer`, the groups that it makes are kept.
@@ -74,6 +74,7 @@ def use_autokfac(trainer: Trainer, *, log_layers: bool = False, **options: Any) 
 
 
 def _create_optimizer(trainer: Trainer, options: dict[str, Any], model: Any = None) -> Optimizer:
+    """Stands in for the trainer's `create_optimizer`."""
     if trainer.optimizer is not None:
         return trainer.optimizer
     arguments, net = trainer.args, cast(nn.Module, trainer.model if model is None else model)
@@ -124,7 +125,7 @@ def _groups_of(theirs: Optimizer, given: dict[str, Any]) -> list[Group]:
     kept = {"lr", "weight_decay"}
     kept |= {"betas", "eps", "amsgrad", "maximize"} if isinstance(theirs, _ADAMS) else set()
     dropped = theirs.defaults.keys() - kept
-    dropped |= given.keys() & {"amsgrad", "maximize"}  # The arguments could not carry these.
+    dropped |= given.keys() & {"amsgrad", "maximize"}  # TrainingArguments has no such fields.
     return [{k: v for k, v in group.items() if k not in dropped} for group in theirs.param_groups]
 
 
@@ -139,7 +140,10 @@ def _average(optimizer: Any) -> None:
 
 
 class _Averaging(TrainerCallback):
-    """The trainer calls `eval()` only to evaluate, and a subclass may never call `train()`."""
+    """Switches the optimiser's mode around each epoch, and adds `stats()` to the logs.
+
+    The trainer itself calls `eval()` only to evaluate, and a subclass may never call `train()`.
+    """
 
     def __init__(self, log_layers: bool) -> None:
         self._log_layers = log_layers
@@ -179,7 +183,7 @@ class PreconditionerCallback(Driver, TrainerCallback):
         if state.global_step:
             saved = torch.load(_find(args, state), map_location="cpu", weights_only=True)
         self.start_preconditioning(kwargs["model"], saved)
-        # Folders of an earlier run are not ours to write in, unless the trainer does so first.
+        # A checkpoint of an earlier run must not be written to, unless the trainer rewrites it.
         self._found = {f: f.stat().st_mtime_ns for f in Path(args.output_dir).glob("checkpoint-*")}
         # Callbacks are not told which checkpoint is resumed, but they are given its state.
         state.stateful_callbacks[_ORIGIN] = {"output_dir": str(Path(args.output_dir).resolve())}
@@ -192,7 +196,10 @@ class PreconditionerCallback(Driver, TrainerCallback):
         self.precondition(unwrapped(optimizer), scaler)
 
     def _complete_checkpoint(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        """A just-in-time checkpoint has no `on_save`. The trainer makes it just before an event."""
+        """Adds the preconditioner to a just-in-time checkpoint, for which `on_save` is not called.
+
+        The trainer writes such a checkpoint just before one of the events that call this.
+        """
         if not (getattr(args, "enable_jit_checkpoint", False) and control.should_training_stop):
             return
         written = _checkpoint(args.output_dir, state)
@@ -204,7 +211,7 @@ class PreconditionerCallback(Driver, TrainerCallback):
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if args.save_only_model or self.preconditioner is None:
             return
-        saved = self.preconditioner.state_dict()  # on every rank, in case that it is sharded
+        saved = self.preconditioner.state_dict()  # Every rank takes part, since it may be sharded.
         if args.should_save:
             folder = _checkpoint(args.output_dir, state)
             folder.mkdir(parents=True, exist_ok=True)
@@ -219,6 +226,7 @@ def _checkpoint(output_dir: str, state: Any) -> Path:
 
 
 def _find(args: Any, state: Any) -> Path:
+    """Returns the preconditioner's file in the checkpoint that is being resumed."""
     origin = state.stateful_callbacks.get(_ORIGIN, {}).get("output_dir", args.output_dir)
     folders = [_checkpoint(origin, state), _checkpoint(args.output_dir, state)]
     if isinstance(args.resume_from_checkpoint, str):

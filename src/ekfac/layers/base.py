@@ -1,4 +1,4 @@
-"""What the library knows of a layer: its description, its hooks and its rows."""
+"""`LinearMap`, the interface that every supported type of layer implements."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,43 +15,58 @@ from ekfac.linalg.products import gram
 
 @dataclass(frozen=True)
 class Placement:
-    """What a layer is told of the net around it."""
+    """What a layer needs to know about the net around it, and about the options."""
 
     batch_first: bool = True
-    in_transformer: bool = False  # where an input of two axes is one sequence
+    in_transformer: bool = False  # In torch's transformers, a 2-D input is one sequence.
     sua: bool = False
-    plain_type: Any = None  # the registered class, if the module's own has changed the call
+    plain_type: Any = None  # This is the registered class, if a subclass overrides `forward`.
 
 
 @dataclass(frozen=True)
 class Description:
-    """All that a layer says of itself before it is called."""
+    """The facts about a layer that are known before it is called.
 
-    role: str = ""  # tells apart the maps of one module, and ends the layer's name
+    Attributes:
+        role: It tells apart several maps in one module, and ends the layer's name.
+        weight, bias: The names of the parameters in their module.
+        weight_start, bias_start: This map's first row in a parameter that packs several maps.
+        packed_outputs: This map's number of rows in such a parameter.
+        sua: Whether a kernel's taps are treated as uncorrelated, and share one input factor.
+        transposed: Whether the weight is stored as (inputs, outputs).
+        elementwise: Whether each weight is a group with one input and one output, as in a norm
+            layer.
+        one_hot: Whether the input holds indices, as in an embedding.
+        rows_are_input: Whether the input rows are the input itself. Layers that read the same
+            tensor can then share an input factor.
+        on_last_axis: Whether the features are on the last axis, so that all other axes hold rows.
+        opt_in: Whether the layer is preconditioned only when `include=` names it.
+    """
+
+    role: str = ""
     weight: str = "weight"
     bias: str = "bias"
-    # Where a parameter packs several maps: this one's first row in each, and its outputs.
     weight_start: int | None = None
     bias_start: int | None = None
     packed_outputs: int | None = None
     groups: int = 1
     kernel: tuple[int, ...] = ()
     sua: bool = False
-    transposed: bool = False  # the weight is stored inputs first
-    elementwise: bool = False  # each weight is a group, with one input and one output
-    one_hot: bool = False  # input rows are indices
-    rows_are_input: bool = False  # so layers with one input have one input factor
-    on_last_axis: bool = False  # so every axis before that holds rows
-    opt_in: bool = False  # preconditioned only when `include` names it
+    transposed: bool = False
+    elementwise: bool = False
+    one_hot: bool = False
+    rows_are_input: bool = False
+    on_last_axis: bool = False
+    opt_in: bool = False
 
     @property
     def reading(self) -> tuple[bool, int, bool]:
-        """Equal for layers that read a tied weight as the same matrix."""
+        """A key that is equal for layers which read a tied weight as the same matrix."""
         return self.transposed, self.groups, self.one_hot
 
 
 class LayerHook(Protocol):
-    """A layer's line to a recorder."""
+    """The interface through which a layer reports its calls to a recorder in `capture/`."""
 
     @property
     def layer(self) -> "LinearMap": ...
@@ -65,17 +80,17 @@ class LayerHook(Protocol):
         """Whether the coming step needs the layer's tensors, and not just the batch's size."""
 
     def accepts(self, module: nn.Module) -> bool:
-        """Whether this call of the module can end in `.grad`."""
+        """Returns whether this call of the module can contribute to `.grad`."""
 
     def record(self, x: Tensor, output: Tensor) -> Tensor:
-        """Enters a call, and returns the output that the net must go on with."""
+        """Records a call, and returns the output that the net must go on with."""
 
     def give_up(self) -> None:
-        """Gives the layer up, as no plain linear map."""
+        """Stops preconditioning the layer, because it has turned out not to be a linear map."""
 
 
 class HostHooks(NamedTuple):
-    """The bodies of a module's forward hooks. With a `before`, `after` runs on an error too."""
+    """The functions for a module's forward hooks. With a `before`, `after` runs on errors too."""
 
     after: Callable[..., Any]
     before: Callable[..., Any] | None = None
@@ -96,15 +111,16 @@ class LinearMap:
 
     @classmethod
     def all_in(cls, module: nn.Module, placement: Placement) -> Sequence["LinearMap"]:
-        """The linear maps in a module."""
+        """Returns the linear maps in a module. Most modules have one."""
         return [cls(module, placement)]
 
     def describe(self) -> Description:
+        """Returns the layer's `Description`."""
         raise NotImplementedError
 
     @property
     def key(self) -> Any:
-        """What users find the layer's state under, in `state_storage`."""
+        """The key of the layer's state in `state_storage`."""
         return self.module
 
     @property
@@ -116,17 +132,17 @@ class LinearMap:
         return own_parameter(self.module, self.description.bias)
 
     def skip_reason(self) -> str | None:
-        """Why this module cannot be preconditioned, if it cannot."""
+        """Returns why this module cannot be preconditioned, or None if it can."""
         if (weight := self.weight) is None:
             return "the layer's weight is computed from other parameters, or absent"
         if not is_lazy(weight) and not weight.numel():
             return "the layer has no inputs or no outputs"
         return "complex weights are not supported" if weight.is_complex() else None
 
-    # Capture
+    # Recording calls
 
     def host_hooks(self, hooks: Sequence[LayerHook]) -> HostHooks:
-        """Those by which the host reports its calls, given a `LayerHook` for each of its maps."""
+        """Returns the forward hooks for the host, given a `LayerHook` for each of its maps."""
         return HostHooks(partial(self._report, hooks[0]))
 
     def _report(
@@ -142,7 +158,7 @@ class LinearMap:
         return None
 
     def is_plain(self, x: Tensor, output: Tensor) -> bool:
-        """Whether a subclass's call gave what the type that it derives from would give."""
+        """Returns whether a subclass's call gave the same output as its registered base class."""
         if self.placement.plain_type is None:
             return True
         try:
@@ -156,66 +172,69 @@ class LinearMap:
         return not (plain - output.detach()).float().norm() > rounding * plain.float().norm()
 
     def plain_output(self, x: Tensor, output: Tensor) -> Tensor:
-        """What the registered type would have returned, to check a subclass against."""
+        """Returns what the registered base class would have returned."""
         return self.placement.plain_type.forward(self.module, x)
 
     def kept_input(self, x: Tensor) -> Tensor:
-        """What the weight multiplies, if that can only be known during the forward pass."""
+        """Returns the tensor that the weight multiplies, which is kept until the step."""
         return x
 
     def example_axis(self, x: Tensor) -> int | None:
-        """The axis of the input and output that holds examples, or None for a lone example."""
+        """Returns the axis of the input and output that holds examples, or None if unbatched."""
         return 0
 
     def outer_axis(self, axis: int | None) -> int | None:
-        """That axis in the module's own arguments."""
+        """Translates `example_axis` into an axis of the host module's own arguments."""
         return axis
 
     def shows_examples(self, x: Tensor) -> bool:
-        """Whether the length of that axis says anything of the batch's size."""
+        """Returns whether the length of the example axis is evidence of the batch size."""
         return True
 
-    # Rows. These get a few examples at a time, example axis first.
+    # Rows. These methods get a few examples at a time, with the example axis first. `x` is the
+    # input and `gy` the gradient of the output.
 
     def input_rows(self, x: Tensor, gy: Tensor) -> Tensor:
-        """(group, example, position, input feature), without the bias's 1."""
+        """Returns the inputs as (group, example, position, feature), without the bias's 1."""
         raise NotImplementedError
 
     def output_rows(self, gy: Tensor) -> Tensor:
-        """(group, example, position, output feature)."""
+        """Returns the output gradients as (group, example, position, feature)."""
         raise NotImplementedError
 
     def row_pairs(self, x: Tensor, gy: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """`input_rows` and `output_rows`, for as many positions at a time as is safe."""
+        """Yields `input_rows` and `output_rows`, split by position if they would be too large."""
         yield self.input_rows(x, gy), self.output_rows(gy)
 
     def without_padding(self, x: Tensor, live: Tensor) -> Tensor:
-        """The input of a layer `on_last_axis`, with a row of zeros wherever it is not live."""
+        """Returns the input with zeros in each row where the mask `live` is False."""
         return x * live[..., None]
 
     def input_count(self, x: Tensor, rows: int) -> int:
-        """How many rows the input factor averages over, given the number of output rows."""
+        """Returns how many rows the input factor averages over, given the number of output rows."""
         return rows
 
     def input_moments(
         self, x: Tensor, gy: Tensor, diagonal: bool, with_sum: bool
     ) -> tuple[Tensor, Tensor | None]:
-        """The Gram matrix of the input rows, and their sum if the bias needs it."""
+        """Returns the input rows' Gram matrix, (group, n, n), and their sum if it is asked for."""
         return moments(self.input_rows(x, gy), diagonal, with_sum)
 
     def output_gram(self, gy: Tensor, diagonal: bool) -> Tensor:
+        """Returns the Gram matrix of the output rows, (group, n, n), or only its diagonal."""
         return gram(self.output_rows(gy).flatten(1, 2), diagonal)
 
     def example_gradients(self, x: Tensor, gy: Tensor) -> Tensor:
-        """Each example's gradient of the weight, (group, example, output, input)."""
+        """Returns each example's gradient of the weight, (group, example, output, input)."""
         return total(outputs.mT @ inputs for inputs, outputs in self.row_pairs(x, gy))
 
 
 def total(parts: Iterable[Tensor]) -> Tensor:
-    """The sum of one or more new tensors, made in the first."""
+    """Sums one or more tensors. It overwrites the first."""
     return reduce(Tensor.add_, parts)
 
 
 def moments(rows: Tensor, diagonal: bool, with_sum: bool) -> tuple[Tensor, Tensor | None]:
+    """Returns the Gram matrix of (group, example, position, feature), and optionally its sum."""
     rows = rows.flatten(1, 2)
     return gram(rows, diagonal), rows.sum(1) if with_sum else None

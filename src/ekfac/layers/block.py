@@ -16,14 +16,21 @@ from ekfac.options import Settings
 
 @dataclass(eq=False)
 class Block:
-    """The unit that has a state, a name in checkpoints, and a row in `summary()`."""
+    """A weight and its bias, which have one state, one saved name and one row in `summary()`.
+
+    Attributes:
+        layers: The layers that use the weight. There are several if it is tied.
+        settings: The options as they were when the block was found.
+        lookups: The embeddings that are tied to this weight, if it is an output head.
+        hook_fault: Why the block is no longer preconditioned, if its calls showed a reason.
+    """
 
     name: str
-    layers: list[LinearMap]  # several when a weight is tied
-    settings: Settings  # as they were at the start
-    lookups: list[LinearMap] = field(default_factory=list)  # embeddings tied to this output head
+    layers: list[LinearMap]
+    settings: Settings
+    lookups: list[LinearMap] = field(default_factory=list)
     owns_bias: bool = True
-    hook_fault: str | None = None  # why its calls were given up, once they were seen
+    hook_fault: str | None = None
     _shapes: dict[tuple[Any, ...], Shape] = field(default_factory=dict)
 
     @property
@@ -37,12 +44,12 @@ class Block:
 
     @property
     def device(self) -> torch.device:
-        """That of its activations, and so of its state."""
+        """The device of the block's activations, and therefore of its state."""
         return device_of(self.weight)
 
     @property
     def like(self) -> dict[str, Any]:
-        """The keywords for a new tensor of its state."""
+        """The dtype and device for a new tensor of its state, as keywords."""
         return {"dtype": working_dtype(self.weight.dtype), "device": self.device}
 
     @property
@@ -53,11 +60,12 @@ class Block:
 
     @property
     def skip_reason(self) -> str | None:
-        """Why the block is left alone at present, if it is."""
+        """Why the block is not preconditioned at present, or None."""
         return self.hook_fault or self.weight_fault
 
     @property
     def weight_fault(self) -> str | None:
+        """The part of `skip_reason` that follows from the weight alone."""
         layer = self.layers[0]
         frozen = "the layer's weight is frozen"
         return layer.skip_reason() or (None if layer.weight.requires_grad else frozen)
@@ -68,12 +76,12 @@ class Block:
         return not self.hook_fault
 
     def give_up(self, reason: str) -> None:
-        """Gives up the block's calls for good. The first reason stands."""
+        """Stops preconditioning the block for good. Only the first reason is kept."""
         self.hook_fault = self.hook_fault or reason
 
     @property
     def shape(self) -> Shape | None:
-        """None while the weight is lazy or computed."""
+        """The block's sizes, or None while the weight is lazy or parametrised."""
         weight = self.weight
         if weight is None or is_lazy(weight):
             return None
@@ -81,6 +89,7 @@ class Block:
         return self._shapes.get(key) or self._shapes.setdefault(key, self._measure(*key))
 
     def _measure(self, sizes: tuple[int, ...], bias: bool) -> Shape:
+        """Returns the `Shape` for a weight of these sizes, with or without a bias."""
         layer = self.description
         groups, taps = layer.groups, math.prod(layer.kernel)
         if layer.elementwise:

@@ -1,18 +1,91 @@
-"""Finding a net's blocks, and the reason for each parameter that is left out."""
+"""Finding a net's blocks, and the reason why each of its other modules is left out."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from ekfac._torch import COMPILED_CHILD, WRAPPED_CHILDREN
-from ekfac.distributed.unsupported import refuse_deepspeed
+from ekfac.distributed.shards import refuse_deepspeed
 from ekfac.layers.base import LinearMap, Placement
 from ekfac.layers.block import Block
-from ekfac.layers.choice import Choice
 from ekfac.layers.linear import Linear
 from ekfac.layers.registry import Registry, layers_of
-from ekfac.options import Settings
+from ekfac.options import Pattern, Settings
+
+
+@dataclass(frozen=True)
+class LayerChoice:
+    """The modules and parameters that `skip=`, `include=` and `only=` select.
+
+    Attributes:
+        included: The modules that `include=` or `only=` names.
+        reasons: Why each excluded module is excluded.
+        left_alone: The `id` of each excluded parameter.
+        unnamed: Those of them that are excluded because `only=` does not name them.
+    """
+
+    included: set[nn.Module]
+    reasons: dict[nn.Module, str]
+    left_alone: set[int]
+    unnamed: set[int]
+
+    @classmethod
+    def of(
+        cls, net: nn.Module, settings: Settings, supported: set[nn.Module], strict: bool
+    ) -> "LayerChoice":
+        """Matches the options against a net. If `strict`, a pattern without a match is an error."""
+        holders: dict[str, tuple[nn.Module, int]] = {
+            name: (module, id(parameter))
+            for path, module in net.named_modules(remove_duplicate=False)
+            for name, parameter in module.named_parameters(path, False, remove_duplicate=False)
+        }
+        skipped, included, named = set[nn.Module](), set[nn.Module](), set[int]()
+        for pattern in settings.skip:
+            skipped |= (modules := _modules(net, pattern))
+            _require(modules or not strict, "skip", pattern, "module of the net")
+        for pattern in settings.include:
+            included |= (modules := _modules(net, pattern))
+            _require(modules or not strict, "include", pattern, "module of the net")
+            _require(modules & supported or not strict, "include", pattern, "supported layer")
+        for pattern in settings.only or ():
+            modules = _modules(net, pattern)
+            found = [
+                (module, parameter)
+                for name, (module, parameter) in holders.items()
+                if module in modules or (isinstance(pattern, str) and fnmatchcase(name, pattern))
+            ]
+            _require(found or not strict, "only", pattern, "parameter, and no module that has one")
+            included.update(module for module, _ in found)
+            named.update(parameter for _, parameter in found)
+        rest = [] if settings.only is None else [o for o in holders.values() if o[1] not in named]
+        reasons = {module: "only= does not name it" for module, _ in rest}
+        unnamed = {parameter for _, parameter in rest}
+        left_alone = {parameter for module, parameter in holders.values() if module in skipped}
+        reasons |= dict.fromkeys(skipped, "skip= names it")
+        return cls(included, reasons, left_alone | unnamed, unnamed)
+
+
+def _modules(net: nn.Module, pattern: Pattern) -> set[nn.Module]:
+    """Returns the modules that the pattern names, and all modules inside them."""
+    return {
+        inner
+        for name, module in net.named_modules(remove_duplicate=False)
+        if module is pattern
+        or (isinstance(pattern, str) and fnmatchcase(name, pattern))
+        or (isinstance(pattern, type) and isinstance(module, pattern))
+        for inner in module.modules()
+    }
+
+
+def _require(found: object, option: str, pattern: Pattern, wanted: str) -> None:
+    if not found:
+        fix = "Names are those of net.named_modules(), and may hold * and ?"
+        fix = "ekfac.register_layer adds a type of layer" if "layer" in wanted else fix
+        raise ValueError(f"{option}={pattern!r} matches no {wanted}. {fix}")
+
 
 DATA_PARALLEL = (
     "nn.DataParallel on several devices is not supported: "
@@ -21,7 +94,7 @@ DATA_PARALLEL = (
 
 
 def unwrap(net: nn.Module) -> nn.Module:
-    """The module inside DDP's or torch.compile's wrapper, so that names do not depend on it."""
+    """Returns the module inside any wrappers, so that names do not depend on DDP or compile."""
     if not isinstance(net, nn.Module):
         raise TypeError(f"net must be the nn.Module itself, not {type(net).__name__}")
     refuse_deepspeed(net)
@@ -34,22 +107,26 @@ def unwrap(net: nn.Module) -> nn.Module:
 
 
 def is_built(module: nn.Module) -> bool:
-    """False while it or a part of it is still being unpickled."""
+    """Returns False while the module, or a part of it, is still being unpickled."""
     return bool(vars(module)) and all(map(is_built, module.children()))
 
 
-class Found(NamedTuple):
-    """What a net holds."""
+class Discovered(NamedTuple):
+    """A net's blocks, and the reason for each supported module that gave none."""
 
     blocks: list[Block]
-    reasons: dict[nn.Module, str]  # why each module that gave no block was passed over
+    reasons: dict[nn.Module, str]
 
 
-def discover(net: nn.Module, settings: Settings, registry: Registry, strict: bool) -> Found:
-    """If `strict`, an option that matches nothing is an error."""
+def discover(net: nn.Module, settings: Settings, registry: Registry, strict: bool) -> Discovered:
+    """Groups the supported layers by their weight, and makes a block of each group.
+
+    Args:
+        strict: Whether an option that matches nothing is an error.
+    """
     layers_by_name = list(_named_layers(net, settings, registry))
     supported = {module for _, layer in layers_by_name for module in (layer.module, layer.host)}
-    choice = Choice.of(net, settings, supported, strict)
+    choice = LayerChoice.of(net, settings, supported, strict)
     reasons, left_alone = dict(choice.reasons), choice.left_alone
     users: dict[tuple[int, int | None], dict[str, LinearMap]] = {}
     for name, layer in layers_by_name:
@@ -63,7 +140,7 @@ def discover(net: nn.Module, settings: Settings, registry: Registry, strict: boo
     blocks = []
     taken_biases: set[tuple[int, int | None]] = set()
     for tied in users.values():
-        # An output head leads the embeddings that are tied to it.
+        # If a head is tied to embeddings, the block is the head's, and they become its lookups.
         name, lead = min(tied.items(), key=lambda item: item[1].description.opt_in)
         lookups = [
             layer for layer in tied.values() if layer.description.one_hot and type(lead) is Linear
@@ -81,16 +158,16 @@ def discover(net: nn.Module, settings: Settings, registry: Registry, strict: boo
             blocks.append(Block(name, layers, settings, lookups, owns_bias))
             continue
         reasons.update({layer.module: reason for layer in layers})
-    return Found(blocks, reasons)
+    return Discovered(blocks, reasons)
 
 
 def without_wrappers(name: str) -> str:
-    """Wrappers come and go between a save and a load, so they stay out of a block's name."""
+    """Drops wrappers from a dotted name, since they may differ between a save and a load."""
     return ".".join(part for part in name.split(".") if part and part not in WRAPPED_CHILDREN)
 
 
 def module_of(name: str, modules: dict[str, nn.Module]) -> nn.Module:
-    """The module that a parameter belongs to. A parametrisation keeps it in a child of that."""
+    """Returns the module that a named parameter belongs to, looking past a parametrisation."""
     path = name.rpartition(".")[0].partition("parametrizations")[0].rstrip(".")
     return modules.get(path, modules[""])
 
@@ -98,6 +175,7 @@ def module_of(name: str, modules: dict[str, nn.Module]) -> nn.Module:
 def _named_layers(
     net: nn.Module, settings: Settings, registry: Registry
 ) -> Iterable[tuple[str, LinearMap]]:
+    """Yields each supported layer of the net, with its name."""
     layouts = _transformer_layouts(net)
     described: set[nn.Module] = set()
     for name, module in net.named_modules():
@@ -112,7 +190,7 @@ def _named_layers(
 
 
 def _transformer_layouts(net: nn.Module) -> dict[nn.Module, bool]:
-    """`batch_first` for each module inside one of torch's transformer layers or stacks."""
+    """Returns `batch_first` for each module inside one of torch's transformer layers or stacks."""
     layouts = {}
     for module in net.modules():
         layer: Any = module

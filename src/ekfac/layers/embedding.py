@@ -1,4 +1,4 @@
-"""An embedding is a linear layer on one-hot rows, which are never built."""
+"""Embeddings, which are linear layers on one-hot rows. Those rows are never built."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from ekfac.layers.linear import Linear
 
 
 class Embedding(Linear):
-    """A lookup, whose input rows are the indices."""
+    """`nn.Embedding`. Its input factor is diagonal, and holds the frequency of each token."""
 
     def describe(self) -> Description:
         return Description(transposed=True, one_hot=True, on_last_axis=True, opt_in=True)
@@ -28,7 +28,7 @@ class Embedding(Linear):
         return super().skip_reason()
 
     def input_rows(self, x: Tensor, gy: Tensor) -> Tensor:
-        """Indices, (1, example, position, 1). Padding is a row of zeros, one past the end."""
+        """Returns the indices, (1, example, position, 1). Padding gets one past the last index."""
         if self.module.padding_idx is not None:
             x = x.masked_fill(x == self.module.padding_idx, self.module.num_embeddings)
         return x.reshape(1, len(x), -1, 1).long()
@@ -40,7 +40,7 @@ class Embedding(Linear):
         self, x: Tensor, gy: Tensor, diagonal: bool, with_sum: bool
     ) -> tuple[Tensor, None]:
         tokens = self.input_rows(x, gy).flatten()
-        # bincount would wait for the device, and MPS cannot always add integers by index.
+        # `bincount` would cause a host sync, and MPS cannot always add integers by index.
         counts = gy.new_zeros(
             len(self.weight) + 1, dtype=torch.promote_types(gy.dtype, torch.float32)
         )

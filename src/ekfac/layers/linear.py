@@ -1,4 +1,4 @@
-"""Linear maps of the last axis."""
+"""Layers that apply a matrix to the last axis of their input."""
 
 from torch import Tensor
 
@@ -6,7 +6,7 @@ from ekfac.layers.base import Description, LinearMap
 
 
 class Linear(LinearMap):
-    """nn.Linear. Each index on the axes between examples and features is a position."""
+    """`nn.Linear`. Every axis between the examples and the features counts as positions."""
 
     def describe(self) -> Description:
         return Description(rows_are_input=True, on_last_axis=True)
@@ -15,7 +15,7 @@ class Linear(LinearMap):
         return self.axis_among(x.ndim - 1)
 
     def axis_among(self, leading_axes: int) -> int | None:
-        """Which of the axes before the features holds the examples."""
+        """Returns which of the axes before the features holds the examples, or else None."""
         if leading_axes >= 2:
             return 0 if self.placement.batch_first else 1
         return 0 if leading_axes == 1 and not self.placement.in_transformer else None

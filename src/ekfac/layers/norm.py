@@ -1,4 +1,8 @@
-"""The affine step of a norm layer: one group for each feature, with one input and output."""
+"""The scale and shift of norm layers.
+
+Each feature is a group with one input and one output, so the block of the Fisher matrix is
+diagonal.
+"""
 
 from dataclasses import replace
 
@@ -28,11 +32,12 @@ class Norm(LinearMap):
         return scaled if self.bias is None else scaled + self._spread(self.bias, x)
 
     def _spread(self, parameter: Tensor, x: Tensor) -> Tensor:
+        """Reshapes a parameter so that it broadcasts over the input."""
         return parameter
 
 
 class LastAxesNorm(Norm, Linear):
-    """LayerNorm and RMSNorm."""
+    """`nn.LayerNorm` and `nn.RMSNorm`, whose features are the last axes."""
 
     def describe(self) -> Description:
         return replace(super().describe(), on_last_axis=len(self.module.normalized_shape) == 1)
@@ -59,13 +64,13 @@ class ChannelNorm(Norm):
         return parameter.view(-1, *[1] * (x.ndim - leading_axes))
 
     def _running_statistics(self) -> tuple[Tensor | None, Tensor | None]:
-        """The mean and variance that the module uses in place of its input's, if any."""
+        """Returns the running mean and variance if the module uses them, or else two Nones."""
         module = self.module
         return (None, None) if module.training else (module.running_mean, module.running_var)
 
 
 class GroupNorm(ChannelNorm):
-    """nn.GroupNorm."""
+    """`nn.GroupNorm`."""
 
     def kept_input(self, x: Tensor) -> Tensor:
         return F.group_norm(x, self.module.num_groups, eps=self.module.eps)
@@ -80,7 +85,7 @@ class BatchNorm(ChannelNorm):
 
 
 class InstanceNorm(ChannelNorm):
-    """Instance norm of one to three axes, which also takes a lone example."""
+    """Instance norm of one to three axes, which also takes unbatched input."""
 
     def example_axis(self, x: Tensor) -> int | None:
         return None if x.ndim == unbatched_ndim(self.module) else 0

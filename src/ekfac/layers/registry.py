@@ -1,14 +1,74 @@
-"""Which class describes which type of module."""
+"""Choosing the `LinearMap` for a module, and letting users add their own types of layer."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any, ClassVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from ekfac._torch import FORWARD_METHODS
 from ekfac.layers import attention, conv, embedding, linear, norm
-from ekfac.layers.base import LinearMap, Placement
-from ekfac.layers.custom import Custom, Layer
+from ekfac.layers.base import Description, LinearMap, Placement
+
+
+class Layer:
+    """Describes a module as one linear map, applied at several positions of each example.
+
+    The module has a parameter `weight` of shape (outputs, inputs), and may have a `bias`.
+    A subclass says where the rows are, by `input_rows` and `output_rows`, and is named in
+    a call of `register_layer`. Both methods get a few examples at a time, example axis first.
+
+    Attributes:
+        module: The module that is described.
+        transposed: Set it on the class if the weight is stored as (inputs, outputs).
+    """
+
+    transposed: ClassVar[bool] = False
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module: Any = module
+
+    @property
+    def groups(self) -> int:
+        """The number of independent maps that lie side by side along the weight's first axis."""
+        return 1
+
+    def example_axis(self, x: Tensor) -> int | None:
+        """Returns the axis of the input and output that holds examples, or None if unbatched."""
+        return 0
+
+    def input_rows(self, x: Tensor, gy: Tensor) -> Tensor:
+        """Returns the input as (group, example, position, feature), without the bias's 1.
+
+        `gy`, the output's gradient, is there for layers whose positions depend on the output's
+        size.
+        """
+        raise NotImplementedError
+
+    def output_rows(self, gy: Tensor) -> Tensor:
+        """Returns the output's gradient as (group, example, position, feature)."""
+        raise NotImplementedError
+
+
+class Custom(LinearMap):
+    """Adapts a user's `Layer` to `LinearMap`, which keeps the library's names off their class."""
+
+    def __init__(self, layer: Layer, placement: Placement) -> None:
+        self.layer = layer
+        super().__init__(layer.module, placement)
+
+    def describe(self) -> Description:
+        return Description(groups=int(self.layer.groups), transposed=self.layer.transposed)
+
+    def example_axis(self, x: Tensor) -> int | None:
+        return self.layer.example_axis(x)
+
+    def input_rows(self, x: Tensor, gy: Tensor) -> Tensor:
+        return self.layer.input_rows(x, gy)
+
+    def output_rows(self, gy: Tensor) -> Tensor:
+        return self.layer.output_rows(gy)
+
 
 Registry = Mapping[type[nn.Module], type[Layer]]
 
@@ -28,11 +88,11 @@ for _axes in ("1d", "2d", "3d"):
     BUILT_IN[getattr(nn, f"BatchNorm{_axes}")] = norm.BatchNorm
     BUILT_IN[getattr(nn, f"InstanceNorm{_axes}")] = norm.InstanceNorm
 
-REGISTRY: dict[type[nn.Module], type[Layer]] = {}  # users' types, which come before ours
+REGISTRY: dict[type[nn.Module], type[Layer]] = {}  # Users' types take precedence over ours.
 
 
 def register_layer(module_type: type[nn.Module], layer_type: type[Layer]) -> None:
-    """Teaches preconditioners that are made from now on a new type of module.
+    """Registers a new type of module, for all preconditioners and fits that are made afterwards.
 
     Args:
         module_type: The module's class. Its subclasses are covered too.
@@ -49,7 +109,10 @@ def register_layer(module_type: type[nn.Module], layer_type: type[Layer]) -> Non
 
 
 def layers_of(module: nn.Module, placement: Placement, registry: Registry) -> Sequence[LinearMap]:
-    """The linear maps of a module. There are none if it is unsupported."""
+    """Returns the linear maps of a module, or an empty list if it is not supported.
+
+    If a subclass overrides `forward`, its maps get a `plain_type`, against which calls are checked.
+    """
     # A lazy module is judged by the class that it will become.
     module_type = getattr(module, "cls_to_become", None) or type(module)
     for base in module_type.__mro__:
@@ -69,7 +132,7 @@ def layers_of(module: nn.Module, placement: Placement, registry: Registry) -> Se
 
 
 def registrations_behind(layers: Iterable[LinearMap]) -> Registry:
-    """A registry that gives these layers again, in a process that has registered nothing."""
+    """Returns a registry that recreates these layers in a process that has registered nothing."""
     return {
         layer.placement.plain_type or type(layer.module): type(layer.layer)
         for layer in layers

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ekfac.saved import Droppable, count, flag, listed, optional, read
 
-# The keys of a saved shape. They are the file format, so they outlast any change to the class.
+# These keys are the saved format, so they must stay even if the class changes.
 _SCHEMA = {
     **dict.fromkeys(("groups", "outputs", "channels"), count),
     "kernel": Droppable(listed(count), tuple),
@@ -22,19 +22,28 @@ _SCHEMA = {
 
 @dataclass(frozen=True)
 class Shape:
-    """The sizes of one linear map, and where its matrix lies in the parameters."""
+    """The sizes of one linear map, and the conversion between its parameters and its matrix.
+
+    The matrix is [weight | bias], with shape (group, output, input). Under SUA, the spatially
+    uncorrelated approximation, each tap of a kernel has its own matrix, on a new first axis.
+
+    Attributes:
+        outputs, channels: The numbers of output and input features in each group.
+        transposed, elementwise, weight_start, bias_start: See `Description`.
+        diagonal_input, diagonal_output: Whether only the diagonal of that factor is kept.
+    """
 
     groups: int
     outputs: int
     channels: int
     kernel: tuple[int, ...]
     bias: bool
-    transposed: bool  # the weight is stored inputs first
+    transposed: bool
     sua: bool
-    elementwise: bool  # the Fisher block is diagonal, not a Kronecker product
+    elementwise: bool
     diagonal_input: bool
     diagonal_output: bool
-    weight_start: int | None  # the map's first row in a parameter that packs several maps
+    weight_start: int | None
     bias_start: int | None
 
     def save(self) -> dict[str, Any]:
@@ -48,10 +57,12 @@ class Shape:
 
     @cached_property
     def taps(self) -> int:
+        """The number of positions in the kernel, which is 1 for a linear layer."""
         return math.prod(self.kernel)
 
     @cached_property
     def inputs(self) -> int:
+        """The number of columns of the matrix, including one for a bias."""
         return self.channels * (1 if self.sua else self.taps) + self.bias
 
     @cached_property
@@ -69,15 +80,16 @@ class Shape:
 
     @cached_property
     def unpacked(self) -> "Shape":
-        """The same map, if it had its parameters to itself."""
+        """The shape that this map would have if it had its parameters to itself."""
         return replace(self, weight_start=None, bias_start=None)
 
     def read(
         self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, symmetric: bool = False
     ) -> Tensor:
-        """[weight | bias], which may be a view of `weight`. A missing bias reads as zero.
+        """Returns the matrix [weight | bias], which may be a view. A missing bias reads as zero.
 
-        Under SUA the bias is repeated on every tap, or with `symmetric` put on the centre only.
+        Under SUA the bias is repeated on every tap, or with `symmetric` it is put on the centre
+        only.
         """
         weight = self.part(weight, self.weight_start).to(dtype)
         if self.transposed:
@@ -93,7 +105,7 @@ class Shape:
         return torch.cat([matrix, column], -1)
 
     def unread(self, matrix: Tensor) -> tuple[Tensor, Tensor | None]:
-        """A matrix as its weight and bias, with the elements in their order but not their shape."""
+        """Splits a matrix into weight and bias, with the right order of elements but any shape."""
         column = None
         if self.bias:
             matrix, column = matrix[..., :-1], matrix[..., -1]
@@ -113,7 +125,7 @@ class Shape:
                 target.copy_(source.reshape(target.shape))
 
     def inner(self, first: Tensor, second: Tensor) -> Tensor:
-        """The inner product of two matrices as parameters, so a repeated bias counts once."""
+        """Returns the inner product of two matrices, in which SUA's repeated bias counts once."""
         product = first * second
         if self.sua and self.bias:
             return product[..., :-1].sum() + product[self._centre, ..., -1].sum()
@@ -121,6 +133,7 @@ class Shape:
 
     @cached_property
     def _centre(self) -> int:
+        """The flat index of the kernel's central tap."""
         index = 0
         for size in self.kernel:
             index = index * size + size // 2
@@ -131,5 +144,5 @@ class Shape:
         return None if start is None else slice(start, start + self.outputs)
 
     def part(self, tensor: Tensor, start: int | None) -> Tensor:
-        """This map's rows of a parameter."""
+        """Returns this map's rows of a parameter."""
         return tensor if start is None else tensor[self.rows(start)]

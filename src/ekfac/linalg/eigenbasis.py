@@ -16,14 +16,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ekfac.linalg.decomposer import Decomposer, here_or_on_cpu
+from ekfac.linalg.kronecker import Decomposer, with_cpu_fallback
 from ekfac.linalg.noise import probes
 
 _WIDEST_WHOLE = 64  # Up to this width, a side keeps all its eigenvectors.
 # A wider one keeps 16, and from this width on 32. Each costs ten operations for every weight in
 # every step, and doubling their number saves only a few percent of the steps.
 _VERY_WIDE = 513
-_MEMORY = 0.6  # The weight that the old factor keeps at a refresh.
+_FACTOR_DECAY = 0.6  # The weight that the old factor keeps at a refresh.
 # A factor is a sum over matrices of unit norm. This much is added along its diagonal, in amounts
 # that all differ, so that rounding errors do not choose the basis where eigenvalues repeat.
 _TIE_BREAK = 1e-5
@@ -92,7 +92,7 @@ class Basis(NamedTuple):
             return False
         values, turn = values.flip(-1), turn.flip(-1)
         columns = turn if kept == width else damped @ turn  # These are in the present basis.
-        self.adopt(self._replace(is_left=True).rotate(columns, back=True), _MEMORY * values)
+        self.adopt(self._replace(is_left=True).rotate(columns, back=True), _FACTOR_DECAY * values)
         # If the old coordinates are uncorrelated, their variances mix by the squared rotation.
         leading = (square if self.is_left else square.mT)[:, :kept]
         leading.copy_(turn.square().mT @ leading)
@@ -102,7 +102,7 @@ class Basis(NamedTuple):
         """Sets the basis from (count, n, k) vectors and (count, k) values, in descending order."""
         is_narrow = eigenvectors.shape[1] == eigenvectors.shape[2]
         self.vectors.copy_(
-            eigenvectors if is_narrow else here_or_on_cpu(_reflections, eigenvectors)
+            eigenvectors if is_narrow else with_cpu_fallback(_reflections, eigenvectors)
         )
         self.factor.zero_().diagonal(dim1=1, dim2=2).copy_(eigenvalues)
 

@@ -1,4 +1,4 @@
-"""The precision that statistics are kept in, and whether numbers fit in it."""
+"""The precision that statistics are computed in, and predicting whether they will overflow."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -11,7 +11,7 @@ from torch import Tensor
 from ekfac._torch import foreach_norm
 from ekfac.runtime import ProcessWide
 
-# Where torch 2.9 and later keep the precision of float32 products. Older ones have one setting.
+# From torch 2.9 on, each of these has its own float32 precision. Before that there is one setting.
 _BACKENDS: list[Any] = [
     backend
     for backend in (
@@ -24,20 +24,21 @@ _BACKENDS: list[Any] = [
 
 
 def full_precision() -> ExitStack:
-    """Turns off autograd, autocast and TF32, which the caller may have on."""
-    stack = true_products()
+    """Returns a context without autograd, autocast or TF32, any of which the caller may have on."""
+    stack = exact_matmuls()
     stack.enter_context(torch.no_grad())
     return stack
 
 
-def true_products() -> ExitStack:
-    """Turns off autocast and TF32 alone."""
+def exact_matmuls() -> ExitStack:
+    """Returns a context without autocast or TF32. Autograd stays as it is."""
     stack = without_autocast()
     stack.enter_context(_TRUE_FLOAT32)
     return stack
 
 
 def without_autocast() -> ExitStack:
+    """Returns a context in which autocast is off on every device."""
     stack = ExitStack()
     for device_type in filter(torch.is_autocast_enabled, _device_types()):
         stack.enter_context(torch.autocast(device_type, enabled=False))
@@ -53,9 +54,9 @@ def _device_types() -> list[str]:
 
 @contextmanager
 def _true_float32() -> Iterator[None]:
-    """TF32 keeps ten bits, which would swamp a factor's small eigenvalues."""
+    """Turns TF32 off. Its ten bits of mantissa would swamp a factor's small eigenvalues."""
     overall, each = "highest", [backend.fp32_precision for backend in _BACKENDS]
-    with suppress(RuntimeError):  # torch will not say once the newer settings were used
+    with suppress(RuntimeError):  # The getter raises once the newer settings have been used.
         overall = torch.get_float32_matmul_precision()
     if overall == "highest" and set(each) <= {"none", "ieee"}:
         yield
@@ -78,7 +79,10 @@ _TRUE_FLOAT32 = ProcessWide(_true_float32)
 
 
 def _own_precisions() -> list[str]:
-    """A backend that has none shows its parent's. Writing that back would make it its own."""
+    """Returns what each backend has been set to, with "none" if it inherits its precision.
+
+    The getters return the inherited value, and writing that back would end the inheritance.
+    """
     with ExitStack() as undo:
         parents: list[Any] = [torch.backends, torch.backends.cudnn] if _BACKENDS else []
         for parent in parents:
@@ -89,12 +93,12 @@ def _own_precisions() -> list[str]:
 
 @cache
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
-    """Statistics are kept in float32 or better, whatever the model's precision."""
+    """Returns the dtype of the statistics for a weight's dtype, which is float32 or wider."""
     return torch.promote_types(dtype, torch.float32)
 
 
 def norms_of(tensors: Sequence[Tensor], order: float = 2) -> Tensor:
-    """Each tensor's norm, as a vector on the first one's device. There must be one or more."""
+    """Returns each tensor's norm, as a vector on the first one's device. The list is not empty."""
     found: dict[int, Tensor] = {}
     # This runs at every step, and `bins` would make several Python calls for each tensor.
     kinds = [(tensor.device, tensor.dtype) for tensor in tensors]
@@ -111,10 +115,13 @@ def norms_of(tensors: Sequence[Tensor], order: float = 2) -> Tensor:
 
 
 def overflow_ratio(*kinds: Iterable[Tensor], order: float = 2) -> list[Tensor]:
-    """One number, or none for no tensors. It is below 1 if there is room to compute with them.
+    """Returns a scalar that is below 1 if statistics of these tensors cannot overflow.
 
-    That is, if squares of products, with one term from each kind of tensor, sum without
-    overflow. With an infinite `order` the tensors are such sums already.
+    A statistic is a sum of squared products, with one factor from each kind of tensor, such as
+    inputs and output gradients. So the product of the kinds' total norms bounds its square root.
+    With an infinite `order`, the tensors are such sums already.
+
+    The scalar stays on the device. It comes in a list, which is empty if there are no tensors.
     """
     lists = ([tensor for tensor in kind if 0 not in tensor.shape] for kind in kinds)
     totals = [norms_of(tensors, order).norm(order) + 1 for tensors in lists if tensors]
@@ -127,13 +134,18 @@ def overflow_ratio(*kinds: Iterable[Tensor], order: float = 2) -> list[Tensor]:
     return [ratio]
 
 
-def has_room(ratios: Iterable[float]) -> bool:
-    """Judges what `overflow_ratio` gave, once it has been read. NaN has no room."""
+def is_below_overflow(ratios: Iterable[float]) -> bool:
+    """Judges the values that `overflow_ratio` gave. NaN counts as an overflow."""
     return all(ratio < 1 for ratio in ratios)
 
 
 def read_together(tensors: Sequence[Tensor]) -> list[float]:
-    """The elements of some scalars and vectors, for one wait on the device."""
+    """Returns the elements of some scalars and vectors, at the cost of one host sync."""
     if not tensors:
         return []
     return torch.cat([tensor.reshape(-1).to(tensors[0].device) for tensor in tensors]).tolist()
+
+
+def min_norm(dtype: torch.dtype) -> float:
+    """Returns a floor for a norm, such that dividing by its square does not overflow."""
+    return torch.finfo(dtype).tiny ** 0.5

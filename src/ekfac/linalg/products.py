@@ -1,4 +1,9 @@
-"""Matrix products, sent to the fastest exact kernel that the device has."""
+"""Matrix products, sent to the fastest exact kernel that the device has.
+
+On an accelerator these are plain products. On a CPU, three rewritings pay for large ones: a 1x1
+convolution on AMD processors, padding the result's rows for alignment, and computing only one
+triangle of a Gram matrix.
+"""
 
 from functools import cache
 
@@ -8,26 +13,27 @@ from torch import Tensor
 from torch.nn.grad import conv2d_weight
 
 # Below this many multiplications, choosing a kernel costs more than it saves.
-_LEAST_WORK = 2**24
-# torch keeps smaller images away from oneDNN.
-_LEAST_IMAGE = 20_481
-# oneDNN first repacks the right matrix. Rows this many times longer than their number, such as a
-# few examples' gradients, do not repay that.
-_MOST_DEPTH = 1000
+_MIN_WORK = 2**24
+# torch does not use oneDNN for an image with fewer elements than this.
+_MIN_IMAGE = 20_481
+# oneDNN first repacks the right-hand matrix. That does not pay if the left one's rows are this many
+# times longer than their number, as with the gradients of a few examples.
+_MAX_DEPTH = 1000
 # With fewer elements than this, the casts and the slower start of bfloat16's kernels cost more.
-_LEAST_BFLOAT16_ELEMENTS = 2**17
-# The height of the strips in which one triangle of a symmetric product is made.
+_MIN_BFLOAT16_ELEMENTS = 2**17
+# `gram` computes one triangle in strips of this height.
 _STRIP = 128
-# The floats in an AVX register, and the least width that pays for padding rows to a multiple.
+# An AVX register holds this many floats.
 _VECTOR = 8
-_LEAST_ALIGNED = 200
-# Elements in a chunk's largest temporary: near the cache's size on a CPU, and enough to
-# fill an accelerator.
+# From this width on, it pays to pad rows to a multiple of that.
+_MIN_ALIGNED = 200
+# A chunk's largest temporary has this many elements. That is about the size of a CPU's cache, and
+# enough to fill an accelerator.
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 2**20, 2**26
 
 
 def cpu_capabilities() -> dict[str, object]:
-    """What torch knows of the processor. Older releases do not say."""
+    """Returns what torch knows about the processor. Older releases give an empty dict."""
     return dict(getattr(torch.cpu, "get_capabilities", dict)())
 
 
@@ -43,15 +49,15 @@ _CONVOLUTION_IS_FASTER = (
 
 
 def chunk_elements(device: torch.device) -> int:
-    """How large a temporary should be, where work can be cut up at will."""
+    """Returns the best size for a temporary, for work that can be split into chunks of any size."""
     return _CPU_CHUNK if device.type == "cpu" else _ACCELERATOR_CHUNK
 
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right`, for operands of two or more axes. The result may not be contiguous."""
+    """Returns `left @ right` for operands of two or more axes. It may not be contiguous."""
     if left.ndim == 3 == right.ndim and (batch := left.shape[0]) == right.shape[0]:
-        if batch != 1 or left.numel() * right.shape[2] < _LEAST_WORK:
-            return torch.bmm(left, right)  # `@` would add several views, which small work feels
+        if batch != 1 or left.numel() * right.shape[2] < _MIN_WORK:
+            return torch.bmm(left, right)  # `@` would add several views, which slow small products.
         # Batched kernels copy transposed operands, which plain ones read in place.
         return matmul(left[0], right[0]).unsqueeze(0)
     is_recorded = torch.is_grad_enabled() and (left.requires_grad or right.requires_grad)
@@ -59,9 +65,9 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
         return left @ right
     if (
         _CONVOLUTION_IS_FASTER
-        and left.numel() * right.shape[1] >= _LEAST_WORK
-        and left.numel() >= _LEAST_IMAGE
-        and (is_flipped(left) or left.shape[1] < _MOST_DEPTH * len(left))
+        and left.numel() * right.shape[1] >= _MIN_WORK
+        and left.numel() >= _MIN_IMAGE
+        and (is_column_major(left) or left.shape[1] < _MAX_DEPTH * len(left))
     ):
         return _convolve(left, right)
     if _gains_from_alignment(left, right):
@@ -71,8 +77,8 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
     return left @ right
 
 
-def is_flipped(matrices: Tensor) -> bool:
-    """Whether they are stored column by column. Mixing the two orders makes copies slow."""
+def is_column_major(matrices: Tensor) -> bool:
+    """Returns whether the matrices are stored column by column."""
     return matrices.stride(-2) == 1 != matrices.stride(-1)
 
 
@@ -81,16 +87,19 @@ def _is_plain_cpu_product(left: Tensor, right: Tensor) -> bool:
 
 
 def _gains_from_alignment(left: Tensor, right: Tensor) -> bool:
-    """MKL is a quarter slower if the result's rows are unaligned, as a bias column leaves them."""
+    """Returns whether to pad the result's rows.
+
+    MKL is a quarter slower if they are unaligned, as they are when a bias adds one column.
+    """
     return (
         right.shape[1] % _VECTOR != 0
-        and min(right.shape) >= _LEAST_ALIGNED
+        and min(right.shape) >= _MIN_ALIGNED
         and not any(t.requires_grad or torch.func.debug_unwrap(t) is not t for t in (left, right))
     )
 
 
 def _convolve(left: Tensor, right: Tensor) -> Tensor:
-    """Picks the convolution that suits the order in which the matrices are stored."""
+    """Computes the product as whichever 1x1 convolution suits the operands' memory layout."""
     (rows, inner), columns = left.shape, right.shape[1]
     # Dilation does nothing to a 1x1 kernel, but keeps one-thread runs on oneDNN.
     if left.stride(0) == 1 and inner >= 2 * max(rows, columns):
@@ -106,13 +115,16 @@ def _convolve(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _image(matrix: Tensor) -> Tensor:
-    """(pixels, channels) as a channels-last image that is one pixel wide."""
+    """Views (pixels, channels) as a channels-last image that is one pixel wide."""
     return matrix.contiguous().view(1, len(matrix), 1, -1).permute(0, 3, 1, 2)
 
 
 def fastest_dtype(matrices: Tensor) -> torch.dtype:
-    """bfloat16 if products with these float32 matrices would be quicker in it, or their own."""
-    if matrices.dtype != torch.float32 or matrices.numel() < _LEAST_BFLOAT16_ELEMENTS:
+    """Returns bfloat16 if these are float32 matrices that multiply faster in it.
+
+    Otherwise it returns their own dtype.
+    """
+    if matrices.dtype != torch.float32 or matrices.numel() < _MIN_BFLOAT16_ELEMENTS:
         return matrices.dtype
     return torch.bfloat16 if has_bfloat16(matrices.device) else matrices.dtype
 
@@ -127,7 +139,7 @@ def has_bfloat16(device: torch.device) -> bool:
 
 
 def gram(rows: Tensor, diagonal: bool = False) -> Tensor:
-    """The sum of the outer products of (..., row, feature), or only its diagonal."""
+    """Returns Xᵀ X for rows X of shape (..., row, feature), or only its diagonal."""
     if diagonal:
         return rows.square().sum(-2)
     if not has_strips(rows):
@@ -142,7 +154,7 @@ def gram(rows: Tensor, diagonal: bool = False) -> Tensor:
 
 
 def has_strips(rows: Tensor) -> bool:
-    """Whether `gram` is quicker if it makes one triangle, strip by strip, and mirrors it."""
+    """Returns whether `gram` is faster if it computes one triangle and mirrors it."""
     return (
         rows.shape[-1] >= 3 * _STRIP
         and rows.shape[:-2].numel() == 1

@@ -1,6 +1,12 @@
-"""Stochastic gradient Langevin dynamics, with drift and noise preconditioned alike."""
+"""Stochastic gradient Langevin dynamics, with the drift and the noise preconditioned alike.
 
+A preconditioner P that changes with the position biases the samples, while any fixed one does not.
+So P is frozen after a burn-in, which `Settling` ends when `burn_in="auto"`.
+"""
+
+import math
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
 
@@ -9,27 +15,28 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from ekfac.capture.checks import warn_of_failures
-from ekfac.capture.sampler import new_seed
+from ekfac.capture.sampled_fisher import new_seed
 from ekfac.distributed.group import RankGroup
 from ekfac.distributed.shards import as_shard, device_of, is_sharded, local, split_like
 from ekfac.layers.block import Block
-from ekfac.linalg.decomposer import Decomposer
+from ekfac.linalg.kronecker import Decomposer
 from ekfac.linalg.noise import normal, resume_generator
-from ekfac.linalg.precision import has_room, norms_of, read_together, working_dtype
-from ekfac.optim import saving
-from ekfac.optim.groups import Entry, evaluate, exact, members
-from ekfac.optim.settling import Settling
+from ekfac.linalg.precision import is_below_overflow, norms_of, read_together, working_dtype
+from ekfac.optim import common
+from ekfac.optim.common import Entry, master_weights, members, run_closure
 from ekfac.options import Settings, integer, number, require_generator
+from ekfac.precondition import saving as estimator_saving
 from ekfac.precondition.estimator import Estimator
 from ekfac.precondition.preconditioner import BaseKFAC
-from ekfac.precondition.solve import solve
-from ekfac.precondition.stacks import Stack, rewrite, singly
-from ekfac.precondition.states.fisher import FisherState
+from ekfac.precondition.solve import LayerStack, rewrite, singly, solve
+from ekfac.precondition.states.base import FisherState
 from ekfac.runtime import defer_sigint, outside_graphs, outside_inference_mode
 from ekfac.saved import (
     anything,
     both,
     count,
+    finite,
+    flag,
     is_of_version,
     optional,
     read,
@@ -38,9 +45,59 @@ from ekfac.saved import (
     tensor,
 )
 from ekfac.skips import Skips, gradient_overflow_ratio
-from ekfac.store import saving as stores
 
-# The arguments and counters that a pickle holds. Each is an attribute, after an underscore.
+_FIRST_WINDOW = 50
+# A fixed P that is off by this factor only mixes a little more slowly, whereas waiting leaves the
+# draws biased. Two means are also near if they differ by less than the deviation within a window.
+_NEAR = math.log(1.5)
+
+
+@dataclass
+class Settling:
+    """Decides when the preconditioner has settled, so that it can be frozen.
+
+    If it is frozen while the chain is still travelling, it fits the wrong place. So this tracks
+    log(|P g| / |g|) for the drift g, over windows that end at steps 50, 100, 200 and so on. From
+    step 200 on, P has settled once the mean of a window is near that of the one before.
+
+    Attributes:
+        sums: The sums of the logarithms in this window and of their squares, on the device.
+        previous: The mean of the window before.
+    """
+
+    steps: int = 0
+    is_settled: bool = False
+    previous: float = 0.0
+    sums: Tensor = field(default_factory=lambda: torch.zeros(2, dtype=torch.float32, device="cpu"))
+
+    def observe(self, before: Tensor, after: Tensor) -> None:
+        """Takes a step's |g|² and |P g|². It makes a host sync only when a window ends."""
+        logarithm = ((after / before).log() / 2).nan_to_num(0, 0, 0).float()
+        self.sums = self.sums.to(logarithm.device) + torch.stack([logarithm, logarithm.square()])
+        self.steps += 1
+        windows, rest = divmod(self.steps, _FIRST_WINDOW)
+        if rest or windows.bit_count() > 1:
+            return
+        mean, square = (self.sums / max(self.steps // 2, _FIRST_WINDOW)).tolist()
+        near = max(_NEAR, math.sqrt(max(square - mean**2, 0)))
+        self.is_settled = windows > 2 and abs(mean - self.previous) <= near
+        self.previous, self.sums = mean, torch.zeros_like(self.sums)
+
+    def save(self) -> tuple[Any, ...]:
+        return self.steps, self.is_settled, self.previous, *self.sums.tolist()
+
+    @classmethod
+    def load(cls, where: str, saved: Any) -> "Settling":
+        if not isinstance(saved, tuple | list) or len(saved) != 5:
+            raise ValueError(f"{where} should have five entries, but is {saved!r}")
+        schemas: Any = count, flag, finite, finite, finite
+        steps, is_settled, previous, *sums = map(read, saved, schemas, [where] * 5)
+        return cls(
+            steps, is_settled, previous, torch.tensor(sums, dtype=torch.float32, device="cpu")
+        )
+
+
+# A pickle holds these. Each is an attribute with a leading underscore.
 _PICKLED = ("num_data", "preconditioner", "burn_in", "process_group", "steps")
 _SCHEMA = {"steps": count, "generator": anything, "preconditioner": optional({})}
 
@@ -123,9 +180,10 @@ class SGLD(Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         _checked(self.defaults | param_group)
         super().add_param_group(param_group)
-        saving.look_started(self, ("step", "master"))
+        common.add_placeholder_state(self, ("step", "master"))
 
     def _check_preconditioner(self) -> None:
+        """Raises unless the preconditioner is a fixed linear map whose root can shape the noise."""
         if (estimator := self._estimator) is None:
             return
         settings = estimator.settings
@@ -176,21 +234,21 @@ class SGLD(Optimizer):
         return isinstance(self._burn_in, int) and self._steps >= self._burn_in
 
     def _pause_if_frozen(self) -> None:
-        """The freeze is this sampler's own. The pause only spares passes that it would ignore."""
+        """Stops the preconditioner's recording while this sampler would ignore it anyway."""
         if self._estimator is not None:
             self._estimator.pause(self if self.frozen else None)
 
     @outside_graphs
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Moves the parameters one step. A gradient that is not finite changes nothing."""
-        loss = evaluate(closure)
+        loss = run_closure(closure)
         self._check_preconditioner()
         self._generator = self._generator_here()
         ranks, estimator, parameters = self._join(), self._estimator, [p for _, p in members(self)]
         if estimator is None:
             gradients = [p.grad for p in parameters if p.grad is not None]
-            finite = has_room(read_together(gradient_overflow_ratio(gradients)))
-            bad, present = ranks.add_numbers([not finite, len(gradients)])
+            finite = is_below_overflow(read_together(gradient_overflow_ratio(gradients)))
+            bad, present = ranks.sum_numbers([not finite, len(gradients)])
             if bad:
                 names = [n for group in self.param_groups for n in group.get("param_names", ())]
                 names = names or list(map(str, range(len(parameters))))
@@ -211,17 +269,18 @@ class SGLD(Optimizer):
         return loss
 
     def _generator_here(self) -> torch.Generator:
-        """Its own generator follows the model, or all noise would be copied between devices."""
+        """Returns the generator. One that we made moves with the model, to avoid copying noise."""
         old, device = self._generator, members(self)[0][1].device
         if not self._owns_generator or device.type in (old.device.type, "meta"):
             return old
         return torch.Generator(device).manual_seed(old.initial_seed() + self._steps)
 
     def _join(self) -> RankGroup:
+        """Returns the ranks that share the chain. The first call gives them all rank 0's stream."""
         if self._ranks is None:
             ranks = RankGroup(self._process_group, device_of(members(self)[0][1]))
             ranks = ranks if self._estimator is None else self._estimator.ranks
-            ranks.agree({"num_data": self._num_data, "burn_in": self._burn_in})
+            ranks.require_equal({"num_data": self._num_data, "burn_in": self._burn_in})
             _require_same_parameters(ranks, [parameter for _, parameter in members(self)])
             self._generator.set_state(ranks.gather(self._generator.get_state())[0])
             self._ranks = ranks
@@ -229,18 +288,21 @@ class SGLD(Optimizer):
 
     @torch.no_grad()
     def _move(self, blocks: list[Block]) -> None:
+        """Takes the Langevin step. `blocks` are those whose preconditioner is ready."""
         moving = [(group, p) for group, p in members(self) if p.requires_grad]
         # With √lr on each side of P, the matrix stays symmetric if groups' rates differ.
         drift, noise = {}, {}
         for group, parameter in moving:
-            pull = parameter.to(working_dtype(parameter.dtype), copy=True)
-            pull *= group["prior_precision"] / self._num_data
+            gradient = parameter.to(working_dtype(parameter.dtype), copy=True)
+            gradient *= group["prior_precision"] / self._num_data
             if parameter.grad is not None:
-                pull += parameter.grad
-            drift[id(parameter)] = pull.mul_(group["lr"] ** 0.5)
-            white = normal(pull.shape, pull, self._generator)
+                gradient += parameter.grad
+            drift[id(parameter)] = gradient.mul_(group["lr"] ** 0.5)
+            white = normal(gradient.shape, gradient, self._generator)
             # torch shares a unit variance between the real and the imaginary part.
-            noise[id(parameter)] = split_like(white * 2**0.5 if white.is_complex() else white, pull)
+            noise[id(parameter)] = split_like(
+                white * 2**0.5 if white.is_complex() else white, gradient
+            )
         if self._estimator is not None:
             stacks = singly(self._estimator.states, (b for b in blocks if id(b.weight) in drift))
             keys = [id(b.weight) for b in blocks if id(b.weight) in drift]
@@ -248,7 +310,7 @@ class SGLD(Optimizer):
             squares = [_square(drift, keys)] if settling else []
             rewrite(stacks, drift, solve, symmetric=True)
             if settling:
-                self._join().add([pair := torch.stack([*squares, _square(drift, keys)])])
+                self._join().all_reduce([pair := torch.stack([*squares, _square(drift, keys)])])
                 settling.observe(*pair)
             rewrite(stacks, noise, self._shape_noise)
         for group, parameter in moving:
@@ -265,25 +327,27 @@ class SGLD(Optimizer):
         self._steps += 1
 
     def _master(self, parameter: Tensor) -> Tensor:
-        """A new float32 tensor of where a weight in half precision really is."""
+        """Returns the float32 value of a half-precision weight, as a new tensor."""
         stored, master = local(parameter.detach()), self.state[parameter].get("master")
         fits = master is not None and master.shape == parameter.shape
-        return as_shard(exact(stored, local(master).to(stored.device) if fits else None), parameter)
+        return as_shard(
+            master_weights(stored, local(master).to(stored.device) if fits else None), parameter
+        )
 
-    def _shape_noise(self, lone: Stack, white: Tensor) -> Tensor:
+    def _shape_noise(self, single: LayerStack, white: Tensor) -> Tensor:
         """Gives standard normal noise the covariance P."""
-        state, decomposer = lone.solver(), Decomposer()
+        state, decomposer = single.solver(), Decomposer()
         assert isinstance(state, FisherState)
         if state.shape.bias:
             # Under SUA each tap needs a bias column of its own, not one draw repeated.
             white[..., -1] = normal(white.shape[:-1], white, self._generator)
         inverse = state.inverse_spectrum(decomposer)
-        warn_of_failures([lone.blocks[0]] * decomposer.failed)
+        warn_of_failures([single.blocks[0]] * decomposer.failed)
         return inverse.apply(torch.sqrt, white)
 
-    def _entries(self) -> saving.Entries:
+    def _entries(self) -> common.Entries:
         # Checkpoint helpers expect some state for every parameter.
-        entries = {p: {"step": saving.new_counter(self._steps)} for _, p in members(self)}
+        entries = {p: {"step": common.new_counter(self._steps)} for _, p in members(self)}
         for parameter, entry in entries.items():
             if parameter.itemsize == 2 and parameter.requires_grad:
                 entry["master"] = self._master(parameter)
@@ -291,52 +355,58 @@ class SGLD(Optimizer):
 
     @outside_inference_mode()
     def state_dict(self) -> dict[str, Any]:
-        """A copy of the state, the preconditioner's included, as plain data."""
-        return saving.save(self, self._contents)
+        """Returns a copy of the state, including the preconditioner's, as plain data."""
+        return common.save(self, self._contents)
 
-    def _contents(self) -> tuple[saving.Entries, dict[str, Any]]:
+    def _contents(self) -> tuple[common.Entries, dict[str, Any]]:
+        """Returns the entries and the shared part to save."""
         estimator = self._estimator
         shared = {
             "version": 1,
             "kind": "SGLD",
             "steps": self._steps,
             "generator": self._generator_here().get_state(),
-            "preconditioner": None if estimator is None else stores.save(estimator),
+            "preconditioner": None if estimator is None else estimator_saving.save(estimator),
         }
         if self._settling is not None:
-            # A new key would keep torch.distributed.checkpoint from loading version 1 in place.
+            # Version 2 keeps its evidence inside "steps". With a new key,
+            # torch.distributed.checkpoint could no longer load version 1 in place.
             shared |= {"version": 2, "steps": (self._steps, *self._settling.save())}
         return self._entries(), shared
 
     @outside_inference_mode()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resumes bit for bit. A state that does not fit is refused before anything changes."""
-        saving.load(self, state_dict, self._check_state)
+        common.load(self, state_dict, self._check_state)
 
-    def _check_state(self, saved: saving.Saved) -> saving.Checked:
-        shared = self._checked_shared(saving.shared_part(saved))
-        groups, state = saving.read_groups(self, saved, _checked, _read_entry, names={})
-        return saving.Checked(groups, state, lambda: self._load_shared(shared))
+    def _check_state(self, saved: common.Saved) -> common.Checked:
+        shared = self._checked_shared(common.shared_part(saved))
+        groups, state = common.read_groups(self, saved, _checked, _read_entry, names={})
+        return common.Checked(groups, state, lambda: self._load_shared(shared))
 
-    def _load_shared(self, shared: saving.Saved) -> None:
+    def _load_shared(self, shared: common.Saved) -> None:
         self._steps = shared["steps"]
         self._settling = shared["settling"] if self._burn_in == "auto" else None
         self._generator = self._generator_here()
         resume_generator(self._generator, shared["generator"])
         if self._estimator is not None:
-            stores.load(self._estimator, shared["preconditioner"])
+            estimator_saving.load(self._estimator, shared["preconditioner"])
         self._pause_if_frozen()
 
-    def _checked_shared(self, saved: Any) -> saving.Saved:
+    def _checked_shared(self, saved: Any) -> common.Saved:
+        """Validates the shared part of a saved state, in version 1 or 2."""
         settling, steps = None, saved.get("steps")
         if is_of_version(saved, 2) and isinstance(steps, tuple | list) and steps:
             settling = read(steps[1:], Settling.load, "the state's 'steps'")
-            saved = saved | {"version": 1, "steps": steps[0]}
-        saved = read_versioned(saved, "SGLD", _SCHEMA) | {"settling": settling}
+            saved = saved | {"steps": steps[0]}
+        version = 1 if is_of_version(saved, 1) else 2
+        saved = read_versioned(saved, "SGLD", _SCHEMA, version) | {"settling": settling}
         if (saved["preconditioner"] is None) != (self._estimator is None):
             raise ValueError("only one of the state and this sampler has a preconditioner")
         if self._estimator is not None:
-            saved["preconditioner"] = stores.checked(self._estimator, saved["preconditioner"])
+            saved["preconditioner"] = estimator_saving.checked(
+                self._estimator, saved["preconditioner"]
+            )
         try:
             resume_generator(torch.Generator(self._generator_here().device), saved["generator"])
         except (RuntimeError, AttributeError, TypeError) as error:
@@ -349,10 +419,10 @@ class SGLD(Optimizer):
         packed["generator"] = self._generator.get_state(), self._generator.device.type == "cpu"
         packed["settling"] = self._settling and self._settling.save()
         ours = "_ranks", "_skips", "_settling", "_generator", *(f"_{name}" for name in _PICKLED)
-        return saving.pickled(self, ours, packed)
+        return common.pickled(self, ours, packed)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        saving.unpickle(self, state, self._restore)
+        common.unpickle(self, state, self._restore)
 
     def _restore(self, packed: dict[str, Any]) -> None:
         vars(self).update(
@@ -374,9 +444,9 @@ def _square(tensors: dict[int, Tensor], keys: list[int]) -> Tensor:
 
 def _read_entry(parameter: Tensor, entry: Entry, is_needed: bool, where: str) -> Entry:
     """Returns a checked copy of a parameter's count of steps, and of any master copy."""
-    schema: dict[str, Any] = dict.fromkeys(entry, partial(saving.read_like, parameter))
+    schema: dict[str, Any] = dict.fromkeys(entry, partial(common.read_like, parameter))
     if entry or is_needed:
-        schema["step"] = both(both(tensor(()), squares), lambda _, step: saving.new_counter(step))
+        schema["step"] = both(both(tensor(()), squares), lambda _, step: common.new_counter(step))
     return read(entry, schema, where)
 
 

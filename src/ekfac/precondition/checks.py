@@ -1,4 +1,4 @@
-"""A preconditioner's errors and warnings. Each names the layer or the option, and the cure."""
+"""The errors and warnings of a preconditioner's step. Each names the layer or option, and a fix."""
 
 from collections.abc import Iterable
 
@@ -21,9 +21,10 @@ from ekfac.precondition.states.base import BaseState
 from ekfac.statistics.calls import Pass
 from ekfac.statistics.rows import Rows
 
-_MOST_IN_TABLES = 0.99  # small language models are mostly embeddings, and that is ordinary
-# The shares of a gradient's norm that may be unexplained. Penalties and clipping are no fault.
-_MOST_FROM_DERIVATIVES, _MOST_BY_HAND = 0.25, 0.7
+_MAX_IN_TABLES = 0.99  # Small language models are mostly embeddings, so only this much is reported.
+# These fractions of a gradient's norm may be unexplained: by the recorded calls, and by what
+# backward left in `.grad`. The second allows for clipping.
+_MAX_FROM_DERIVATIVES, _MAX_BY_HAND = 0.25, 0.7
 _SAMPLED_ELEMENTS = 1024
 NO_STATISTICS = (
     "Call the modules rather than use their weights, take gradients by backward() with tracking "
@@ -32,44 +33,49 @@ NO_STATISTICS = (
 
 
 class Checks:
-    """Gathers evidence as the first passes end, and reads it all at the step."""
+    """Gathers evidence on the device as the first passes end, and reads it at the step."""
 
     def __init__(self, index: LayerIndex) -> None:
         self._index = index
-        self._unrecorded: dict[Block, Tensor] = {}  # the share of `.grad` that no call explains
-        self._as_left: dict[Block, Tensor] = {}  # a sample of `.grad`, as backward left it
-        self._pending: list[str] = []  # warnings, which wait until the step is sure to be taken
-        self._reported: set[str] = set()  # the reasons for skipping that have their own warning
+        self._unrecorded: dict[Block, Tensor] = {}  # The fraction of `.grad` that no call explains.
+        self._after_backward: dict[Block, Tensor] = {}  # A sample of `.grad`, as backward left it.
+        self._pending: list[str] = []  # Warnings that wait until the step is sure to be taken.
+        # The reasons for skipping that have had their own warning.
+        self._reported: set[str] = set()
         self._loss_scale, self._unmeasured = LossScaleCheck(), set[Block]()
 
     def end_pass(self, collector: FactorCollector, ended: Pass) -> None:
+        """Gathers the evidence of a pass that has just ended."""
         self._loss_scale.end_pass(ended, collector.settings)
         findings = collector.findings
-        if findings is None or collector.settings.likelihood:  # whose statistics are not the loss's
+        # Sampled statistics do not explain `.grad`.
+        if findings is None or collector.settings.likelihood:
             return
         for block, calls in ended.calls.items():
             if is_sharded(block.weight) or block.weight.grad is None or block.weight.grad.is_sparse:
                 continue
-            self._as_left[block] = _sample(block.weight.grad)
+            self._after_backward[block] = _sample(block.weight.grad)
             intact = all(c.x is not None and c.cut is None and not c.grams for c in calls)
             is_all = intact and len(collector.log.passes) == 1
             # If the net was called in parts, the graph walk cannot see past the last recorded call.
             is_suspect = block in findings.differentiated or calls[0].net_call.shapes is None
             if is_all and is_suspect and _is_a_product(block):
                 with full_precision():
-                    self._unrecorded[block] = _unrecorded_share(Rows(block, [ended], sampled=False))
+                    self._unrecorded[block] = _unrecorded_fraction(
+                        Rows(block, [ended], sampled=False)
+                    )
 
     def faults(
         self, collector: FactorCollector, states: Iterable[BaseState], findings: Findings | None
     ) -> list[str]:
-        """What would make the step wrong."""
+        """Returns an error message for each thing that would make the step wrong."""
         log = collector.log
-        found = [self._of_privacy(), self._of_loss_scale(collector.settings, states)]
+        found = [self._privacy_fault(), self._loss_scale_fault(collector.settings, states)]
         if findings is not None:
             # Under FSDP2 the ranks would have to agree on the extra call.
             if not any(map(is_sharded, self._index.net.parameters())):
                 collector.recorder.model_hooks.walk_uncompiled(self._index.net, self._index.device)
-            self._give_up(self._weighed(findings, collector))
+            self._give_up(self._significant(findings, collector))
         if log.guessed and not collector.settings.is_automatic:
             found.append(
                 "the layers saw batches of different sizes, so the number of examples is not "
@@ -88,8 +94,8 @@ class Checks:
             )
         return [message for message in found if message]
 
-    def _of_privacy(self) -> str | None:
-        """Opacus marks the parameters whose `.grad` it clips and adds noise to."""
+    def _privacy_fault(self) -> str | None:
+        """Refuses gradients that Opacus has privatised, which it marks with `grad_sample`."""
         if not any("grad_sample" in weight.__dict__ for weight in self._index.weights.values()):
             return None
         return (
@@ -99,7 +105,7 @@ class Checks:
         )
 
     def _give_up(self, findings: Findings) -> None:
-        """Leaves their plain gradients to the layers that can have no right curvature."""
+        """Stops preconditioning the layers whose curvature would be wrong, with a warning."""
         for fault in findings.faults():
             self._reported.add(reason := fault.cause.format("the layer"))
             for block in fault.blocks:
@@ -109,11 +115,11 @@ class Checks:
                 f"{fault.fix}. To silence this warning, name the layers in skip="
             )
 
-    def _weighed(self, findings: Findings, collector: FactorCollector) -> Findings:
-        """Those that matter."""
+    def _significant(self, findings: Findings, collector: FactorCollector) -> Findings:
+        """Returns the findings that matter, after comparing the recorded calls with `.grad`."""
         unrecorded, self._unrecorded = self._unrecorded, {}
-        shares = zip(unrecorded, read_together(list(unrecorded.values())), strict=True)
-        large = {block for block, share in shares if share > _MOST_FROM_DERIVATIVES}
+        fractions = zip(unrecorded, read_together(list(unrecorded.values())), strict=True)
+        large = {block for block, fraction in fractions if fraction > _MAX_FROM_DERIVATIVES}
         # With several ranks, `.grad` also holds the gradients of the other ranks' calls.
         direct = findings.direct | (large if collector.join().size == 1 else set())
         return Findings(
@@ -122,14 +128,16 @@ class Checks:
             (large | findings.direct) & findings.differentiated,
         )
 
-    def _of_loss_scale(self, settings: Settings, states: Iterable[BaseState]) -> str | None:
+    def _loss_scale_fault(self, settings: Settings, states: Iterable[BaseState]) -> str | None:
         controls_norm = settings.constraint_norm or settings.max_fisher_norm
         is_linear = not (controls_norm or any(state.wants_gradients() for state in states))
         return self._loss_scale.fault(settings, is_linear)
 
     def warn(self, collector: FactorCollector, is_first: bool) -> None:
-        """Of what leaves the step right, but is perhaps not what was meant."""
-        messages = self._of_replaced_gradients() + self._of_coverage() if is_first else []
+        """Warns about things that leave the step right, but that the user may not intend."""
+        messages = (
+            self._replaced_gradient_warnings() + self._coverage_warnings() if is_first else []
+        )
         messages, self._pending = self._pending + messages, []
         if lost := self._index.lost:
             self._index.lost = []
@@ -141,23 +149,26 @@ class Checks:
         for message in messages:
             collector.warn_once(message)
 
-    def _of_replaced_gradients(self) -> list[str]:
-        as_left, self._as_left = self._as_left, {}
-        shares = {
-            block.name: _unexplained_share(_sample(block.weight.grad), old, _sample(block.weight))
-            for block, old in as_left.items()
+    def _replaced_gradient_warnings(self) -> list[str]:
+        """Reports gradients that were replaced between backward and `step()`."""
+        after_backward, self._after_backward = self._after_backward, {}
+        fractions = {
+            block.name: _unexplained_fraction(
+                _sample(block.weight.grad), old, _sample(block.weight)
+            )
+            for block, old in after_backward.items()
             if not (block.skip_reason or block.weight.grad is None)
         }
-        found = zip(shares, read_together(list(shares.values())), strict=True)
-        names = sorted(name for name, share in found if share > _MOST_BY_HAND)
+        found = zip(fractions, read_together(list(fractions.values())), strict=True)
+        names = sorted(name for name, fraction in found if fraction > _MAX_BY_HAND)
         return [
             f"`.grad` of {listed('layer', names)} was replaced after backward(). It is "
             "preconditioned by the curvature of the last passes: if that is not meant, change the "
             "gradients after step()"
         ] * bool(names)
 
-    def _of_coverage(self) -> list[str]:
-        """Whether most of the weights are left alone, though the user did not ask for that."""
+    def _coverage_warnings(self) -> list[str]:
+        """Reports it if most weights are not preconditioned, although no option excludes them."""
         net, skipped = self._index.net, self._index.skipped()
         modules, tables, others = dict(net.named_modules()), dict[str, int](), dict[str, int]()
         for name, parameter in net.named_parameters():
@@ -167,16 +178,17 @@ class Checks:
                 (tables if is_table else others)[name] = parameter.numel()
         weights = {p for b in self._index.in_use() for p in (b.weight, b.bias) if p is not None}
         covered, messages = sum(p.numel() for p in weights if not is_lazy(p)), []
-        for left, most, cure in (
+        for left, most, fix in (
             (others, 0.5, "Train with AutoKFAC, which reaches every matrix, or name them in skip="),
-            (tables, _MOST_IN_TABLES, "Name them in include=, or in skip="),
+            (tables, _MAX_IN_TABLES, "Name them in include=, or in skip="),
         ):
             if (total := sum(left.values())) > most * (total + covered):
                 names = listed("parameter", sorted(left, key=lambda name: -left[name]))
-                messages.append(f"most of the weights are not preconditioned: {names}. {cure}")
+                messages.append(f"most of the weights are not preconditioned: {names}. {fix}")
         return messages
 
     def no_statistics(self, collector: FactorCollector, block: Block, gradient: Tensor) -> None:
+        """Warns once about a layer that has a gradient, but no recorded call."""
         if block not in self._unmeasured and local(gradient).any():
             self._unmeasured.add(block)
             collector.warn_once(
@@ -186,11 +198,13 @@ class Checks:
 
 
 def _is_a_product(block: Block) -> bool:
+    """Returns whether the block's gradient is simply the product of its rows."""
     layer = block.description
     return not (layer.elementwise or layer.one_hot or layer.sua or block.lookups)
 
 
-def _unrecorded_share(rows: Rows) -> Tensor:
+def _unrecorded_fraction(rows: Rows) -> Tensor:
+    """Returns the fraction of the norm of `.grad` that the recorded calls do not explain."""
     shape, weight = rows.shape, rows.block.weight
     real, weights = (
         shape.read(tensor, None, rows.dtype)[..., : shape.inputs - shape.bias]
@@ -217,11 +231,12 @@ def _orthogonal_part(tensor: Tensor, directions: list[Tensor]) -> Tensor:
 
 
 def _sample(tensor: Tensor) -> Tensor:
+    """Returns a copy of about a thousand evenly spaced elements."""
     stride = tensor.numel() // _SAMPLED_ELEMENTS | 1
     return tensor.detach().flatten()[::stride].to(torch.float32, copy=True)
 
 
-def _unexplained_share(now: Tensor, before: Tensor, weight: Tensor) -> Tensor:
-    """Of `now`, by rescaling `before` and adding weight decay."""
+def _unexplained_fraction(now: Tensor, before: Tensor, weight: Tensor) -> Tensor:
+    """Returns the fraction of `now` that rescaling `before` and adding weight decay leave over."""
     now, before = now / now.abs().max(), before / before.norm()
     return _orthogonal_part(now, [before, weight]).norm() / now.norm()

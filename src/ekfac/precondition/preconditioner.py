@@ -1,6 +1,7 @@
-"""The preconditioners: thin fronts that rewrite `.grad` with an estimator's curvature."""
+"""The public preconditioners. They parse their options, and leave the work to an `Estimator`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Generic, Literal, Self, TypeVar, Unpack
@@ -8,32 +9,53 @@ from typing import Any, Generic, Literal, Self, TypeVar, Unpack
 from torch import Tensor, nn
 
 from ekfac.capture.checks import warn_of_failures
-from ekfac.curvature.matrix import Curvature
-from ekfac.curvature.snapshot import refuse_sua_with_bias, snapshot
+from ekfac.curvature.matrix import Curvature, refuse_sua_with_bias, snapshot
 from ekfac.distributed.group import RankGroup
-from ekfac.formats.options import settings_of
-from ekfac.linalg.decomposer import Decomposer
+from ekfac.formats.pickles import settings_of
+from ekfac.linalg.kronecker import Decomposer
 from ekfac.linalg.precision import full_precision
 from ekfac.options import Options, Settings, known, spelled_out
+from ekfac.precondition import report, saving
 from ekfac.precondition.estimator import Estimator
-from ekfac.precondition.solve import precondition
-from ekfac.precondition.stacks import Stack, singly
-from ekfac.precondition.states.automatic import AutomaticState
-from ekfac.precondition.states.base import BaseState, attributes_of
+from ekfac.precondition.report import WrittenGradients
+from ekfac.precondition.solve import precondition, singly
+from ekfac.precondition.states.base import BaseState, FisherState, attributes_of
 from ekfac.precondition.states.ekfac import EKFACState
-from ekfac.precondition.states.fisher import FisherState
 from ekfac.precondition.states.kfac import KFACState
-from ekfac.precondition.stats import Written, of_written
-from ekfac.precondition.track import Track
 from ekfac.runtime import outside_graphs, outside_inference_mode
-from ekfac.store import saving
 from ekfac.summary import Summary
+
+
+class Track:
+    """Switches recording on and off: `enable()`, `disable()` or `with track():`. It starts on."""
+
+    def __init__(self, estimator: Estimator) -> None:
+        self._estimator = estimator
+
+    def enable(self) -> None:
+        self._estimator.track(True)
+
+    def disable(self) -> None:
+        self._estimator.track(False)
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        before = bool(self)
+        self._estimator.track(True)
+        try:
+            yield
+        finally:
+            self._estimator.track(before)
+
+    def __bool__(self) -> bool:
+        return self._estimator.tracking
+
 
 Value = TypeVar("Value")
 
 
 class _Option(Generic[Value]):
-    """An option as an attribute. An assignment is checked, or refused if it cannot work."""
+    """Exposes an option as an attribute. An assignment is validated, or refused if it is fixed."""
 
     def __init__(self, assignable: bool = True) -> None:
         self._assignable = assignable
@@ -95,8 +117,8 @@ class BaseKFAC:
         stats_examples (int | None): Take a step's statistics from at most this many examples on
             each rank, to bound their time and memory.
         matmul_dtype (torch.dtype | None): The precision of the products with the gradient, and
-            unless it is float16, of those behind EKFAC's table. Factors and decompositions stay in
-            float32 or better.
+            unless it is float16, of those behind EKFAC's second moments. Factors and
+            decompositions stay in float32 or better.
         scaler (GradScaler | None): The loop's scaler. Call its `unscale_` before `step()`.
         shard_state (bool | None): Have each layer's owner alone keep its state. Every rank must
             then call `state_dict()`, `curvature()`, `calc_grad()` and `stats()`.
@@ -107,14 +129,14 @@ class BaseKFAC:
         track: Whether passes are recorded: `track.enable()`, `track.disable()`, `with track():`.
     """
 
-    eps = _Option[Any]()  # A number, or "auto".
+    eps = _Option[Any]()  # It is a number, or "auto".
     update_freq = _Option[int | None]()
     alpha = _Option[float]()
     max_fisher_norm = _Option[float | None]()
     stats_freq = _Option[int](assignable=False)
     constraint_norm = _Option[bool]()
     sua = _Option[bool](assignable=False)
-    _written = Written({})
+    _written = WrittenGradients({})
 
     @spelled_out(Options)
     def __init__(
@@ -136,7 +158,7 @@ class BaseKFAC:
 
     @cached_property
     def _estimator(self) -> Estimator:
-        """Only a pickle's is not there from the start."""
+        """The estimator. An unpickled one is built on first use, and `__init__` sets any other."""
         return vars(self).pop("_unpickled")()
 
     @cached_property
@@ -172,13 +194,13 @@ class BaseKFAC:
             if step is not None:
                 self._estimator.solve(step, rewrites=update_params)
                 if update_params:
-                    self._written = Written(step.ready)
+                    self._written = WrittenGradients(step.ready)
 
     @outside_inference_mode()
     def calc_grad(self, grads: Iterable[Tensor | None]) -> list[Any]:
-        """Preconditioned copies of `grads`, given in `net.parameters()` order. No state changes.
+        """Returns preconditioned copies of `grads`, which are in the order of `net.parameters()`.
 
-        Norm control applies as in `step()`. An entry may be None, and stays so.
+        No state changes. Norm control applies as in `step()`. An entry may be None, and stays so.
         """
         estimator, given = self._estimator, list(grads)
         states, named = estimator.gathered_states(), list(estimator.net.named_parameters())
@@ -203,31 +225,22 @@ class BaseKFAC:
 
     @outside_inference_mode()
     def summary(self) -> Summary:
-        """Each layer's factor sizes and bytes, and each parameter left alone, with the reason."""
-        return self._estimator.summary()
+        """Returns each layer's factor sizes and bytes, and why any parameter is left alone."""
+        return report.summary(self._estimator)
 
     @outside_inference_mode()
     def stats(self) -> dict[str, float]:
-        """Figures for a logger: `steps`, `skipped_steps`, `refreshes` and `curvature_share`.
+        """Returns figures for a logger: `steps`, `skipped_steps`, `refreshes`, `curvature_share`.
 
-        Just after `step()`, while `.grad` is as that left it, each layer also has `size/NAME`, the
-        root mean square of its `.grad`; `ratio/NAME`, that over the weights'; and `cosine/NAME`,
-        with the raw gradient. Under FSDP2, all ranks call it.
+        Until `.grad` changes after `step()`, there are three more for each layer. `size/NAME` is
+        the root mean square of its `.grad`, `ratio/NAME` is that divided by the weights', and
+        `cosine/NAME` is its cosine with the raw gradient. Under FSDP2, every rank must call it.
         """
-        estimator = self._estimator
-        states = estimator.gathered_states()
-        figures = estimator.figures()
-        with full_precision():
-            for block in self._written.intact():
-                state = states.get(block)
-                if state is not None and state.layer_data.ready:
-                    undo = state.undo if isinstance(state, FisherState | AutomaticState) else None
-                    figures |= of_written(Stack(states, [block]), undo)
-        return figures
+        return report.figures(self._estimator, self._written)
 
     @outside_inference_mode()
     def curvature(self) -> Curvature:
-        """A snapshot of the present estimate of the Fisher matrix, without damping."""
+        """Returns a snapshot of the present estimate of the Fisher matrix, without damping."""
         estimator, spectra = self._estimator, {}
         if estimator.settings.is_automatic:
             raise ValueError(
@@ -247,7 +260,7 @@ class BaseKFAC:
 
     @outside_inference_mode()
     def state_dict(self) -> dict[str, Any]:
-        """A copy of the state, as plain data. It is the same on every rank."""
+        """Returns a copy of the state, as plain data on the CPU. It is the same on every rank."""
         return saving.save(self._estimator)
 
     @outside_inference_mode()
@@ -349,7 +362,7 @@ class KFAC(BaseKFAC):
 class EKFAC(BaseKFAC):
     """Eigenvalue-corrected K-FAC (George et al. 2018).
 
-    With Qa and Qg the factors' eigenvectors, and S the mean square of the examples' gradients
+    With Qa and Qg the factors' eigenvectors, and S the mean square of each example's gradient
     in that basis, the gradient W becomes
 
         Qg [(Qgᵀ W Qa) / (S + eps)] Qaᵀ
@@ -397,6 +410,7 @@ class EKFAC(BaseKFAC):
 
 
 def _table_alpha(alpha: float | None, settings: Settings) -> float:
+    """Returns EKFAC's `alpha` with its default filled in, or raises if it has no meaning."""
     if alpha is None:
         return 0.75 if settings.ra and not settings.is_automatic else 1.0
     if alpha != 1 and not (settings.ra or settings.is_automatic):

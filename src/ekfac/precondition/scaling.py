@@ -72,6 +72,7 @@ class LossScaleCheck:
     def _judge(
         self, block: Block, norm: Tensor, outputs: list[Tensor], settings: Settings, is_linear: bool
     ) -> str | None:
+        """Compares what `end_pass` measured with the gradient as it is now."""
         if block.weight.grad is None or norm.is_meta:
             return None
         ratio = float(norm / _l1_norm(block.weight.grad))

@@ -1,9 +1,12 @@
-"""Writing an index. A build goes on from the last whole record, and never rewrites one."""
+"""Writing an index. A build resumes after the last valid record, and never rewrites one."""
 
+import errno
 import math
+import os
 import secrets
+import sys
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -12,28 +15,35 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ekfac.curvature.by_example import has_one_row_each
-from ekfac.curvature.forward import Forward
+from ekfac.curvature.data.batches import LoaderBatch
+from ekfac.curvature.data.order import Order
 from ekfac.curvature.index import sameness
 from ekfac.curvature.index.codes import BLOCK_BYTES
-from ekfac.curvature.index.header import DRAFT, NAME, Header, Origin, Share
-from ekfac.curvature.index.lock import locked
-from ekfac.curvature.index.plan import plan
-from ekfac.curvature.index.records import RecordFile, Records, field_bytes
+from ekfac.curvature.index.files import (
+    HEADER_DRAFT,
+    HEADER_NAME,
+    Header,
+    IndexFiles,
+    Origin,
+    RecordFile,
+    Records,
+    ShardInfo,
+    field_bytes,
+)
+from ekfac.curvature.index.plan import plan_layers
 from ekfac.curvature.index.sameness import Probe
 from ekfac.curvature.index.sketch import Sketch
-from ekfac.curvature.index.stored import Stored
-from ekfac.curvature.inverse import Inverse
-from ekfac.curvature.items import Item
-from ekfac.curvature.order import Order
-from ekfac.curvature.sweep import Sweep
-from ekfac.curvature.trial import Trial
+from ekfac.curvature.influence.queries import Inverse
+from ekfac.curvature.passes.by_example import has_one_row_each
+from ekfac.curvature.passes.forward import Forward
+from ekfac.curvature.passes.loss_checks import Trial
+from ekfac.curvature.passes.sweep import Sweep
 from ekfac.linalg.precision import full_precision
 from ekfac.statistics.rows import Rows
 
 DEFAULT_BYTES = 8192
 
-_MOST_GAP = 1e-3  # between two dampings that are taken for the same
+_MAX_GAP = 1e-3  # Two dampings within this relative distance count as the same.
 _OTHER_DATA = "from other data, or from other batches of it"
 # Operating systems and file servers leave these in an empty folder, as well as hidden files.
 _SYSTEM_FILES = {"lost+found", "thumbs.db", "desktop.ini", "system volume information"}
@@ -41,9 +51,9 @@ _SYSTEM_FILES |= {"$recycle.bin", "#recycle", "@eadir"}
 
 
 class Build:
-    """Each rank writes the records of its share to a file of its own.
+    """One call of `Index.build`. Each rank writes the records of its shard to its own file.
 
-    An append writes new files, which are no part of the index until the header is replaced.
+    An append writes new files, which become part of the index only when the header is replaced.
 
     Only rank 0 looks at the folder and the header. NFS caches "file not found", so a rank that had
     looked before they were written might not see them afterwards.
@@ -55,13 +65,13 @@ class Build:
         self._folder, self._sweep, self._train, self._inverse = folder, sweep, train, inverse
         self._ranks, self._appends = sweep.watch.ranks, appends
         self._locks, self._has_lock = ExitStack(), False
-        self._probe: Probe | None = None  # of the loss, from the first batch that is appended
+        self._probe: Probe | None = None  # The loss's probe on the first appended batch.
 
     def run(self, origin: Origin, example_bytes: int) -> Header:
         """Builds what is still missing, and returns the header of the whole index."""
         items, folder = self._sweep.items(self._train, "index"), self._folder
         with self._locks:
-            if not self._appends and self._ranks.on_first_rank(partial(_is_free, folder)):
+            if not self._appends and self._ranks.on_first_rank(partial(_has_no_index, folder)):
                 items = self._start(items, origin, example_bytes)
             header = self._ranks.on_first_rank(self._claim)
             with self._ranks.together():
@@ -77,7 +87,7 @@ class Build:
                 raise
 
     def _writes(self, header: Header) -> bool:
-        """Otherwise the build only checks a finished index, whose folder may be read-only."""
+        """Returns False if the build only verifies a finished index, which may be read-only."""
         return self._appends or header.shares is None
 
     def _lock(self) -> None:
@@ -89,7 +99,7 @@ class Build:
             self._has_lock = True
 
     def _claim(self) -> Header:
-        """Returns the header, which no other build can change if this one is to write."""
+        """Returns the header. If this build is going to write, it takes the lock first."""
         header = Header.read(self._folder)
         if self._writes(header) and not self._has_lock:
             self._lock()
@@ -100,20 +110,25 @@ class Build:
                 "before you append to it"
             )
         if self._appends:
-            Stored(self._folder, header)  # which refuses files that are missing or cut short
+            IndexFiles(self._folder, header)  # This raises if a file is missing or too short.
         return header
 
-    def _start(self, items: Iterator[Item], origin: Origin, example_bytes: int) -> Iterator[Item]:
-        """Plans by the first batches. It returns `items` as they were."""
+    def _start(
+        self, items: Iterator[LoaderBatch], origin: Origin, example_bytes: int
+    ) -> Iterator[LoaderBatch]:
+        """Plans the layout from the first batch, and writes the header.
+
+        It returns all of `items`.
+        """
         parts, seen, size, several = self._inverse.parts, [], 0, set[str]()
-        room, probe = example_bytes - sum(field_bytes(len(parts), 0)), None
-        if (lack := BLOCK_BYTES * len(parts) - room) > 0:
+        budget, probe = example_bytes - sum(field_bytes(len(parts), 0)), None
+        if (lack := BLOCK_BYTES * len(parts) - budget) > 0:
             raise ValueError(
                 f"example_bytes must be at least {example_bytes + lack} for {len(parts)} layers"
             )
         with self._sweep.together():
             while not size and (item := next(items, None)):
-                seen.append(item.map(Tensor.clone))  # the net or the loader may write to it
+                seen.append(item.map(Tensor.clone))  # The net or the loader may overwrite it.
                 forward = self._sweep.forward(item, by_example=True)
                 probe = self._probed(forward, None) if forward.examples else None
                 size, rows = forward.examples, forward.own_rows()
@@ -124,10 +139,12 @@ class Build:
         with self._ranks.at_own_pace(), full_precision():
             if self._ranks.rank == 0:
                 one_row = [block for block in parts if not any(block.name in n for n in lists)]
-                layers = {b.name: each for b, each in plan(self._inverse, one_row, room).items()}
+                layers = {
+                    b.name: each for b, each in plan_layers(self._inverse, one_row, budget).items()
+                }
                 layout = origin, example_bytes, layers, len(sizes), max(sizes)
                 self._lock()
-                if _is_free(self._folder):  # Another build may have come and gone meanwhile.
+                if _has_no_index(self._folder):  # Another build may have come and gone meanwhile.
                     Header(secrets.randbits(32), *layout, self._rounding(), probe).write(
                         self._folder
                     )
@@ -138,7 +155,7 @@ class Build:
             return sameness.probe(forward, trial, like)
 
     def _rounding(self) -> float:
-        """Returns how far two runs of this net may differ. A GPU's float32 may be TF32."""
+        """Returns the relative error between two runs of this net. A GPU's float32 may be TF32."""
         if any(
             p.is_floating_point() and p.itemsize < 4 for p in self._sweep.watch.net.parameters()
         ):
@@ -146,33 +163,37 @@ class Build:
         return 5e-4 if all(block.weight.is_cpu for block in self._inverse.parts) else 0.02
 
     def _require_alike(self, header: Header, example_bytes: int) -> None:
+        """Raises unless the existing index has this call's size, ranks and damping."""
         if header.example_bytes != example_bytes and not (
             self._appends and example_bytes == DEFAULT_BYTES
         ):
-            raise self._taken(f"with example_bytes={header.example_bytes}")
+            raise self._mismatch(f"with example_bytes={header.example_bytes}")
         if header.ranks != self._ranks.size and not self._appends:
-            raise self._taken(f"by {header.ranks} rank{'s' * (header.ranks > 1)}")
+            raise self._mismatch(f"by {header.ranks} rank{'s' * (header.ranks > 1)}")
         if len(header.shares or ()) > header.ranks and not self._appends:
             raise FileExistsError(
-                f"the index at {self._folder} has been appended to, so it is not of this data "
-                "alone: open it with ekfac.Index(path), or pass append=True to add more"
+                f"the index at {self._folder} has been appended to, so it holds more than this "
+                "data: open it with ekfac.Index(path), or pass append=True to add more"
             )
         pairs = ((eps, float(self._inverse.eps[name])) for name, eps in header.eps.items())
-        if not all(math.isclose(*pair, rel_tol=_MOST_GAP) for pair in pairs):
-            raise self._taken("with another eps")
+        if not all(math.isclose(*pair, rel_tol=_MAX_GAP) for pair in pairs):
+            raise self._mismatch("with another eps")
 
     def _file(self, header: Header) -> RecordFile:
         earlier = len(header.shares or ()) if self._appends else 0
         return header.file(self._folder, earlier + self._ranks.rank)
 
-    def _write(self, header: Header, sketch: Sketch, items: Iterable[Item]) -> int:
-        """Checks the records that the file has, writes the rest, and returns their number."""
+    def _write(self, header: Header, sketch: Sketch, items: Iterable[LoaderBatch]) -> int:
+        """Verifies the records that the file has, writes the rest, and returns their number.
+
+        Every stored batch is compared by its checksum, and a few are run again to compare the loss.
+        """
         file, rechecks = self._file(header), sameness.Rechecks()
         tolerance = max(header.rounding, self._rounding())
         if self._writes(header):
             self._lock()
             file.path.touch()
-            count = file.count_sound()
+            count = file.count_valid()
         else:
             count = (header.shares or [])[self._ranks.rank]["records"]
         at = digest = 0  # `at` is the number of the batch's first record.
@@ -200,7 +221,7 @@ class Build:
                 count, done = self._discard(file, at, "with another loss"), 0
             if new := len(codes) - done:
                 if at + done < count or not self._writes(header):
-                    raise self._taken(_OTHER_DATA)
+                    raise self._mismatch(_OTHER_DATA)
                 batches = torch.tensor([number, digest], device="cpu").expand(new, 2)
                 places = self._train.local_places(count, new)[:, None]
                 file.write(count, Records(places, batches, magnitudes[done:], codes[done:]))
@@ -209,9 +230,9 @@ class Build:
         return count if at == count else self._discard(file, at, _OTHER_DATA)
 
     def _discard(self, file: RecordFile, start: int, how: str) -> int:
-        """Drops what an append that failed has left from `start` on. Any other records stay."""
+        """Truncates what a failed append left from `start` on. In any other build it raises."""
         if not self._appends:
-            raise self._taken(how)
+            raise self._mismatch(how)
         file.seal(start)
         return start
 
@@ -224,37 +245,84 @@ class Build:
             )
 
     def _finish(self, header: Header, count: int) -> Header:
+        """Flushes the records, and replaces the header by that of a finished index."""
         places, examples = self._train.places(count)
         first = int(places[0] - self._train.local_places(0, 1)[0]) if count else 0
         with self._ranks.at_own_pace():
             self._file(header).seal(count)
-        shares = self._ranks.gather(Share(records=count, first=header.examples + first))
+        shares = self._ranks.gather(ShardInfo(records=count, first=header.examples + first))
         shares, probe = [*(header.shares or ()), *shares], header.probe or self._probe
         whole = replace(header, examples=header.examples + examples, shares=shares, probe=probe)
         self._ranks.on_first_rank(partial(whole.write, self._folder))
         return whole
 
-    def _taken(self, how: str) -> FileExistsError:
+    def _mismatch(self, how: str) -> FileExistsError:
         return FileExistsError(
             f"the index at {self._folder} was begun {how}: build it in just that way, choose "
             "another path, or delete it"
         )
 
 
-def _is_free(folder: Path) -> bool:
-    """False if it holds an index."""
+def _has_no_index(folder: Path) -> bool:
+    """Returns True for a missing or empty folder, and False for an index. Otherwise it raises."""
     # The header is looked for last, since another build may be writing it just now.
-    is_empty = not folder.exists() or (folder.is_dir() and all(map(_is_litter, folder.iterdir())))
-    if not (is_empty or (folder / NAME).is_file()):
+    is_empty = not folder.exists() or (
+        folder.is_dir() and all(map(_is_system_file, folder.iterdir()))
+    )
+    if not (is_empty or (folder / HEADER_NAME).is_file()):
         raise FileExistsError(f"{folder} exists, and is no index: give a new or an empty folder")
     return is_empty
 
 
-def _is_litter(path: Path) -> bool:
-    """Tells whether a file in the folder is none of the user's data."""
-    return path.name.startswith(".") or path.name.lower() in (DRAFT, *_SYSTEM_FILES)
+def _is_system_file(path: Path) -> bool:
+    """Returns whether a file in the folder is hidden, is a draft, or is the system's."""
+    return path.name.startswith(".") or path.name.lower() in (HEADER_DRAFT, *_SYSTEM_FILES)
 
 
 def _is_flat(rows: Rows) -> bool:
-    """Whether a layer has one row for each example, and not just a sequence that is short."""
+    """Returns whether a layer has one row for each example, and not just a sequence of length 1."""
     return has_one_row_each(rows) and rows.own[0].gy.ndim == 2 and rows.shape.groups == 1
+
+
+# Locking the folder. The operating system frees the lock when its process ends.
+
+if sys.platform == "win32":
+    import msvcrt
+
+    def _lock(descriptor: int) -> None:
+        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+
+else:
+    import fcntl
+
+    def _lock(descriptor: int) -> None:
+        # Unlike `flock`, this is not inherited by a loader's workers, which may outlive a crash.
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+# The system's lock belongs to a process, so its threads must exclude each other here.
+_held: dict[tuple[int, Path], object] = {}
+
+
+@contextmanager
+def locked(folder: Path, rank: int) -> Iterator[None]:
+    """Holds the right to write this rank's files, or raises at once. The lock file is kept."""
+    path, token = (folder / f".lock-{rank}").resolve(), object()
+    busy = FileExistsError(
+        f"another build is writing to the index at {folder}: wait for it to end, or choose "
+        "another path"
+    )
+    if _held.setdefault(key := (os.getpid(), path), token) is not token:
+        raise busy
+    try:
+        with path.open("ab") as file:
+            try:
+                _lock(file.fileno())
+            except OSError as error:
+                if error.errno in (errno.EACCES, errno.EAGAIN):
+                    raise busy from None
+                error.add_note(f"{folder} cannot be locked: build elsewhere, and copy the index.")
+                raise
+            yield
+    finally:
+        del _held[key]

@@ -1,64 +1,259 @@
-"""The three ways in which a layer's projected gradient is stored, and scored against queries."""
+"""Compressing one layer's gradient for an index, and scoring the result against queries.
 
+There are two stages. The `Projector` keeps the directions of the eigenbasis that matter most, as a
+small box of coordinates with shape (group, output, input). A code then quantises those: `SignCode`
+and `PeakCode` to a bit or less each, and `OuterProductCode` by storing the two vectors of a
+rank-one gradient.
+
+The inner product of an example's coordinates with a query's estimates their score. If no two
+directions share a coordinate, it is exactly the part of the score that the kept directions give.
+"""
+
+import hashlib
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import NamedTuple, TypedDict
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ekfac.curvature.by_example import bilinear, whole_pieces
-from ekfac.curvature.index.projection import Projection, Side, hashed, selected
-from ekfac.linalg.decomposer import here_or_on_cpu
+from ekfac.curvature.influence.queries import Inverse
+from ekfac.curvature.passes.by_example import bilinear, whole_pieces
+from ekfac.layers.block import Block
+from ekfac.linalg.kronecker import with_cpu_fallback
 from ekfac.linalg.noise import probes
 from ekfac.linalg.products import chunk_elements, matmul
+from ekfac.statistics.example_gradients import ExampleGradients
 from ekfac.statistics.rows import Rows
+
+_BALANCING_ROUNDS = 3
+# Each variance is raised by this fraction of the damping, since an example may differ from those
+# that were fitted.
+_MIN_VARIANCE = 0.01
+
+
+class Side(TypedDict):
+    """The directions that one side of a layer keeps, and how many coordinates they make.
+
+    Attributes:
+        directions: The leading ones, in order. If there are fewer `coordinates`, neighbours are
+            added up with random signs.
+        unseen: Those along which the fit saw almost no gradient. They share `spare` coordinates.
+            The inverse is largest there, so a rare example's score may lie mostly in them.
+    """
+
+    directions: list[int]
+    coordinates: int
+    unseen: list[int]
+    spare: int
+
+
+class Projector:
+    """Maps examples' gradients and solved queries to the coordinates that an index keeps.
+
+    The map is a Kronecker product, with one weighted selection for each side. So an example's rows
+    can be projected before they are multiplied. The queries' side makes up the difference from
+    EKFAC's eigenvalues.
+
+    Attributes:
+        sizes: How many coordinates each side has.
+        like: A tensor with the layer's dtype and device.
+    """
+
+    def __init__(self, sides: list[Side], inverse: Inverse, block: Block) -> None:
+        self._spectrum = inverse.parts[block].spectrum
+        self.like = like = self._spectrum.values
+        self.sizes = [side["coordinates"] + side["spare"] for side in sides]
+        kept = (side["directions"] + side["unseen"] for side in sides)
+        self._directions = [torch.tensor(each, device=like.device) for each in kept]
+        self._places = [_coordinates_of(side).to(like.device) for side in sides]
+        self._unshared = [
+            s["coordinates"] * (len(s["directions"]) == s["coordinates"]) for s in sides
+        ]
+        self._inverses = inverse.values[block]
+        weights = _balanced(*self._variances())
+        signs = (
+            1 - stable_random(f"side {axis}", len(w)) % 2 * 2 for axis, w in enumerate(weights)
+        )
+        # The first sign is positive, so that a side with one direction needs no work.
+        self._weights = [w * (s * s[0]).to(w) for w, s in zip(weights, signs, strict=True)]
+
+    def shares(self) -> Tensor:
+        """Returns the standard deviation of each coordinate's contribution to a score."""
+        examples, queries = self._variances()
+        examples = self._folded(examples, [w.square() for w in self._weights])
+        queries = self._folded(queries, [w.pow(-2) for w in self._weights])
+        return examples.sqrt_() * queries.sqrt_()
+
+    def self_influences(self, inverses: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns what is needed to estimate self-influence under these inverse eigenvalues.
+
+        Returns:
+            Three tensors. The first is the weight of each squared coordinate in the self-influence,
+            which is exact if the coordinate has one direction. The second is the mean of each
+            squared coordinate, by the fit. The third is the mean self-influence over all
+            directions, kept or not.
+        """
+        variances, kept = self._variances()[0], self._kept(inverses.flatten(0, -3))
+        ones, squares = ([weights.pow(n) for weights in self._weights] for n in (0, 2))
+        contributions = self._folded(variances * kept, ones) / self._folded(variances, squares)
+        means = self._folded(self._kept(self.like.flatten(0, -3)), squares)
+        return contributions, means, (self.like * inverses).sum()
+
+    def _variances(self) -> tuple[Tensor, Tensor]:
+        """Returns the variances of an example and of a solved query along the kept directions."""
+        values, inverses = (self._kept(t.flatten(0, -3)) for t in (self.like, self._inverses))
+        values = values + _MIN_VARIANCE / inverses
+        return values, values * inverses * inverses
+
+    def of_queries(self, solved: Tensor) -> Tensor:
+        """Returns (query, *coordinates) for one of `SolvedQueries.matrices`."""
+        found = solved.new_empty(len(solved), *self.sizes)
+        weights = [each.reciprocal() for each in self._weights]
+        # A chunk of this size stays in the cache.
+        step = max(chunk_elements(solved.device) // self.like.numel(), 1)
+        for some, into in zip(solved.flatten(1, -3).split(step), found.split(step), strict=True):
+            into.copy_(self._folded(self._kept(some), weights))
+        return found
+
+    def of_rows(self, rows: Rows) -> ExampleGradients:
+        """Returns the gradients with two sides projected. `of_groups` projects the third."""
+        return ExampleGradients(rows, *self._bases)
+
+    def of_groups(self, gradients: Tensor) -> Tensor:
+        """Turns (..., group, example, output, input) into (example, *coordinates)."""
+        kept = gradients.flatten(0, -4).transpose(0, 1)
+        if kept.shape[1] > 1:
+            kept = self._fold(kept[:, self._directions[0]] * self._weights[0][:, None, None], 0)
+        return kept
+
+    @cached_property
+    def _bases(self) -> tuple[Tensor, Tensor]:
+        """The matrices that rotate and project the input rows and the output rows."""
+        spectrum, found = self._spectrum, []
+        for axis, basis in (2, spectrum.input_basis), (1, spectrum.output_basis):
+            matrix = spectrum.values.new_zeros(spectrum.values.shape[axis - 3], self.sizes[axis])
+            matrix[self._directions[axis], self._places[axis]] = self._weights[axis]
+            groups = spectrum.values.shape[-3]
+            found.append(matrix.expand(groups, -1, -1) if basis is None else basis @ matrix)
+        return found[0], found[1]
+
+    def _kept(self, matrices: Tensor) -> Tensor:
+        """Selects the kept directions on the last three axes."""
+        for axis, directions in enumerate(self._directions):
+            if matrices.shape[axis - 3] > 1:
+                matrices = selected(matrices, axis - 3, directions)
+        return matrices
+
+    def _folded(self, kept: Tensor, weights: Sequence[Tensor]) -> Tensor:
+        """Weights the kept directions, and adds up those that share a coordinate."""
+        groups, outputs, inputs = weights
+        kept = kept * (groups[:, None, None] * outputs[:, None] * inputs)
+        for axis in range(3):
+            kept = self._fold(kept, axis)
+        return kept
+
+    def _fold(self, kept: Tensor, axis: int) -> Tensor:
+        dim, sizes = axis - 3, list(kept.shape)
+        if sizes[dim] == self.sizes[axis]:
+            return kept
+        # Directions that have a coordinate to themselves are copied, which is far quicker.
+        alone, shared = kept.tensor_split([start := self._unshared[axis]], dim)
+        sizes[dim] = self.sizes[axis] - start
+        sums = kept.new_zeros(sizes).index_add_(dim, self._places[axis][start:] - start, shared)
+        return torch.cat([alone, sums], dim) if start else sums
+
+
+def _coordinates_of(side: Side) -> Tensor:
+    """Returns the coordinate that each of the side's directions is added to."""
+    leading, unseen = (
+        torch.arange(len(d), device="cpu") for d in (side["directions"], side["unseen"])
+    )
+    first_spare = side["coordinates"]
+    spare = first_spare + unseen % max(side["spare"], 1)
+    return torch.cat([leading * first_spare // len(leading), spare])
+
+
+def selected(tensor: Tensor, axis: int, places: Tensor) -> Tensor:
+    """Does what `index_select` does, which on a CPU is several times slower on the last axis."""
+    if axis != -1:
+        return tensor.index_select(axis, places)
+    return tensor.gather(-1, places.expand(*tensor.shape[:-1], -1))
+
+
+def _balanced(examples: Tensor, queries: Tensor) -> list[Tensor]:
+    """Returns weights for each side's directions that make the two sets of variances alike.
+
+    Examples are multiplied by the weights and queries are divided by them. That leaves the exact
+    score as it is, and minimises the noise that sharing and quantising add.
+    """
+    weights = [examples.new_ones(size) for size in examples.shape]
+    for axis in [a for a in range(3) if a or len(examples) > 1] * _BALANCING_ROUNDS:
+        others = [other for other in range(3) if other != axis]
+        ratio = queries.sum(others, True).sqrt() / examples.sum(others, True).sqrt()
+        examples, queries = examples * ratio, queries / ratio
+        weights[axis] *= ratio.flatten().sqrt()
+    return weights
+
+
+def stable_random(label: str, count: int) -> Tensor:
+    """Returns random int32s from a hash of the label, so no release of torch can change them."""
+    digest = hashlib.shake_128(label.encode()).digest(4 * count)
+    return torch.frombuffer(bytearray(digest), dtype=torch.int32)
+
+
+# The codes
 
 BLOCK_BYTES = 8
 
 _BLOCK = 8 * BLOCK_BYTES
 _LEVELS = 127
-_MOST_PRODUCTS = 2**26  # for a query, past which it is cut to a low rank
-_RANK, _LEAST_HELD = 4, 0.99  # a query that this rank does not hold so much of is applied whole
+# Above this many multiplications for a query, it is approximated by a low rank.
+_MAX_PRODUCTS = 2**26
+# A query is applied in full if this rank keeps less than this fraction of its norm.
+_RANK, _MIN_HELD = 4, 0.99
 
 
 class Coded(NamedTuple):
-    """A batch's examples."""
+    """The encoded gradients of a batch's examples, for one layer."""
 
-    codes: Tensor  # (example, byte)
-    magnitudes: Tensor  # by which their decoded values are to be multiplied
-    squares: Tensor  # about their self-influence in the coordinates that are kept
+    codes: Tensor  # Their shape is (example, byte).
+    magnitudes: Tensor  # The decoded values are multiplied by these.
+    squares: Tensor  # These approximate the self-influence within the kept coordinates.
 
 
-class Signs:
-    """A bit for each of the coordinates that add most to a score.
+class SignCode:
+    """Stores one sign bit for each of the coordinates that add most to a score.
 
-    They are first mixed in random blocks, so that one magnitude suits them all, even where a
-    gradient is sparse or of low rank.
+    The coordinates are first mixed by a Hadamard transform in random blocks of 64. That gives them
+    similar sizes, so that one magnitude suits them all, even if a gradient is sparse or of low
+    rank.
     """
 
-    per_byte = 8  # coordinates
-    _agreement = math.sqrt(2 / math.pi)  # the mean product of a normal coordinate with its code
+    per_byte = 8  # A byte holds this many coordinates.
+    _agreement = math.sqrt(2 / math.pi)  # This is the mean product of a normal value with its code.
 
-    def __init__(self, projection: Projection, size: int, chosen: str, added: str) -> None:
-        """`chosen` and `added` are the masks that `choose` gave for `size` bytes."""
+    def __init__(self, projection: Projector, size: int, chosen: str, added: str) -> None:
+        """Takes the masks `chosen` and `added` that `choose` returned for `size` bytes."""
         self._projection, like, slots = projection, projection.like, self.per_byte * size
         first, second = (_places(mask).to(like.device) for mask in (chosen, added))
         # A small layer may have too few to fill its last block.
         self._count, self._chosen = len(first), F.pad(first, (0, slots - len(first)))
         self._added = second.split(slots) if len(second) else ()
         numbers = torch.arange(256, device=like.device)
-        self._values = self._decoded(numbers).to(like)  # (byte, coordinate)
+        self._values = self._decoded(numbers).to(like)  # A table of (byte, coordinate).
         parities = _bits(numbers[:_BLOCK, None] & numbers[:_BLOCK]).sum(-1) % 2
         self._hadamard = (1 - 2 * parities).to(like) / _BLOCK**0.5
 
     @classmethod
-    def choose(cls, projection: Projection, sides: list[Side], size: int) -> tuple[str, str]:
-        """Returns two masks in hexadecimal, of the coordinates to keep in so many bytes.
+    def choose(cls, projection: Projector, sides: list[Side], size: int) -> tuple[str, str]:
+        """Returns two hexadecimal masks of the coordinates to keep in `size` bytes.
 
-        The first has the best. The second has the other spare ones, which are added to the best.
-        That costs no bytes, and next to no noise unless an example has something unseen.
+        The first has the most valuable ones. The second has the remaining spare coordinates, which
+        are added onto those. That costs no bytes, and adds almost no noise unless an example has a
+        gradient in an unseen direction.
         """
         shares = projection.shares()
         is_spare = torch.ones_like(shares, dtype=torch.bool)
@@ -86,9 +281,9 @@ class Signs:
         return self._mixed(self._kept(self._projection.of_queries(solved)))
 
     def self_influences(self, inverses: Tensor) -> Callable[[Tensor], Tensor]:
-        """Returns a function of the codes, which times a magnitude² gives the self-influence.
+        """Returns a function of the codes that, times a squared magnitude, gives self-influence.
 
-        A magnitude tells the norm of the kept coordinates. The rest is taken to be in proportion.
+        A magnitude shows the norm of the kept coordinates. The rest is assumed to be in proportion.
         """
         _, means, whole = self._projection.self_influences(inverses)
         ratio = (whole / self._kept(means[None]).sum()).nan_to_num(0, 0, 0)
@@ -106,16 +301,18 @@ class Signs:
 
     def _rounded(self, mixed: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the codes, and the inner product of each example with its decoded code."""
-        codes = _packed(mixed.relu().bool())  # in half the time of `> 0`, on a CPU
+        codes = _packed(mixed.relu().bool())  # On a CPU this is twice as fast as `> 0`.
         return codes, mixed.abs_().sum(1)
 
     def _decoded(self, codes: Tensor) -> Tensor:
         return _bits(codes) * 2 - 1
 
     def inner(self, queries: Tensor, codes: Tensor) -> Tensor:
-        """(query, example). On a CPU a byte's share is looked up, for a fraction of the work.
+        """Returns the inner products of projected queries with the codes, (query, example).
 
-        An accelerator is quick at products, and MPS may have no `embedding_bag`.
+        On a CPU it looks up each byte's contribution in a table, which is far less work. An
+        accelerator decodes and multiplies, since it is fast at products and MPS may have no
+        `embedding_bag`.
         """
         if not queries.is_cpu:
             step = max(chunk_elements(queries.device) // queries.shape[1], 1)
@@ -130,12 +327,12 @@ class Signs:
         return found.T
 
 
-class Peaks(Signs):
-    """Four bits for each eight coordinates: which of them is the largest, and its sign.
+class PeakCode(SignCode):
+    """Stores four bits for every eight coordinates: which one is largest, and its sign.
 
-    For a layer with far more coordinates than bits, this keeps a quarter more of the signal for
-    each bit than a sign does. The square of the mean of the largest of eight normal sizes is 3.2,
-    where four signs keep 4 × 2/π = 2.5.
+    This suits a layer with far more coordinates than bits, since it keeps a quarter more signal for
+    each bit. The largest of eight normal magnitudes has a squared mean of 3.2, whereas four signs
+    keep 4 × 2/π = 2.5.
     """
 
     per_byte = 16
@@ -163,21 +360,23 @@ class Peaks(Signs):
         return (F.one_hot(halves & 7, 8) * (1 - (halves >> 3) * 2)[..., None]).flatten(-2)
 
 
-BIT_CODES = {"signs": Signs, "peaks": Peaks}
+BIT_CODES = {"signs": SignCode, "peaks": PeakCode}
 
 
-class Factors:
-    """For a layer with one row for each example, whose gradient is an outer product.
+class OuterProductCode:
+    """Stores the two vectors of a rank-one gradient, in one byte for each coordinate.
 
-    Its signs would tell no more than those of its two vectors. So these are kept, in a byte each.
+    It is for a layer with one row for each example. The signs of that outer product would say no
+    more than the signs of the two vectors.
     """
 
-    def __init__(self, projection: Projection, examples: int) -> None:
-        """`examples` is how many each query will be scored against."""
+    def __init__(self, projection: Projector, examples: int) -> None:
+        """Takes the number of `examples` that each query will be scored against."""
         self._projection = projection
-        self._is_costly = examples * math.prod(projection.sizes) > _MOST_PRODUCTS
+        self._is_costly = examples * math.prod(projection.sizes) > _MAX_PRODUCTS
 
     def encode(self, rows: Rows) -> Coded:
+        """Rounds each vector to 255 levels, whose spacing goes into the magnitude."""
         piece, *others = whole_pieces(rows)
         if others or piece.positions * piece.entries > 1:
             raise ValueError(
@@ -200,19 +399,22 @@ class Factors:
         return self._projection.of_queries(solved)[:, 0]
 
     def self_influences(self, inverses: Tensor) -> Callable[[Tensor], Tensor]:
-        """Is as for `Signs`, but exact in the coordinates that are kept."""
-        worths, means, whole = self._projection.self_influences(inverses)
-        worths = worths * (whole / (worths * means).sum()).nan_to_num(1, 1, 1)
+        """Does what `SignCode.self_influences` does, and is exact in the kept coordinates."""
+        contributions, means, whole = self._projection.self_influences(inverses)
+        contributions = contributions * (whole / (contributions * means).sum()).nan_to_num(1, 1, 1)
 
         def of_codes(codes: Tensor) -> Tensor:
-            squares = self.decode(codes.to(worths.device)).to(worths).square_()
+            squares = self.decode(codes.to(contributions.device)).to(contributions).square_()
             outputs, inputs = squares.split(self._projection.sizes[1:], 1)
-            return bilinear(worths, outputs, inputs)[0]
+            return bilinear(contributions, outputs, inputs)[0]
 
         return of_codes
 
     def inner(self, queries: Tensor, codes: Tensor) -> Tensor:
-        """(query, example). A query's matrix is as a rule near to a few outer products too."""
+        """Returns (query, example).
+
+        A costly query is replaced by a few outer products if it can.
+        """
         sides = codes.split(self._projection.sizes[1:], 1)
         outputs, inputs = (self.decode(side).to(queries) for side in sides)
         if not self._is_costly:
@@ -221,16 +423,16 @@ class Factors:
         by_term = matmul(left.flatten(0, 1), outputs.T).mul_(matmul(right.flatten(0, 1), inputs.T))
         found = by_term.unflatten(0, left.shape[:2]).sum(1)
         held, whole = (torch.linalg.matrix_norm(matrices) for matrices in (right, queries))
-        if len(missed := (held < _LEAST_HELD * whole).nonzero().flatten()):
+        if len(missed := (held < _MIN_HELD * whole).nonzero().flatten()):
             found[missed] = bilinear(queries[missed], outputs, inputs)
         return found
 
 
 def _low_rank(matrices: Tensor) -> tuple[Tensor, Tensor]:
-    """Orthonormal rows `left`, and `right`, such that leftᵀ right is near to each matrix."""
+    """Returns orthonormal rows `left`, and `right`, such that leftᵀ right is near each matrix."""
     right = probes(_RANK, matrices.shape[-1], matrices.dtype, matrices.device)
     for _ in range(2):
-        left = here_or_on_cpu(lambda x: torch.linalg.qr(x).Q, (right @ matrices.mT).mT).mT
+        left = with_cpu_fallback(lambda x: torch.linalg.qr(x).Q, (right @ matrices.mT).mT).mT
         right = left @ matrices
     return left, right
 
@@ -243,15 +445,17 @@ def _places(mask: str) -> Tensor:
     """Returns the coordinates that a hexadecimal mask has, in a fixed random order."""
     codes = torch.tensor(list(bytes.fromhex(mask)), dtype=torch.long, device="cpu")
     places = _bits(codes).flatten().nonzero().flatten()
-    return places[hashed("order", len(places)).argsort(stable=True)] if len(places) else places
+    return (
+        places[stable_random("order", len(places)).argsort(stable=True)] if len(places) else places
+    )
 
 
 def _bits(codes: Tensor) -> Tensor:
-    """Along a new last axis, the lowest first."""
+    """Returns the bits of each byte along a new last axis, with the lowest first."""
     return codes[..., None] >> torch.arange(8, device=codes.device) & 1
 
 
 def _packed(flags: Tensor) -> Tensor:
-    """The last axis in bytes, as `_bits` reads them."""
+    """Packs the booleans on the last axis into bytes, in the order that `_bits` reads."""
     # Eight flags are the bytes of one integer, and this product gathers them in its highest.
     return (flags.view(torch.int64) * 0x0102040810204080 >> 56).to(torch.uint8)

@@ -1,4 +1,4 @@
-"""An index, as users see it."""
+"""`Index`, the public class."""
 
 import os
 from collections.abc import Iterable
@@ -8,15 +8,14 @@ from typing import Any, Literal, Unpack
 
 from torch import nn
 
-from ekfac.curvature.forward import Loss
+from ekfac.curvature.data.order import Order
 from ekfac.curvature.index.building import DEFAULT_BYTES, Build
-from ekfac.curvature.index.header import Header, Origins
-from ekfac.curvature.index.stored import Stored
-from ekfac.curvature.inverse import Inverse
+from ekfac.curvature.index.files import Header, IndexFiles, Origins
+from ekfac.curvature.influence.queries import Inverse
 from ekfac.curvature.matrix import Curvature
-from ekfac.curvature.order import Order
-from ekfac.curvature.pairing import PassOptions, loss_sweep, paired
-from ekfac.curvature.vectors import PerLayer
+from ekfac.curvature.parts import PerLayer
+from ekfac.curvature.passes.forward import Loss
+from ekfac.curvature.passes.sweep import PassOptions, loss_sweep, paired
 from ekfac.options import integer, known, spelled_out
 
 
@@ -40,7 +39,7 @@ class Index:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._stored = Stored(folder := _folder(path), Header.read(folder))
+        self._stored = IndexFiles(folder := _folder(path), Header.read(folder))
 
     @classmethod
     @spelled_out(PassOptions)
@@ -62,7 +61,7 @@ class Index:
         """Sweeps `train` once, and stores each example's gradient.
 
         The same call resumes a build that was interrupted, and opens one that is finished. Only
-        one build at a time may write to a folder. Several ranks each give their share of the data,
+        one build at a time may write to a folder. Several ranks each give their shard of the data,
         and the same folder. The arguments that are not listed are those of `influence`.
 
         Args:
@@ -87,12 +86,12 @@ class Index:
             header = build.run(origin, size)
             index = cls.__new__(cls)  # Over NFS, reading the header again could find the old one.
             with watch.ranks.together():
-                index._stored = Stored(folder, header)
+                index._stored = IndexFiles(folder, header)
         return index
 
     @property
     def path(self) -> Path:
-        """Its folder."""
+        """The index's folder."""
         return self._stored.folder
 
     def __len__(self) -> int:

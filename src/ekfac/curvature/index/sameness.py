@@ -1,4 +1,9 @@
-"""Evidence that a build has the same data and the same loss as the index that it goes on with."""
+"""Verifying that a build has the same data and the same loss as the index that it continues.
+
+The data is compared by checksums. A loss function cannot be compared directly, so a resumed build
+runs a few stored batches again (`Rechecks`). An append has none of the old data, so it runs the
+loss on a synthetic batch instead (`probe`).
+"""
 
 import math
 import os
@@ -11,21 +16,20 @@ from typing import Any, TypedDict
 import torch
 from torch import Tensor
 
-from ekfac.capture.examples import tensors_in
-from ekfac.curvature.forward import Forward
-from ekfac.curvature.index.projection import hashed
-from ekfac.curvature.index.records import checksum
-from ekfac.curvature.items import Item, is_dense
-from ekfac.curvature.trial import Trial
+from ekfac.capture.batch_size import tensors_in
+from ekfac.curvature.data.batches import LoaderBatch, is_dense
+from ekfac.curvature.index.codes import stable_random
+from ekfac.curvature.passes.forward import Forward
+from ekfac.curvature.passes.loss_checks import Trial
 from ekfac.fingerprint import dense_parts
 
-_MOST_RECHECKS = 16  # batches that are run again, besides the last
-_LABELS = -100, 255  # the range of the integers that are taken for classes or masks
+_MAX_RECHECKS = 16  # At most this many batches are run again, besides the last.
+_LABELS = -100, 255  # Integers in this range are taken for classes or masks.
 _PROBED_EXAMPLES, _PROBED_ELEMENTS = 64, 2**20
-_PERIOD = 8191  # of the made-up numbers
+_PERIOD = 8191  # The synthetic numbers repeat with this period.
 
 
-def digest(item: Item, start: int, is_dense_only: bool) -> int:
+def digest(item: LoaderBatch, start: int, is_dense_only: bool) -> int:
     """Returns a checksum of all batches up to this one. Format 1 covered dense tensors only."""
     everything = item.args, item.kwargs, item.target
     if not is_dense_only:
@@ -36,6 +40,7 @@ def digest(item: Item, start: int, is_dense_only: bool) -> int:
 
 
 def _digest(value: Any, total: int, outer: frozenset[int]) -> int:
+    """Adds any nested value to a checksum. `outer` has its containers' ids, to stop at cycles."""
     if isinstance(value, Tensor):
         for part in dense_parts(value):
             total = checksum(part, zlib.crc32(str(list(part.shape)).encode(), total))
@@ -62,8 +67,8 @@ class Rechecks:
     def __init__(self) -> None:
         self._labels, self._count = set[int](), 0
 
-    def wants(self, item: Item) -> bool:
-        if self._count >= _MOST_RECHECKS:
+    def wants(self, item: LoaderBatch) -> bool:
+        if self._count >= _MAX_RECHECKS:
             return False
         labels = {label for tensor in tensors_in(item.labels) for label in _labels_in(tensor)}
         is_wanted = not self._count or not labels <= self._labels
@@ -79,10 +84,10 @@ def _labels_in(tensor: Tensor) -> list[int]:
 
 
 class Probe(TypedDict):
-    """What a loss makes of a made-up batch. It tells two losses apart without any real data.
+    """The gradients of a loss on a synthetic batch, which identify it without any real data.
 
     Attributes:
-        tensors: By its place in the output or the target, a tensor's shape and its labels.
+        tensors: The shape and the labels of each tensor, by its path in the output or the target.
         slopes: A random projection of each example's gradient.
     """
 
@@ -101,15 +106,15 @@ def probe(whole: Forward, trial: Trial, like: Probe | None) -> Probe | None:
     tensors = dict(like["tensors"]) if like else {}
 
     def slopes(part: Forward) -> list[float]:
-        item = replace(part.item, target=_made_up(part.item.target, "target", tensors))
+        item = replace(part.item, target=_synthetic(part.item.target, "target", tensors))
         with torch.enable_grad():
-            made_up = part.with_output(
-                item, _made_up(part.output, "output", tensors), part.examples
+            synthetic = part.with_output(
+                item, _synthetic(part.output, "output", tensors), part.examples
             )
-        rows = torch.cat(made_up.output_gradients(), 1).cpu().double()
+        rows = torch.cat(synthetic.output_gradients(), 1).cpu().double()
         as_sum = rows @ (_uniform(rows.shape[1:], "projection").double() - 0.5)
-        kinds = {"sum": as_sum.tolist(), "mean": (as_sum * float(made_up.divisor)).tolist()}
-        kind = "sum" if made_up.has_each_loss else whole.meaning.reduction
+        kinds = {"sum": as_sum.tolist(), "mean": (as_sum * float(synthetic.divisor)).tolist()}
+        kind = "sum" if synthetic.has_each_loss else whole.meaning.reduction
         # A batch of one example does not show the reduction, so either may be the right one.
         return (
             kinds[kind]
@@ -124,10 +129,11 @@ def probe(whole: Forward, trial: Trial, like: Probe | None) -> Probe | None:
 
 
 def are_alike(first: Probe, second: Probe, tolerance: float) -> bool:
+    """Returns whether two probes come from the same loss."""
     return math.dist(first["slopes"], second["slopes"]) <= tolerance * math.hypot(*first["slopes"])
 
 
-def _made_up(value: Any, place: str, tensors: dict[str, tuple[list[int], list[int]]]) -> Any:
+def _synthetic(value: Any, place: str, tensors: dict[str, tuple[list[int], list[int]]]) -> Any:
     """Returns the same structure with fixed numbers, and notes each new tensor in `tensors`."""
     if isinstance(value, Tensor):
         # Larger integers may be tokens or identifiers, which must not end up in the header.
@@ -142,16 +148,29 @@ def _made_up(value: Any, place: str, tensors: dict[str, tuple[list[int], list[in
             )
         return _uniform(shape, place).to(value).requires_grad_(value.requires_grad)
     if is_dataclass(value) and not isinstance(value, type):
-        return replace(value, **_made_up(vars(value), place, tensors))
+        return replace(value, **_synthetic(vars(value), place, tensors))
     if isinstance(value, Mapping):
-        return {key: _made_up(each, f"{place}/{key}", tensors) for key, each in value.items()}
+        return {key: _synthetic(each, f"{place}/{key}", tensors) for key, each in value.items()}
     if isinstance(value, tuple | list):
-        parts = [_made_up(each, f"{place}/{n}", tensors) for n, each in enumerate(value)]
+        parts = [_synthetic(each, f"{place}/{n}", tensors) for n, each in enumerate(value)]
         return getattr(type(value), "_make", type(value))(parts)
     return None
 
 
 def _uniform(shape: Any, label: str) -> Tensor:
     """Returns numbers between 0 and 1, which no release of torch can change."""
-    count, period = math.prod(shape), (hashed(label, _PERIOD) % 255 + 1).float() / 256
+    count, period = math.prod(shape), (stable_random(label, _PERIOD) % 255 + 1).float() / 256
     return period.repeat(count // _PERIOD + 1)[:count].view(tuple(shape))
+
+
+def checksum(tensor: Tensor, start: int = 0) -> int:
+    """Returns the CRC-32 of a tensor's values."""
+    return zlib.crc32(as_bytes(tensor), start)
+
+
+def as_bytes(tensor: Tensor) -> bytearray:
+    """Returns a copy of a tensor's values as bytes, without needing NumPy."""
+    data = bytearray(tensor.nbytes)
+    if data:
+        torch.frombuffer(data, dtype=tensor.dtype).view(tensor.shape).copy_(tensor.detach())
+    return data

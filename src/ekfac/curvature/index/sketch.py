@@ -1,62 +1,59 @@
-"""All of a net's layers, as an index stores them."""
+"""Encoding and scoring all of a net's layers together, as the records of an index hold them."""
 
 from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 
-from ekfac.curvature.index.codes import BIT_CODES, Factors, Signs
-from ekfac.curvature.index.header import Header
-from ekfac.curvature.index.projection import Projection
-from ekfac.curvature.index.records import Records
-from ekfac.curvature.inverse import Inverse
-from ekfac.curvature.queries import Solved
+from ekfac.curvature.index.codes import BIT_CODES, OuterProductCode, Projector, SignCode
+from ekfac.curvature.index.files import Header, Records
+from ekfac.curvature.influence.queries import Inverse, SolvedQueries
 from ekfac.layers.block import Block
 from ekfac.linalg.precision import full_precision
 from ekfac.statistics.rows import Rows
 
-_NEGLIGIBLE = 0.1  # of the mean size of the gradients that are compared
-_OUTLIER = 10  # how many times the tolerance one example may be off by
+_NEGLIGIBLE = 0.1  # A gradient below this fraction of the mean size is compared on that scale.
+_OUTLIER = 10  # A single example may be off by this many times the tolerance.
 
 
 class Sketch:
-    """The `inverse` has the damping of the header."""
+    """The code of each layer, as the header plans it. `inverse` must have the header's damping."""
 
     def __init__(self, header: Header, inverse: Inverse) -> None:
         plans = header.layers
-        self._coders, self._like = dict[Block, Signs | Factors](), inverse.like
+        self._coders, self._like = dict[Block, SignCode | OuterProductCode](), inverse.like
         self._bytes = [plans[block.name]["bytes"] for block in inverse.parts]
         with full_precision():
             for block in inverse.parts:
                 plan = plans[block.name]
                 projection, masks = (
-                    Projection(plan["sides"], inverse, block),
+                    Projector(plan["sides"], inverse, block),
                     (plan["signs"], plan["added"]),
                 )
                 self._coders[block] = (
-                    Factors(projection, header.examples)
+                    OuterProductCode(projection, header.examples)
                     if plan["code"] == "factors"
                     else BIT_CODES[plan["code"]](projection, plan["bytes"], *masks)
                 )
 
     def encode(self, rows: Mapping[Block, Rows], examples: int) -> tuple[Tensor, Tensor]:
-        """A batch's `Records.magnitudes` and `Records.codes`."""
+        """Returns a batch's `Records.magnitudes` and `Records.codes`."""
         magnitudes = self._like.new_zeros(examples, len(self._coders) + 1)
         codes = self._like.new_zeros(examples, sum(self._bytes), dtype=torch.uint8)
         by_layer = zip(self._coders.items(), codes.split(self._bytes, 1), strict=True)
         with full_precision():
-            for number, ((block, coder), room) in enumerate(by_layer):
+            for number, ((block, coder), target) in enumerate(by_layer):
                 if block in rows and (rows[block].own or rows[block].lookups):
-                    room[:], magnitudes[:, number], squares = coder.encode(rows[block])
+                    target[:], magnitudes[:, number], squares = coder.encode(rows[block])
                     magnitudes[:, -1] += squares.to(magnitudes)
         magnitudes[:, -1].sqrt_()
         return magnitudes, codes
 
     def agree(self, stored: Records, magnitudes: Tensor, codes: Tensor, tolerance: float) -> bool:
-        """Tells whether these are the stored gradients, to within a mean relative error.
+        """Returns whether these are the stored gradients, to within a mean relative error.
 
-        The error is in absolute values. Unlike their squares, those grow in proportion to a small
-        change of the gradient, though it only flips a few bits.
+        The error is an L1 norm. A small change of the gradient flips only a few bits, and the L1
+        norm of those flips grows in proportion to the change, which the L2 norm does not.
         """
         if len(codes) != len(stored.codes):
             return False
@@ -75,11 +72,11 @@ class Sketch:
             # A confident example's gradient is tiny, and may be mostly rounding.
             shares = (old - new).abs().sum(1) / sizes.clamp(min=sizes.mean() * _NEGLIGIBLE)
             errors += shares.nan_to_num_(0) * self._bytes[number] / sum(self._bytes)
-        most = _OUTLIER * tolerance + 1 / sum(self._bytes)  # which allows a few flips
+        most = _OUTLIER * tolerance + 1 / sum(self._bytes)  # This allows for a few flipped bits.
         return bool((errors.mean() <= tolerance) & (errors.max() <= most))
 
     def self_influences(self, inverse: Inverse) -> Callable[[Records], Tensor]:
-        """Returns a function that estimates each record's, for the damping of `inverse`."""
+        """Returns a function that estimates each record's self-influence under this inverse."""
         with full_precision():
             layers = [c.self_influences(inverse.values[b]) for b, c in self._coders.items()]
 
@@ -92,12 +89,13 @@ class Sketch:
 
         return of_records
 
-    def of_queries(self, solved: Solved) -> list[Tensor]:
+    def of_queries(self, solved: SolvedQueries) -> list[Tensor]:
+        """Returns each layer's projection of the queries."""
         with full_precision():
             return [coder.of_queries(solved.matrices[b]) for b, coder in self._coders.items()]
 
     def table(self, queries: list[Tensor], records: Records, terms: int) -> Tensor:
-        """`terms` is 1, or the number of layers."""
+        """Returns the scores, (term, query, record). `terms` is 1, or the number of layers."""
         magnitudes = records.magnitudes.to(self._like)
         table = self._like.new_zeros(terms, len(queries[0]), len(magnitudes))
         codes = records.codes.to(queries[0].device).split(self._bytes, 1)

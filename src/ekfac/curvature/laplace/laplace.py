@@ -1,37 +1,55 @@
-"""A Gaussian posterior around trained weights."""
+"""`Laplace`, the public class, and its saved form."""
 
+import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import asdict, replace
+from glob import escape
 from typing import Any, Literal, Self, Unpack
 
 import torch
 from torch import Tensor, nn
 
-from ekfac.capture.examples import tensors_in
-from ekfac.curvature.fit import Samples, check_samples
-from ekfac.curvature.items import Item, require_loader
-from ekfac.curvature.laplace import saving, tuning
-from ekfac.curvature.laplace.anchor import Anchor
-from ekfac.curvature.laplace.fitting import Fitter
-from ekfac.curvature.laplace.inputs import TWICE_DIFFERENTIABLE, Inputs
-from ekfac.curvature.laplace.last_layer import HeadMoments, LastLayer, buffer_values
+from ekfac.capture.batch_size import tensors_in
+from ekfac.curvature.data.batches import LoaderBatch, require_loader
+from ekfac.curvature.fit import Estimate, Samples, check_samples
+from ekfac.curvature.laplace import tuning
+from ekfac.curvature.laplace.fitting import Fitted, Fitter, Totals, require_length
 from ekfac.curvature.laplace.linearised import Linearised
-from ekfac.curvature.laplace.posterior import Posterior, split
-from ekfac.curvature.laplace.temperature import Temperature
-from ekfac.curvature.laplace.totals import require_length
-from ekfac.curvature.matrix import Curvature
-from ekfac.curvature.vectors import PerLayer
+from ekfac.curvature.laplace.posterior import Anchor, Posterior, split
+from ekfac.curvature.laplace.prediction import (
+    TWICE_DIFFERENTIABLE,
+    HeadMoments,
+    Inputs,
+    LastLayer,
+    buffer_values,
+)
+from ekfac.curvature.laplace.tuning import Temperature
+from ekfac.curvature.matrix import Curvature, contents_of
+from ekfac.curvature.parts import PerLayer
+from ekfac.curvature.passes.sweep import options_of
+from ekfac.formats.curvature import migrated_laplace
 from ekfac.layers.discovery import unwrap
 from ekfac.linalg.precision import full_precision
 from ekfac.options import LIKELIHOODS, ModelOptions, Settings, integer, known, number, spelled_out
 from ekfac.runtime import outside_inference_mode
-from ekfac.saved import copied_to_cpu
+from ekfac.saved import (
+    anything,
+    copied_to_cpu,
+    count,
+    each,
+    listed,
+    one_of,
+    optional,
+    positive,
+    read,
+    read_versioned,
+)
 
 Noise = float | Sequence[float] | Tensor
 
-_ROUNDING = 1e-5  # within which two noises are the same
+_SAME_NOISE = 1e-5  # Two noises within this relative distance count as the same.
 
 
 class Laplace:
@@ -65,7 +83,8 @@ class Laplace:
         torch.Size([2, 3])
     """
 
-    _last_layer: LastLayer | None = None  # the quick way to predict, once one has been found
+    # The fast path, once a prediction has shown that it applies.
+    _last_layer: LastLayer | None = None
 
     @spelled_out(ModelOptions)
     def __init__(
@@ -100,7 +119,7 @@ class Laplace:
 
     @property
     def noise(self) -> Any:
-        """A number, or a tensor with one for each output. It may be assigned."""
+        """The noise: a number, or a tensor with one for each output. It may be assigned."""
         posterior = self._posterior
         if posterior.fitted.ratios is None:
             return posterior.scale
@@ -113,7 +132,7 @@ class Laplace:
 
     @property
     def prior_precision(self) -> Any:
-        """A number, or a dict with one for each layer. It may be assigned."""
+        """The precision: a number, or a dict with one for each layer. It may be assigned."""
         return self._posterior.prior
 
     @prior_precision.setter
@@ -124,7 +143,7 @@ class Laplace:
     @property
     @outside_inference_mode()
     def curvature(self) -> Curvature:
-        """F, which for a Gaussian likelihood includes 1 / noise²."""
+        """The matrix F, which for a Gaussian likelihood includes 1 / noise²."""
         unit, scale = self._posterior.unit, self._posterior.scale
         if scale == 1:
             return unit
@@ -142,7 +161,7 @@ class Laplace:
     def log_evidence(
         self, prior_precision: PerLayer | None = None, noise: Noise | None = None
     ) -> Tensor:
-        """The log marginal likelihood of the data, at the present prior and noise or the given.
+        """Returns the data's log marginal likelihood, at the given or present prior and noise.
 
         It is differentiable in a prior that is a tensor, and in the noises' common scale.
         """
@@ -164,10 +183,10 @@ class Laplace:
         To give each output of a regression its own noise, it may sweep the training data again.
 
         Args:
-            held_out: A loader that the net has not seen, to calibrate by. Each rank gives all.
+            held_out: Unseen data to calibrate on. Every rank gives all of it.
             per_layer: Find a precision for each layer. By default the prior keeps its form.
             noise: Whether to tune a Gaussian likelihood's noise too.
-            calibrate: With False it stops at the most evidence, and `predict` is the textbook's.
+            calibrate: With False it only maximises the evidence, as the textbook method does.
         """
         if held_out is not None:
             if not calibrate:
@@ -184,12 +203,14 @@ class Laplace:
         if calibrate and not is_gaussian:
             pairs = zip(old.precisions().values(), new.precisions().values(), strict=True)
             is_same = all(math.isclose(a, b, rel_tol=0.01) for a, b in pairs)
-            temperature = tuning.temperature(new, held_out, self._temperature if is_same else None)
+            temperature = tuning.choose_temperature(
+                new, held_out, self._temperature if is_same else None
+            )
         self._posterior, self._temperature = new, temperature
         return self
 
     def update(self, loader: Iterable[Any], generator: torch.Generator | None = None) -> Self:
-        """Takes in more data, at the same weights, without sweeping the old again.
+        """Adds more data, at the same weights, without sweeping the old data again.
 
         The prior, the noise and the calibration stay as they are until the next `tune()`.
         """
@@ -200,27 +221,28 @@ class Laplace:
         return self
 
     def moments(self, x: Any) -> tuple[Tensor, Tensor]:
-        """The mean and the variance of each output, without any observation noise.
+        """Returns the mean and the variance of each output, without any observation noise.
 
         Like `covariance` and `predict`, it is differentiable in inputs that require a gradient.
 
         Args:
             x: A batch of inputs: a tensor, a tuple of arguments, or a mapping of them.
         """
-        mean, variance = self._ask(x, lambda net: (net.values, net.variances()))
+        mean, variance = self._evaluate(x, lambda net: (net.values, net.variances()))
         return mean, variance
 
     def covariance(self, x: Any) -> Tensor:
-        """Of up to 16,384 outputs, jointly over the inputs, as (*output.shape, *output.shape)."""
-        return self._ask(x, lambda net: [net.covariance()], copies=2)[0]
+        """Returns the joint covariance of up to 16,384 outputs, (*output.shape, *output.shape)."""
+        return self._evaluate(x, lambda net: [net.covariance()], copies=2)[0]
 
     def predict(self, x: Any) -> Any:
-        """Probabilities. Once it is tuned they are calibrated, and of the net's own class.
+        """Returns probabilities. After `tune()` they are calibrated, and keep the net's top class.
 
-        For a Gaussian likelihood, the mean and the variance of an observation, noise included.
+        For a Gaussian likelihood it returns the mean and the variance of an observation, with its
+        noise.
         """
         if self._posterior.likelihood != "gaussian":
-            return self._ask(x, self._probabilities)[0]
+            return self._evaluate(x, self._probabilities)[0]
         (mean, variance), noise = self.moments(x), self.noise
         if isinstance(noise, Tensor):
             require_length(len(noise), mean.shape[-1])
@@ -230,7 +252,7 @@ class Laplace:
     def sample(
         self, count: int | None = None, generator: torch.Generator | None = None
     ) -> dict[str, Tensor]:
-        """The covered parameters, drawn from the posterior, for `torch.func.functional_call`.
+        """Returns the covered parameters, drawn from the posterior, for `functional_call`.
 
         With a `count`, that many draws are stacked on a first axis.
         """
@@ -250,7 +272,7 @@ class Laplace:
 
     def state_dict(self) -> dict[str, Any]:
         """Returns a copy as plain data on the CPU, without the net's weights or any example."""
-        return copied_to_cpu(saving.save(self._posterior, self._temperature))
+        return copied_to_cpu(_save(self._posterior, self._temperature))
 
     @classmethod
     def from_state_dict(
@@ -259,22 +281,23 @@ class Laplace:
         """Rebuilds it for a net that has the same weights. `examples` is the option, if needed."""
         laplace = cls.__new__(cls)
         laplace.__setstate__({"net": unwrap(net), "state": state, "examples": examples})
-        laplace._posterior = laplace._posterior.beside_the_net()
+        laplace._posterior = laplace._posterior.moved_to_the_net()
         return laplace
 
     def __getstate__(self) -> dict[str, Any]:
-        fitter, state = self._posterior.fitter, saving.save(self._posterior, self._temperature)
+        fitter, state = self._posterior.fitter, _save(self._posterior, self._temperature)
         return {"net": fitter.net, "state": state, "examples": fitter.settings.examples}
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
-        self._posterior, self._temperature = saving.load(**pickled)
+        self._posterior, self._temperature = _load(**pickled)
 
     def _with_noise(self, noise: Noise) -> Posterior:
+        """Returns the posterior with another noise. New ratios need another sweep of the data."""
         posterior = self._posterior
         scale, ratios = split(_checked_noise(noise, posterior.likelihood))
         if ratios is not None:
             require_length(len(ratios), posterior.fitted.totals.outputs)
-        if (found := posterior.with_ratios(ratios, _ROUNDING)) is None:
+        if (found := posterior.with_ratios(ratios, _SAME_NOISE)) is None:
             raise ValueError(
                 "noise has other ratios between the outputs, and the training data is not there to "
                 "be swept again: give a multiple of the present noise, or fit a new Laplace with it"
@@ -282,17 +305,21 @@ class Laplace:
         return replace(found, scale=scale)
 
     @outside_inference_mode()
-    def _ask(
-        self, x: Any, question: Callable[[Any], Sequence[Tensor]], copies: int = 1
+    def _evaluate(
+        self, x: Any, quantity: Callable[[Any], Sequence[Tensor]], copies: int = 1
     ) -> tuple[Tensor, ...]:
-        """Each answer has the output's axes `copies` times."""
+        """Runs the net on `x`, and returns what `quantity` computes from its linearisation.
+
+        Args:
+            copies: How many times each result has the output's axes. It is 2 for a covariance.
+        """
         net = self._posterior.anchor.net
         batch = x if isinstance(x, Mapping) else (*x, None) if isinstance(x, tuple) else (x, None)
-        inputs, posterior = Inputs(Item.of(batch, net)), self._posterior
+        inputs, posterior = Inputs(LoaderBatch.of(batch, net)), self._posterior
         last_layer = self._last_layer if copies == 1 and not inputs.are_differentiated else None
         if last_layer and (quick := last_layer.moments(posterior, inputs.item)):
             with full_precision():
-                return tuple(question(quick))
+                return tuple(quantity(quick))
         kernels = TWICE_DIFFERENTIABLE if inputs.are_differentiated else nullcontext()
         with posterior.linearising() as (sweep, linearise), kernels:
             buffers = buffer_values(posterior)
@@ -304,16 +331,17 @@ class Laplace:
                 self._last_layer = LastLayer.found_in(forward, linearised.values, posterior)
             shape = linearised.values.shape
             if len(shape) > next(tensors_in(forward.output), linearised.values).ndim:
-                shape = shape[1:]  # squeeze() took the axis of a lone example
-            answers = [answer.reshape(shape * copies) for answer in question(linearised)]
+                shape = shape[1:]  # The net's squeeze() removed the axis of a single example.
+            answers = [answer.reshape(shape * copies) for answer in quantity(linearised)]
         return inputs.joined(net, answers)
 
     def _probabilities(self, net: Linearised | HeadMoments) -> list[Tensor]:
+        """Divides the logits by the temperature, or without one by the probit approximation's."""
         axis = net.class_axis
         if self._temperature is None:
             divisors = (1 + math.pi / 8 * net.variances()).sqrt()
         else:
-            divisors = self._temperature(net.spreads())
+            divisors = self._temperature(net.logit_variances())
             divisors = divisors if axis is None else divisors.unsqueeze(axis)
         logits = net.values / divisors
         return [logits.sigmoid() if axis is None else logits.softmax(axis)]
@@ -330,3 +358,81 @@ def _checked_noise(noise: Any, likelihood: str) -> Tensor:
     if not noises:
         raise ValueError("noise is empty: give one number, or one for each output")
     return torch.tensor(noises, dtype=torch.float64, device="cpu")
+
+
+# The saved form, which is format 2. It has the keys of this schema.
+
+
+def _samples(where: str, saved: Any) -> Any:
+    return read(saved, one_of("exact") if isinstance(saved, str) else integer, where)
+
+
+_SCHEMA = {
+    "curvature": {"examples": integer, "likelihood": one_of(*LIKELIHOODS)},
+    "prior_precision": anything,
+    "noise": positive,
+    "ratios": optional(listed(positive)),
+    "temperature": optional({"floor": positive, "slope": number}),
+    "totals": Totals.load,
+    "factors": each({"rows": positive, "traces": listed(number)}),
+    "options": {
+        "method": one_of("ekfac", "kfac"),
+        "samples": optional(_samples),
+        "max_factor_dim": integer,
+    },
+    "fingerprints": each(optional(count)),
+}
+
+
+def _save(posterior: Posterior, temperature: Temperature | None) -> dict[str, Any]:
+    """Returns plain data, which shares its tensors with the posterior."""
+    fitted, fitter = posterior.fitted, posterior.fitter
+    options = {"method": fitter.method, "samples": fitter.samples}
+    return {
+        **{"version": 2, "kind": "Laplace", "curvature": contents_of(posterior.unit)},
+        "prior_precision": posterior.with_prior_times(1).prior,
+        "noise": posterior.scale,
+        "ratios": fitted.ratios and list(fitted.ratios),
+        "temperature": temperature and asdict(temperature),
+        "totals": fitted.totals.save(),
+        "factors": copy.deepcopy(dict(fitted.unit.sizes)),
+        "options": options | {"max_factor_dim": fitter.settings.max_factor_dim},
+        "fingerprints": dict(posterior.anchor.fingerprints),
+    }
+
+
+def _load(
+    net: nn.Module, state: Mapping[str, Any], examples: Any
+) -> tuple[Posterior, Temperature | None]:
+    """Validates and restores a saved form. It does not read the net, which may be incomplete."""
+    state = read_versioned(migrated_laplace(state), "Laplace", _SCHEMA, version=2)
+    unit, ratios, options = (
+        Curvature.from_state_dict(state["curvature"]),
+        state["ratios"],
+        state["options"],
+    )
+    _require_consistent(state, unit)
+    only, widest = list(map(escape, unit.shapes)), options["max_factor_dim"]
+    settings = Settings(only=only, examples=examples, max_factor_dim=widest, **options_of(unit))
+    likelihood = state["curvature"]["likelihood"]
+    posterior = Posterior(
+        Anchor(net, state["fingerprints"]),
+        Fitter(net, settings, likelihood, options["samples"], options["method"], progress=False),
+        Fitted(Estimate(unit, state["factors"]), state["totals"], ratios and tuple(ratios)),
+        state["prior_precision"],
+        state["noise"],
+    )
+    read(state, lambda *_: posterior.precisions())
+    found = state["temperature"]
+    return posterior, found and Temperature(found["floor"], found["slope"])
+
+
+def _require_consistent(state: Mapping[str, Any], unit: Curvature) -> None:
+    ratios, factors = state["ratios"], state["factors"]
+    if ratios is not None and len(ratios) != state["totals"].outputs:
+        raise ValueError("the state's 'ratios' and 'totals' differ in their number of outputs")
+    if unit.likelihood != "gaussian" and state["noise"] != 1:
+        raise ValueError(f"the state has a 'noise', but its likelihood is {unit.likelihood!r}")
+    for name, part in unit._parts.items():
+        if name in factors and len(factors[name]["traces"]) != part.shape.groups:
+            raise ValueError(f"the state's 'traces' of layer {name!r} should be one for each group")

@@ -1,4 +1,9 @@
-"""The moments of a linearised net's outputs, on one batch."""
+"""The predictive variances of a linearised net, on one batch (Immer et al. 2021).
+
+With J the Jacobian of an output in the weights and Σ the posterior's covariance, the output's
+variance is J Σ Jᵀ. Σ is diagonal in the Kronecker eigenbasis, so that is a weighted sum of the
+squared, rotated gradient. Each output of an example takes one backward pass.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -11,23 +16,23 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ekfac.capture.likelihood import values_of
-from ekfac.curvature.by_example import ByExample
-from ekfac.curvature.forward import Forward
-from ekfac.curvature.parts import Part
+from ekfac.curvature.parts import LayerCurvature
+from ekfac.curvature.passes.by_example import ByExample
+from ekfac.curvature.passes.forward import Forward
 from ekfac.layers.block import Block
-from ekfac.linalg.precision import full_precision, true_products, working_dtype
+from ekfac.linalg.precision import exact_matmuls, full_precision, working_dtype
 from ekfac.linalg.products import matmul
 from ekfac.statistics.example_gradients import rotate
 
-MOST_JOINT_OUTPUTS = 2**14  # whose covariance takes 1 GB in float32
-_JACOBIAN_ELEMENTS = 2**24  # that are held at a time
+MAX_JOINT_OUTPUTS = 2**14  # Their covariance takes 1 GB in float32.
+_JACOBIAN_ELEMENTS = 2**24  # This many elements of the Jacobian are held at a time.
 
 
 class Linearised:
-    """It answers one question, since the graph goes with the last backward pass.
+    """One batch's linearisation. It can be asked only once, since that frees the graph.
 
     Args:
-        covariances: Of the weights: each block's eigenvalues, in its part's basis.
+        covariances: Each block's eigenvalues of Σ.
 
     Attributes:
         values: The net's logits or means.
@@ -38,16 +43,16 @@ class Linearised:
         self,
         forward: Forward,
         likelihood: str,
-        parts: dict[Block, Part],
+        parts: dict[Block, LayerCurvature],
         covariances: dict[Block, Tensor],
     ) -> None:
         self._forward, self._parts, self._covariances = forward, parts, covariances
-        self.values = values_of(likelihood, forward.output, is_lone=forward.examples == 1)
+        self.values = values_of(likelihood, forward.output, is_single=forward.examples == 1)
         self._likelihood, self._dtype = likelihood, working_dtype(self.values.dtype)
 
     @cached_property
     def class_axis(self) -> int | None:
-        """Counted from the end, or None. Moments need no classes, as of one answer's reward."""
+        """The class axis counted from the end, or None. Only probabilities need to know it."""
         if self._likelihood != "categorical":
             return None
         forward, values = self._forward, self.values
@@ -56,12 +61,16 @@ class Linearised:
 
     @torch.enable_grad()
     def variances(self, most: int | None = None) -> Tensor:
-        """Of each value, at one backward pass for each of an example's. See `_along` for `most`."""
+        """Returns the variance of each value. See `_along` for `most`."""
         return self._along(self.values[..., None], None, most)
 
     @torch.enable_grad()
-    def spreads(self, most: int | None = None) -> Tensor:
-        """For each target, the variance of its centred logits along their own direction."""
+    def logit_variances(self, most: int | None = None) -> Tensor:
+        """Returns, for each target, the variance of its centred logits along their own direction.
+
+        That measures how uncertain the prediction's confidence is, in one backward pass for all
+        classes.
+        """
         if self.class_axis is None:
             return self.variances(most)
         logits = self.values.movedim(self.class_axis, -1)
@@ -71,12 +80,12 @@ class Linearised:
 
     @torch.enable_grad()
     def covariance(self) -> Tensor:
-        """Of all the values with each other."""
+        """Returns the covariance of all the values with each other."""
         shape, size = self.values.shape, self.values.numel()
-        if size > MOST_JOINT_OUTPUTS:
+        if size > MAX_JOINT_OUTPUTS:
             raise ValueError(
                 f"the covariance of {size:,} outputs is too large to hold, and the most is "
-                f"{MOST_JOINT_OUTPUTS:,}: pass fewer inputs, or use moments() for the variances"
+                f"{MAX_JOINT_OUTPUTS:,}: pass fewer inputs, or use moments() for the variances"
             )
         total = self.values.new_zeros(size, size, dtype=self._dtype)
         if not (size and self._forward.destinations):
@@ -92,12 +101,14 @@ class Linearised:
         return total[order[:, None], order].view(*shape, *shape)
 
     def _arithmetic(self) -> AbstractContextManager[object]:
-        return true_products() if self._forward.side_pass.keeps_graph else full_precision()
+        return exact_matmuls() if self._forward.side_pass.keeps_graph else full_precision()
 
     def _along(self, vectors: Tensor, directions: Tensor | None, most: int | None) -> Tensor:
-        """The variance of each vector along its direction, or with None of its only entry.
+        """Returns the variance of each vector along its direction, or with None of its only entry.
 
-        With `most`, only that many of each example's are found, and the others are NaN.
+        Args:
+            most: If given, only that many of each example's variances are computed. The rest are
+                NaN.
         """
         forward, total = self._forward, vectors.new_zeros(vectors.shape[:-1], dtype=self._dtype)
         if not total.numel():
@@ -132,7 +143,7 @@ class Linearised:
     def _jacobians(
         self, vectors: Tensor, directions: Tensor | None, columns: Sequence[int]
     ) -> Iterator[dict[Block, ByExample]]:
-        """For each column of (example, column, entry), every example's gradient."""
+        """Yields every example's gradient for each column of (example, column, entry)."""
         if not self._forward.destinations:
             return
         ones = torch.ones_like(vectors[:, 0])
@@ -143,7 +154,7 @@ class Linearised:
             }
 
     def _add_products(self, columns: list[ByExample], block: Block, total: Tensor) -> None:
-        """A block's share of the covariance, with its outputs column by column."""
+        """Adds one block's term to the covariance, whose outputs are ordered column by column."""
         roots, examples = self._covariances[block].sqrt(), self._forward.examples
         step = max(_JACOBIAN_ELEMENTS // roots.numel(), 1)
         spans = [slice(at, min(at + step, len(total))) for at in range(0, len(total), step)]
@@ -165,8 +176,10 @@ class Linearised:
                 total[other, span] += product.T
 
 
-def head_variances(x: Any, part: Part, covariance: Tensor, directions: Tensor | None) -> Tensor:
-    """Returns a linear head's share of the variances, from its input `x` of shape (..., input).
+def head_variances(
+    x: Any, part: LayerCurvature, covariance: Tensor, directions: Tensor | None
+) -> Tensor:
+    """Returns a linear head's term of the variances, from its input `x` of shape (..., input).
 
     The gradient at the head's output is the direction itself, so no backward pass is needed.
     """
@@ -180,12 +193,13 @@ def head_variances(x: Any, part: Part, covariance: Tensor, directions: Tensor | 
 
 
 def centred_directions(logits: Tensor) -> Tensor:
-    """Returns unit vectors along the logits of (..., class), less their mean."""
+    """Returns unit vectors along the logits, (..., class), after subtracting their mean."""
     wide = logits.to(working_dtype(logits.dtype))
     return F.normalize(wide - wide.mean(-1, keepdim=True), dim=-1)
 
 
 def _spread_out(count: int, most: int) -> Sequence[int]:
+    """Returns up to `most` evenly spaced indices below `count`."""
     return (
         range(count) if count <= most else [(2 * k + 1) * count // (2 * most) for k in range(most)]
     )

@@ -1,4 +1,4 @@
-"""A fit together with a prior and a noise. It never changes, so a failed tuning leaves no trace."""
+"""`Posterior`: a fitted curvature together with a prior, a noise and the net's weights."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -8,29 +8,76 @@ from operator import methodcaller
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ekfac._torch import modules_of
-from ekfac.curvature.forward import Forward, Objective
-from ekfac.curvature.laplace.anchor import Anchor
+from ekfac.capture.isolation import eval_mode, reserved
 from ekfac.curvature.laplace.evidence import Evidence
 from ekfac.curvature.laplace.fitting import Fitted, Fitter, Ratios
 from ekfac.curvature.laplace.linearised import Linearised
 from ekfac.curvature.matrix import Curvature
-from ekfac.curvature.pairing import meaning_of, paired
-from ekfac.curvature.parts import Part
-from ekfac.curvature.sweep import Sweep
-from ekfac.curvature.vectors import PerLayer, per_layer
-from ekfac.distributed.shards import is_sharded
+from ekfac.curvature.parts import LayerCurvature, PerLayer, per_layer
+from ekfac.curvature.passes.forward import Forward, Objective
+from ekfac.curvature.passes.sweep import Sweep, meaning_of, paired
+from ekfac.distributed.shards import full_tensor, is_sharded
+from ekfac.fingerprint import FingerprintCache, Fingerprints, changed
 from ekfac.linalg.precision import read_together, working_dtype
+from ekfac.messages import listed
 from ekfac.runtime import outside_inference_mode
+
+
+class Anchor:
+    """The net that a posterior is centred on, which must keep the weights that it had.
+
+    Attributes:
+        fingerprints: The checksums of those weights. If it is empty, the first check fills it.
+        is_plain: Whether a sweep has found `Sweep.is_plain`, so that later ones can skip their
+            checks.
+        full_checks: How many checks had to read all weights. It grows whenever the net changes or
+            moves.
+    """
+
+    def __init__(self, net: nn.Module, fingerprints: dict[str, int | None]) -> None:
+        self.net, self.fingerprints = net, fingerprints
+        self.is_plain, self._cache = False, FingerprintCache()
+        self._checked: Fingerprints | None = None
+        self.full_checks = 0
+
+    def check(self) -> None:
+        """Raises if the net's weights have changed."""
+        # Some modules change their weights for eval().
+        with reserved(self.net) as modules, eval_mode(modules):
+            self.check_in_eval(modules)
+
+    def check_in_eval(self, modules: list[nn.Module]) -> None:
+        """Does the same, for a caller that has already reserved the net and called `eval()`."""
+        if (now := self._cache.of_net(modules)) is self._checked:
+            return
+        self.fingerprints = then = self.fingerprints or now
+        if moved := changed(then, now):
+            raise ValueError(
+                f"the net's {listed('tensor', moved)} changed since the posterior was fitted "
+                "(they differ from its fingerprints): load those weights, or fit a new Laplace"
+            )
+        self._checked, self.full_checks = now, self.full_checks + 1
+
+    def weights(self, names: list[str]) -> dict[str, Tensor]:
+        """Checks the net, and returns the full tensors of these parameters."""
+        self.check()
+        return {name: full_tensor(self.net.get_parameter(name).detach()) for name in names}
+
 
 Linearise = Callable[[Forward, float], Linearised]
 
 
 @dataclass(frozen=True)
 class Posterior:
-    """`scale` is the noise that the outputs have in common."""
+    """A posterior over the weights. It is immutable, so a failed tuning changes nothing.
+
+    Attributes:
+        prior: The prior's precision, for all layers or for each.
+        scale: The noise that the outputs have in common.
+    """
 
     anchor: Anchor
     fitter: Fitter
@@ -40,6 +87,7 @@ class Posterior:
 
     @property
     def unit(self) -> Curvature:
+        """The curvature at a common noise of 1."""
         return self.fitted.unit.curvature
 
     @property
@@ -48,11 +96,12 @@ class Posterior:
 
     @property
     def ratios(self) -> Tensor:
-        """One for each column of the totals."""
+        """Each output's noise divided by `scale`."""
         ratios = self.fitted.ratios or [1.0] * self.fitted.totals.outputs
         return torch.tensor(ratios, dtype=torch.float64, device="cpu")
 
     def precisions(self, given: PerLayer | None = None) -> dict[str, float | Tensor]:
+        """Returns each layer's validated precision, from `given` or else from `prior`."""
         given = self.prior if given is None else given
         return per_layer("prior_precision", given, self.unit._parts)
 
@@ -63,11 +112,14 @@ class Posterior:
         )
 
     def widened(self, factor: float) -> "Posterior":
-        """With every variance that many times as large, the noise's too."""
+        """Returns a posterior in which every variance, including the noise's, is multiplied."""
         return replace(self.with_prior_times(1 / factor), scale=self.scale * factor**0.5)
 
     def with_ratios(self, ratios: Ratios, tolerance: float) -> "Posterior | None":
-        """The data is swept again, unless they are near enough. None if it is no longer there."""
+        """Returns the posterior for other ratios, or None if that needs data that was not kept.
+
+        The data is swept again, unless the present ratios are within `tolerance`.
+        """
         wanted = torch.tensor(ratios or [1.0], dtype=torch.float64, device="cpu")
         if (wanted / self.ratios).log().abs().max() <= tolerance:
             kept = None if ratios is None else tuple(self.ratios.tolist())
@@ -77,7 +129,7 @@ class Posterior:
         return None if fitted is None else replace(self, fitted=fitted)
 
     @outside_inference_mode()
-    def beside_the_net(self) -> "Posterior":
+    def moved_to_the_net(self) -> "Posterior":
         """Moves the curvature to the devices of its layers. It raises for any other net."""
         with self.linearising():
             parts, net = dict(self.unit._parts), self.anchor.net
@@ -102,7 +154,7 @@ class Posterior:
             self.ratios,
         )
 
-    def covariances(self, parts: Iterable[Part], factor: float = 1) -> list[Tensor]:
+    def covariances(self, parts: Iterable[LayerCurvature], factor: float = 1) -> list[Tensor]:
         """Returns the eigenvalues of (M F + factor τ I)⁻¹ for all layers' parts, in their order."""
         weight, priors = self.fitted.unit.examples / self.scale**2, self.precisions().values()
         return [
@@ -112,7 +164,10 @@ class Posterior:
 
     @contextmanager
     def linearising(self, is_labelled: bool = False) -> Iterator[tuple[Sweep, Linearise]]:
-        """A sweep, and what linearises its passes under a multiple of the prior."""
+        """Hooks the net, and yields a sweep and a function that linearises the sweep's passes.
+
+        That function's second argument is a factor on the prior's precision.
+        """
         options: dict[str, Any] = {
             "process_group": False,
             "examples": self.fitter.settings.examples,
@@ -134,18 +189,19 @@ class Posterior:
             objective = Objective(None, self.fitter.likelihood if is_labelled else None, "exact")
             sweep = Sweep(watch, objective, meaning_of(self.unit, watch))
             if self.anchor.is_plain:
-                sweep.take_for_plain()
+                sweep.skip_checks()
             yield sweep, linearise
             self.anchor.is_plain = sweep.is_plain
 
 
 def split(noises: Tensor) -> tuple[float, Ratios]:
-    """A common noise, and each output's ratio to it."""
+    """Returns the noises' geometric mean, and each one's ratio to it if there are several."""
     logarithms = noises.log()
     ratios = tuple((logarithms - logarithms.mean()).exp().tolist()) if noises.numel() > 1 else None
     return math.exp(logarithms.mean()) if ratios else float(noises), ratios
 
 
-def _square(part: Part, weights: Mapping[str, Tensor]) -> Tensor:
+def _square(part: LayerCurvature, weights: Mapping[str, Tensor]) -> Tensor:
+    """Returns the sum of a layer's squared weights."""
     weight, bias = weights[part.weight], weights.get(part.bias or "")
     return part.shape.read(weight, bias, working_dtype(weight.dtype)).square().sum()

@@ -22,16 +22,18 @@ from ekfac.linalg.batching import bins, joined
 from ekfac.linalg.precision import working_dtype
 from ekfac.optim.autokfac.buckets import Plan, load_of, pack, unpack
 from ekfac.optim.autokfac.model import NetTensors
-from ekfac.optim.autokfac.sharding import added
-from ekfac.optim.groups import Entry, exact
+from ekfac.optim.autokfac.sharding import all_reduced
+from ekfac.optim.common import Entry, master_weights
 
 _RECENCY = 8  # Step t has a weight of 8 / t, so the average lags by a ninth of the run.
-# A gradient that was taken at the average does no harm if it is rarer than one in this many.
-_LEAST_STRAY_GAP = 20
-_SMALLER_ON_A_CPU = 64  # How many times smaller than a stack a chunk is there.
+# A step after `eval()` has its gradient at the averaged weights. That does no harm if it is rarer
+# than one step in this many.
+_MIN_STRAY_GAP = 20
+_SMALLER_ON_A_CPU = 64  # On a CPU, a chunk is this many times smaller than a stack.
 _EDITED = -1  # No fingerprint has this value.
 
-Checksums = dict[str, int | None]  # By name. None stands for a tensor that may have any values.
+# Checksums by name. None stands for a tensor that may have any values.
+Checksums = dict[str, int | None]
 
 
 def with_average(entry: Entry, tensor: Tensor) -> Entry:
@@ -73,12 +75,12 @@ class _Chunk:
         return torch.view_as_real(flat).flatten() if flat.is_complex() else flat
 
     def is_edited(self) -> bool:
-        """Compares the tensors with their checksum. It waits for the device."""
+        """Returns whether the tensors differ from their checksum. It makes a host sync."""
         return not (self.sums.is_meta or column_sums(self.values()).equal(self.sums))
 
 
 class WeightAverage:
-    """The mode, the checksums and the buffers' averages. The parameters' are in their entries.
+    """The state of the weight average, apart from the parameters' own averages.
 
     Attributes:
         evaluating: Whether `eval()` was called last.
@@ -127,17 +129,17 @@ class WeightAverage:
         checked = [chunk for chunk in self._chunks if not chunk.is_statistics]
         flags = [(column_sums(c.values()) != c.sums).any().to(self.age.device) for c in checked]
         edits = torch.stack(flags).sum()
-        edits = edits if self._ranks.size == 1 else added(self._ranks, edits)
+        edits = edits if self._ranks.size == 1 else all_reduced(self._ranks, edits)
         self.age.masked_fill_(edits > 0, 0)
 
     def after_step(self, averages: list[Tensor], taken: Tensor) -> None:
-        """Adds the new weights to the `packed` averages, if the step was `taken`."""
+        """Adds the new weights to `averages`, the result of `packed`, if the step was `taken`."""
         self.age.add_(taken > 0)
         weight = taken / (self.age.to(taken) / _RECENCY).clamp_(min=1)
         for chunk, average in zip(self._chunks, averages, strict=True):
             values = chunk.values()
             chunk.sums.copy_(column_sums(values))
-            if chunk.is_statistics:  # One bad batch spoils batch norm's statistics for good.
+            if chunk.is_statistics:  # After a bad batch, batch norm's statistics stay NaN.
                 average.addcmul_((values - average).nan_to_num_(0, 0, 0), weight.to(average))
             else:
                 average.lerp_(values.to(average.dtype), weight.to(average))
@@ -171,6 +173,7 @@ class WeightAverage:
     def _swap(
         self, entries: Mapping[Tensor, Entry], statistics: Mapping[str, Tensor], edited: set[str]
     ) -> None:
+        """Swaps each weight and statistic with its average, except the `edited` statistics."""
         for parameter, entry in entries.items():
             if _has_average(entry, parameter):
                 _swap(parameter, entry)
@@ -187,11 +190,11 @@ class WeightAverage:
         torch.clear_autocast_cache()  # It holds casts of the other weights.
 
     def note_stray_step(self, steps: int) -> None:
-        """Records a gradient that was taken at the average. If those are frequent, it restarts.
+        """Notes a step whose gradient was taken at the average, and restarts if that is frequent.
 
         Otherwise a script that never calls `train()` would always learn from lagging weights.
         """
-        if self._last_stray is not None and steps - self._last_stray < _LEAST_STRAY_GAP:
+        if self._last_stray is not None and steps - self._last_stray < _MIN_STRAY_GAP:
             self.age.zero_()
         self._last_stray = steps
 
@@ -199,7 +202,7 @@ class WeightAverage:
         return 0 if self.age.is_meta else int(self.age)
 
     def _remember(self, net: NetTensors) -> None:
-        """Takes the net as it is now for unedited."""
+        """Records checksums of the net as it is now, to detect later edits."""
         self._seen = _checksums({**net.watched, **net.statistics})
         for chunk in self._chunks:
             sums = column_sums(chunk.values())
@@ -213,14 +216,14 @@ class WeightAverage:
         had_passes = not self.age.is_meta and bool(self._count_batches() > self._batches)
         flags = [c.is_edited() and not (c.is_statistics and had_passes) for c in self._chunks]
         expected = dict(self._seen)
-        for chunk, is_edited in zip(self._chunks, self._ranks.add_numbers(flags), strict=True):
+        for chunk, is_edited in zip(self._chunks, self._ranks.sum_numbers(flags), strict=True):
             named = zip(chunk.names, chunk.tensors, strict=True)
             moving = {name: tensor for name, tensor in named if name not in self._frozen}
             expected |= dict.fromkeys(moving, _EDITED) if is_edited else _checksums(moving)
         return expected
 
     def _edited(self, net: NetTensors) -> set[str]:
-        """Returns the names of the tensors that have come, gone or been written to."""
+        """Returns the names of the tensors that were added, removed or written to."""
         unknown = {name for name in net.statistics if not self.buffers.get(name)}
         if not (then := self._expected()):  # Format 2 has no checksums, so its average is trusted.
             return unknown
@@ -230,7 +233,7 @@ class WeightAverage:
         return unknown | {name for name in known if then[name] != now[name]}
 
     def release(self) -> None:
-        """Lets go of the net's tensors, and keeps their checksums."""
+        """Drops all references to the net's tensors, and keeps their checksums."""
         self._seen, self._chunks, self._counters = self._expected(), [], []
 
     def saved(self) -> dict[str, Any]:
@@ -253,7 +256,10 @@ def _kind(tensor: Tensor) -> Hashable:
 
 
 def _load(tensor: Tensor) -> float:
-    """On a CPU, copying a large tensor into a chunk costs more than the calls that it saves."""
+    """Returns the fraction of a chunk that a tensor takes.
+
+    On a CPU, copying a large tensor into a chunk costs more than the calls that it saves.
+    """
     return load_of(tensor) * (_SMALLER_ON_A_CPU if tensor.is_cpu else 1)
 
 
@@ -268,7 +274,7 @@ def _swap(tensor: Tensor, entry: Entry) -> None:
     """Swaps a tensor with its average. In half precision, the master copy keeps both exact."""
     stored, average = local(tensor), local(entry["average"])
     master = local(entry["master"]).to(stored.device) if "master" in entry else None
-    outgoing = exact(stored, master).clone()
+    outgoing = master_weights(stored, master).clone()
     stored.copy_(average)
     if master is not None:
         local(entry["master"]).copy_(average)

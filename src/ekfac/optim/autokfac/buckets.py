@@ -17,17 +17,15 @@ from torch.nn.parameter import Parameter, is_lazy
 
 from ekfac._torch import foreach_copy_, foreach_norm
 from ekfac.distributed.shards import as_shard, device_of, is_sharded, local, placed_like
-from ekfac.linalg.batching import bins
-from ekfac.linalg.device_numbers import DeviceNumbers
+from ekfac.linalg.batching import DeviceNumbers, bins
 from ekfac.linalg.eigenbasis import Basis, leading_count
-from ekfac.linalg.newton_schulz import least_norm
 from ekfac.linalg.noise import probes
-from ekfac.linalg.precision import working_dtype
+from ekfac.linalg.precision import min_norm, working_dtype
 from ekfac.linalg.products import fastest_dtype
 from ekfac.optim.autokfac import step_size
-from ekfac.optim.autokfac.sharding import Exchange, Sharding, added
+from ekfac.optim.autokfac.sharding import ShardExchange, Sharding, all_reduced
 from ekfac.optim.autokfac.state import MATRIX, SIDES, Scalars, matrix_shape, rule_of
-from ekfac.optim.groups import Entry, Group
+from ekfac.optim.common import Entry, Group
 from ekfac.options import Settings
 
 # The most elements that a rank works on in one stack. A step makes about three temporaries of this
@@ -37,7 +35,7 @@ _CPU_ELEMENTS, _ACCELERATOR_ELEMENTS = 5 * 2**20, 2**26
 # of a small batch, and only the largest singular values are lowered.
 _WIDEST_NEWTON_SCHULZ = 128
 _GRAD = attrgetter("grad")
-_DECAY = step_size.Options._fields.index("decay")
+_DECAY = step_size.GroupOptions._fields.index("decay")
 
 
 class Member(NamedTuple):
@@ -52,12 +50,12 @@ class Member(NamedTuple):
         return rule_of(self.entry) == MATRIX
 
 
-class Curvature(NamedTuple):
+class MatrixCurvature(NamedTuple):
     """The second moments, (count, rows, columns), and the eigenbases of some whole matrices.
 
     Attributes:
-        matmul_dtype: That of the products that make the direction.
-        probes: The random vectors that find the largest ones, or None for Newton-Schulz.
+        matmul_dtype: The dtype of the products that compute the direction.
+        probes: The random vectors that find the largest singular values, or None for Newton-Schulz.
     """
 
     square: Tensor
@@ -73,7 +71,7 @@ class Curvature(NamedTuple):
         `matmul_dtype`, and in the dtype of the state. The two may be one tensor.
         """
         norms = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
-        rotated = matrices.mul_(taken / norms.clamp_(min=least_norm(norms.dtype)))
+        rotated = matrices.mul_(taken / norms.clamp_(min=min_norm(norms.dtype)))
         rotated = rotated.to(self.matmul_dtype)
         for basis in self.bases:
             rotated = basis.rotate(rotated)
@@ -84,7 +82,7 @@ class Curvature(NamedTuple):
         return rotated, precise
 
 
-class Tensors(NamedTuple):
+class StepTensors(NamedTuple):
     """The tensors that one step works on.
 
     Attributes:
@@ -99,7 +97,7 @@ class Tensors(NamedTuple):
 
 
 def load_of(tensor: Tensor) -> float:
-    """Returns the fraction of a stack's room that a whole tensor takes."""
+    """Returns the fraction of a full stack that a tensor takes."""
     return tensor.numel() / (_CPU_ELEMENTS if tensor.is_cpu else _ACCELERATOR_ELEMENTS)
 
 
@@ -122,13 +120,13 @@ def _as_real(rows: Tensor) -> Tensor:
     return torch.view_as_real(rows).flatten(1) if rows.is_complex() else rows
 
 
-class Stack:
+class ParameterStack:
     """Parameters with one shape, dtype, device and rule, which one set of kernels serves.
 
     Attributes:
         places: The parameters' positions among the plan's members.
         matrix: The `matrix_shape` of each parameter, or None if they take Adam's step.
-        is_pulled: Whether any of them has the penalty against overfitting.
+        has_extra_decay: Whether any of them has the weight decay that `steps_per_epoch` turns on.
     """
 
     def __init__(self, places: list[int], groups: Sequence[Group], plan: "Plan") -> None:
@@ -136,7 +134,9 @@ class Stack:
         self.parameters, self._entries = [m.parameter for m in own], [m.entry for m in own]
         first, entry = self.parameters[0], self._entries[0]
         self.matrix = matrix_shape(first) if own[0].is_matrix else None
-        self.is_pulled = bool(self.matrix) and any(groups[m.group]["steps_per_epoch"] for m in own)
+        self.has_extra_decay = bool(self.matrix) and any(
+            groups[m.group]["steps_per_epoch"] for m in own
+        )
         self._is_sharded, self._shape = is_sharded(first), local(first).shape
 
         curvature_keys = [key for key in entry if key.startswith((*SIDES, "square"))]
@@ -159,7 +159,7 @@ class Stack:
             self._products = dtype, drawn if shorter > _WIDEST_NEWTON_SCHULZ else None
             if is_sharded(entry["square"]):
                 curvature = {key: entry[key] for key in curvature_keys}
-                self._exchange = Exchange(plan.sharding, first, curvature, len(places))
+                self._exchange = ShardExchange(plan.sharding, first, curvature, len(places))
 
     def packed(self) -> dict[str, Tensor]:
         """Returns the state by key, as views with shape (parameters, local elements)."""
@@ -175,7 +175,7 @@ class Stack:
         stacked = torch.stack(parts) if len(parts) > 1 else parts[0]
         return _as_real(stacked.reshape(len(parts), math.prod(self._shape)).contiguous())
 
-    def gradients(self, tensors: Tensors) -> Tensor:
+    def gradients(self, tensors: StepTensors) -> Tensor:
         """Gathers the stack's gradients, in the working dtype. They may be a view of `.grad`."""
         rows = self.gather([tensors.gradients[place] for place in self.places])
         return rows.to(torch.promote_types(rows.dtype, torch.float32))
@@ -189,7 +189,7 @@ class Stack:
 
     def on_whole_matrices(
         self,
-        function: Callable[[Tensor, Curvature, Tensor], Tensor],
+        function: Callable[[Tensor, MatrixCurvature, Tensor], Tensor],
         rows: Tensor,
         packed: Mapping[str, Tensor],
         numbers: Tensor,
@@ -212,7 +212,9 @@ class Stack:
                     vectors = state[f"{side}_vectors"].view(count, width, -1)
                     factor = state[f"{side}_factor"].view(count, width, -1)
                     bases.append(Basis(vectors, factor, side == "left"))
-            curvature = Curvature(state["square"].view(count, *widths), bases, *self._products)
+            curvature = MatrixCurvature(
+                state["square"].view(count, *widths), bases, *self._products
+            )
             numbers = numbers[:, None].expand(-1, each, -1).reshape(count, -1, 1)
             return function(rows.view(count, *widths), curvature, numbers).reshape(len(rows), -1)
 
@@ -228,7 +230,7 @@ class Plan:
         members: The parameters that are being trained, in the optimiser's order.
         is_plain: Whether no parameter or state is a DTensor, or of any other tensor subclass.
         order, counts: The members' positions stack by stack, and the length of each stack.
-        options: The members' `Options`, (field, member). The host writes it in place.
+        options: The members' `GroupOptions`, (field, member). The host writes it in place.
         last_step: Each member's rate, slope and gradient norm in the last step, for `stats()`.
         skipped: The number of steps that were not finite, since the host last took it.
         largest_norms: Each member's largest gradient norm in that time, to name the cause.
@@ -253,7 +255,7 @@ class Plan:
         # Ranks must agree on the stacks, so the load comes from a shape that they all know.
         shared = sharding.ranks.size
         stacks = bins(range(len(members)), kind, lambda i: load_of(self.parameters[i]) / shared)
-        self.stacks = [Stack(places, groups, self) for places in stacks]
+        self.stacks = [ParameterStack(places, groups, self) for places in stacks]
         self.counts = list(map(len, stacks))
         self.order = torch.tensor(list(chain.from_iterable(stacks)), device=like.device)
         self._inverse_order = self.order.argsort()
@@ -265,8 +267,8 @@ class Plan:
                 member.entry[key] = value.detach()
 
         self.is_plain = shared == 1 and set(map(type, self.parameters)) <= {Tensor, Parameter}
-        self._shares = sharding.shares(self.parameters, like)
-        self.group_weights, fields = weights_by_group(groups), len(step_size.Options._fields)
+        self._copy_fractions = sharding.copy_fractions(self.parameters, like)
+        self.group_weights, fields = weights_by_group(groups), len(step_size.GroupOptions._fields)
         self.options = like.new_zeros(fields, len(members))
         self._group_options = DeviceNumbers(like.new_zeros(2 * len(groups), fields))
         self._has_gradient = DeviceNumbers(like.new_zeros(len(members)))
@@ -275,7 +277,7 @@ class Plan:
         self.skipped, self.largest_norms = like.new_zeros(()), like.new_zeros(len(members))
         self.absent: list[int] = []
 
-    def tensors(self) -> Tensors:
+    def tensors(self) -> StepTensors:
         """Collects what a step works on, and records which gradients are `absent`."""
         gradients = list(map(_GRAD, self.parameters))
         self.absent = [place for place, gradient in enumerate(gradients) if gradient is None]
@@ -283,14 +285,14 @@ class Plan:
             gradients[place] = torch.zeros_like(self.parameters[place])
         if not self.is_plain:
             gradients = list(map(placed_like, gradients, self.parameters))
-        return Tensors(
+        return StepTensors(
             [gradient.to_dense() if gradient.is_sparse else gradient for gradient in gradients],
             unpack(self.members[0].entry["step"], len(Scalars._fields), len(self.members)),
             [stack.packed() for stack in self.stacks],
         )
 
     def send_options(self, groups: Sequence[Group], step: int) -> None:
-        """Writes the options of the coming step to the device, without waiting for it."""
+        """Writes the options of the coming step to the device, without a host sync."""
         step_size.track_peaks(groups)
         found = step_size.group_options(groups, self.group_weights, step)
         has_gradient = [1.0] * len(self.members)
@@ -323,12 +325,20 @@ class Plan:
 
     def totals(self, local_sums: Tensor) -> Tensor:
         """Turns sums over this rank's part of each member into sums over the whole member."""
-        shares = self._shares
-        return local_sums if shares is None else added(self.sharding.ranks, local_sums * shares)
+        copy_fractions = self._copy_fractions
+        return (
+            local_sums
+            if copy_fractions is None
+            else all_reduced(self.sharding.ranks, local_sums * copy_fractions)
+        )
 
     def norms(self, local_norms: Tensor) -> Tensor:
         """Does the same as `totals`, for norms."""
-        return local_norms if self._shares is None else self.totals(local_norms.square()).sqrt()
+        return (
+            local_norms
+            if self._copy_fractions is None
+            else self.totals(local_norms.square()).sqrt()
+        )
 
 
 def weights_by_group(groups: Sequence[Group]) -> list[int]:

@@ -1,7 +1,17 @@
-"""AutoKFAC's state as plain data, and the checks on one that is loaded.
+"""Saving AutoKFAC's state as plain data, and validating one that is loaded.
 
-`docs/checkpoints.md` describes the format. Earlier formats, and AdamW's, are converted by
-`ekfac.formats` before they are checked here.
+Format 4 is a torch state dict. `state.py` lists the keys of each parameter's entry. The first group
+also holds a shared part under "ekfac":
+
+| Key | Content |
+|---|---|
+| `version`, `kind` | 4 and "AutoState" |
+| `steps`, `update_freq` | The count of steps, and the option |
+| `order` | Each parameter's name, if the net is known |
+| `idle` | The positions of the parameters that have no entry |
+| `evaluating`, `age`, `last_stray`, `seen`, `buffers` | See `WeightAverage.saved` |
+
+`ekfac.formats` converts earlier formats, and AdamW's, before they are validated here.
 """
 
 import json
@@ -20,7 +30,7 @@ from ekfac.formats import autokfac as formats
 from ekfac.layers.discovery import is_built
 from ekfac.linalg.eigenbasis import Basis
 from ekfac.linalg.precision import working_dtype
-from ekfac.optim import saving
+from ekfac.optim import common
 from ekfac.optim.autokfac import step_size
 from ekfac.optim.autokfac.averaging import WeightAverage, with_average
 from ekfac.optim.autokfac.run import Run
@@ -34,7 +44,7 @@ from ekfac.optim.autokfac.state import (
     stored_rule,
     validated,
 )
-from ekfac.optim.groups import Entry, Group, members
+from ekfac.optim.common import Entry, Group, members
 from ekfac.options import integer, number
 from ekfac.saved import (
     Droppable,
@@ -55,7 +65,7 @@ from ekfac.saved import (
 _KIND, _VERSION = "AutoState", 4
 
 
-def contents(optimizer: Optimizer, run: Run) -> tuple[saving.Entries, dict[str, Any]]:
+def contents(optimizer: Optimizer, run: Run) -> tuple[common.Entries, dict[str, Any]]:
     """Returns the entries and the shared part, which share their tensors with the optimiser.
 
     After the first step, a parameter that has had no gradient gets a fresh entry too, because a
@@ -81,7 +91,7 @@ def contents(optimizer: Optimizer, run: Run) -> tuple[saving.Entries, dict[str, 
     }
 
 
-def checked(optimizer: Optimizer, run: Run, saved: Any) -> saving.Checked:
+def checked(optimizer: Optimizer, run: Run, saved: Any) -> common.Checked:
     """Raises a ValueError if the state does not fit. Nothing changes until `finish` is called."""
     group_of, model = {p: group for group, p in members(optimizer)}, run.model
     # A pickle's net has not been read yet, and may not even be whole.
@@ -97,7 +107,7 @@ def checked(optimizer: Optimizer, run: Run, saved: Any) -> saving.Checked:
         "seen": _read_checksums,
         "buffers": Droppable(each(both({"average": anything}, each(_read_copy)))),
     }
-    shared = read_versioned(saving.shared_part(saved), _KIND, schema, _VERSION)
+    shared = read_versioned(common.shared_part(saved), _KIND, schema, _VERSION)
     if shared["steps"] and not saved["state"]:
         raise ValueError(
             "the state has counted steps, but its 'state' is empty. torch.distributed.checkpoint "
@@ -127,7 +137,7 @@ def checked(optimizer: Optimizer, run: Run, saved: Any) -> saving.Checked:
             found["square"] = found["momentum"].square()
         return found if found["step"] else {}
 
-    groups, entries = saving.read_groups(optimizer, saved, _checked_group, read_entry, labels)
+    groups, entries = common.read_groups(optimizer, saved, _checked_group, read_entry, labels)
     _require_same_order(shared["order"], names)
     for group, present in zip(groups, optimizer.param_groups, strict=True):
         group["capturable"] = present["capturable"]  # It belongs to the program, not to the run.
@@ -139,7 +149,7 @@ def checked(optimizer: Optimizer, run: Run, saved: Any) -> saving.Checked:
         named = zip((p for _, p in members(optimizer)), shared["order"], strict=False)
         run.average, run.saved_names = WeightAverage(shared), dict(named) if shared["age"] else {}
 
-    return saving.Checked(groups, {p: entry for p, entry in entries.items() if entry}, finish)
+    return common.Checked(groups, {p: entry for p, entry in entries.items() if entry}, finish)
 
 
 def _read_tensors(entry: Entry, fresh: Entry, where: str) -> Entry:
@@ -149,7 +159,7 @@ def _read_tensors(entry: Entry, fresh: Entry, where: str) -> Entry:
         if key in Scalars._fields:
             schema[key] = both(both(tensor(()), squares), _read_copy)
         elif key != "rule":
-            schema[key] = partial(saving.read_like, like)
+            schema[key] = partial(common.read_like, like)
             if key.endswith("square") and not like.is_complex():
                 schema[key] = both(schema[key], squares)
     keys = schema.keys() & entry.keys()
@@ -184,13 +194,13 @@ def _checked_group(group: Group) -> Group:
 
 
 def _checked_number(where: str, saved: Any) -> Any:
-    """Keeps the number's type, so that a rate that is a tensor rounds as it did."""
+    """Validates a number and keeps its type, so that a tensor rate rounds as it did."""
     number(where, saved)
     return saved
 
 
 def _require_same_order(saved: Sequence[str], present: Sequence[str]) -> None:
-    """Entries go by position, so the same positions must hold the same parameters."""
+    """Raises if the names differ, since entries are matched to parameters by position."""
     pairs = zip_longest(saved, present, fillvalue="nothing") if saved and present else ()
     for place, (then, now) in enumerate(pairs):
         if then and then != now:

@@ -15,12 +15,11 @@ from torch.optim import Optimizer
 
 from ekfac._torch import buffer_table, children_table, is_saved_buffer, parameter_table
 from ekfac.distributed.shards import is_sharded, reshard
-from ekfac.layers.choice import Choice
-from ekfac.layers.discovery import module_of, without_wrappers
+from ekfac.layers.discovery import LayerChoice, module_of, without_wrappers
 from ekfac.layers.index import are_same, contents
 from ekfac.messages import listed, warn
 from ekfac.optim.autokfac.state import is_vocabulary
-from ekfac.optim.groups import members
+from ekfac.optim.common import members
 from ekfac.options import Settings
 
 _IS_TRAINING = attrgetter("training")
@@ -67,17 +66,17 @@ class Model:
     def follow(self, optimizer: Optimizer, settings: Settings, strict: bool = False) -> bool:
         """Catches up with changes to the net, and returns whether there were any.
 
-        It is quick if there were none. If `strict`, an option that matches no layer is an error.
+        It is cheap if there were none. If `strict`, an option that matches no layer is an error.
         """
         reshard(self._modules)
-        if self._seen is not None and are_same(self._glance(), self._seen):
+        if self._seen is not None and are_same(self._identities(), self._seen):
             return False
         reshard(self.net.modules())
         self._choose_rules(settings, strict)
         # A scripted module cannot change, and its tables are not dicts.
         self._modules = [m for m in self.net.modules() if not isinstance(m, torch.jit.ScriptModule)]
         self._norm_layers = list(filter(_has_statistics, self._modules))
-        self._seen, before = self._glance(), self.names
+        self._seen, before = self._identities(), self.names
         self.names = {p: without_wrappers(name) for name, p in self.net.named_parameters()}
         if before:
             self._update_groups(optimizer, before)
@@ -87,14 +86,15 @@ class Model:
         """Returns whether each layer with running statistics is in `train()`."""
         return list(map(_IS_TRAINING, self._norm_layers))
 
-    def _glance(self) -> list[Any]:
+    def _identities(self) -> list[Any]:
         """Lists the objects that make up the net. It runs at every step, so C does the looping."""
         tables = [*map(children_table, self._modules), *map(parameter_table, self._modules)]
         return contents([*tables, *map(buffer_table, self._norm_layers)])
 
     def _choose_rules(self, settings: Settings, strict: bool) -> None:
+        """Fills `reasons` from the layers' types and from `skip=`, `only=` and `include=`."""
         modules = dict(self.net.named_modules(remove_duplicate=False))
-        choice = Choice.of(self.net, settings, set(modules.values()), strict)
+        choice = LayerChoice.of(self.net, settings, set(modules.values()), strict)
         self.reasons = {}
         for name, parameter in self.net.named_parameters(remove_duplicate=False):
             module, reason = module_of(name, modules), None

@@ -1,4 +1,4 @@
-"""torch's optimiser API: the groups, the step, the modes and the state."""
+"""`AutoKFAC`, which implements torch's optimiser API and delegates the work to a `Run`."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -10,19 +10,19 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from ekfac.distributed.unsupported import refuse_fsdp1
+from ekfac.distributed.shards import refuse_fsdp1
 from ekfac.formats.autokfac import upgraded_pickle
-from ekfac.formats.options import settings_of
+from ekfac.formats.pickles import settings_of
 from ekfac.layers.discovery import unwrap
 from ekfac.linalg.precision import without_autocast
 from ekfac.messages import warn
-from ekfac.optim import saving
+from ekfac.optim import common
 from ekfac.optim.autokfac import checkpoint, report
 from ekfac.optim.autokfac.model import Model
 from ekfac.optim.autokfac.run import Run, entries_of
 from ekfac.optim.autokfac.state import NO_HISTORY, with_defaults
-from ekfac.optim.autokfac.update import Work, update
-from ekfac.optim.groups import evaluate
+from ekfac.optim.autokfac.update import StepInputs, update
+from ekfac.optim.common import run_closure
 from ekfac.options import OptimizerOptions, Settings, known, spelled_out
 from ekfac.runtime import defer_sigint, is_capturing, outside_graphs, outside_inference_mode
 from ekfac.summary import Summary
@@ -43,22 +43,23 @@ class AutoKFAC(Optimizer):
 
     Args:
         net: The model, or else its parameters or groups of them.
-        lr: AdamW's. AutoKFAC's own step is scaled by `min(limit * lr / peak, lr / 1e-3)`, where
-            `limit` is measured and `peak` is the highest rate so far. Up to a rate of 0.1, a step
-            is never smaller than AdamW's.
-        betas: Those of Adam's step. A first one below `momentum` lowers that too, and shortens
-            a matrix's step. None is `(momentum, 0.99)`.
-        eps: That of Adam's step. None is 1e-8.
+        lr: The rate that you would give AdamW. It scales AutoKFAC's own step by
+            `min(limit * lr / peak, lr / 1e-3)`, where `limit` is the measured trust region and
+            `peak` is the highest rate so far. Up to a rate of 0.1, a step is never smaller than
+            AdamW's.
+        betas: The betas of Adam's step. A first beta below `momentum` also lowers a matrix's
+            momentum, and shortens its step. None means `(momentum, 0.99)`.
+        eps: The epsilon of Adam's step. None means 1e-8.
         weight_decay: As in AdamW, each step multiplies the weights by `1 - lr * weight_decay`.
         amsgrad: As in AdamW, for Adam's step.
         params: The parameters to train, or groups of them. By default, all of the net's. A group
             may set any of AdamW's options, `momentum`, `step_multiplier` and `steps_per_epoch`.
         average: Whether to keep a weight average. By default it is kept if the net is given.
         steps_per_epoch: The number of steps that pass over the data once. Giving it turns on a
-            penalty against overfitting, for small and noisy data.
+            weight decay against overfitting, for small and noisy data.
         maximize: Go up the gradient.
         foreach: Ignored, since it only chooses a kernel.
-        fused: The same.
+        fused: Ignored too.
         capturable: Allow `step()` in a CUDA graph. Call `refresh()` before each replay.
         differentiable: Must be False.
         momentum: The weight of a matrix's old momentum, in [0, 1). It rises while the steps
@@ -70,11 +71,12 @@ class AutoKFAC(Optimizer):
             large stacks of float32 matrices use bfloat16 if the device has it.
         skip: Modules, module types or name globs whose parameters take Adam's step. This and the
             next two need the net.
-        only: The same, or names of parameters. All others take Adam's step.
+        only: The same forms, or parameter names. All that they do not name take Adam's step.
         include: Embeddings that are to step as matrices.
         shard_state: Under DDP, shard the curvature and divide the work on it among the ranks.
-            Every rank must then call `step()` and `state_dict()`. For DTensors it always is.
-        process_group: The ranks for that. By default, all of them, or those of the DTensors' mesh.
+            Every rank must then call `step()` and `state_dict()`. The state of DTensors is always
+            sharded.
+        process_group: The ranks to shard over. By default, all of them, or the DTensors' mesh.
 
     Examples:
         >>> import torch
@@ -118,7 +120,7 @@ class AutoKFAC(Optimizer):
         }
         super().__init__(trained, with_defaults(defaults))
         # torch's flattened checkpoints restore only the keys that a live group has.
-        self.param_groups[0][saving.SHARED] = None
+        self.param_groups[0][common.SHARED] = None
         self._run = Run(settings, model, wants_average=average is None or bool(average))
         if model is not None:
             model.follow(self, settings, strict=True)
@@ -136,14 +138,14 @@ class AutoKFAC(Optimizer):
         self._run.model = self._run.model or Model(unwrap(net), trains_all=False)
 
     def close(self) -> None:
-        """Lets go of the net. From the next step on, it acts as if it had been given parameters."""
+        """Forgets the net. From the next step on, it acts as if it had been given parameters."""
         run = self._run.follow(self)
         run.saved_names = run.names(self) if run.keeps_average else run.saved_names
         run.average.release()
         run.model, run.layout = None, []
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Adds parameters, for example those of layers that are thawed."""
+        """Adds parameters, for example those of layers that have been unfrozen."""
         param_group.update(with_defaults(self.defaults | param_group), **NO_HISTORY)
         if "_run" in vars(self):  # A late group does not share the others' peak.
             param_group["cohort"] = 1 + max(group["cohort"] for group in self.param_groups)
@@ -151,7 +153,7 @@ class AutoKFAC(Optimizer):
 
     @outside_graphs
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """As in torch, for the parameters that the net has now."""
+        """Clears the gradients of the parameters that the net has now."""
         self._run.follow(self)
         super().zero_grad(set_to_none)
 
@@ -171,11 +173,12 @@ class AutoKFAC(Optimizer):
 
     @outside_graphs
     def _enter(self, closure: Callable[[], Any] | None) -> tuple[Any, ExitStack]:
+        """Runs the closure, and returns its loss and the contexts that the update needs."""
         if self._run.average.evaluating:
             self.train()
             if closure is None:
                 self._run.average.note_stray_step(self._run.steps)
-        loss, guards = evaluate(closure), without_autocast()
+        loss, guards = run_closure(closure), without_autocast()
         if torch.is_inference_mode_enabled():  # State that is made under it could not be stepped.
             guards.enter_context(torch.inference_mode(False))
         guards.enter_context(torch.no_grad())
@@ -183,16 +186,16 @@ class AutoKFAC(Optimizer):
         return loss, guards
 
     @outside_graphs
-    def _prepare(self) -> Work | None:
+    def _prepare(self) -> StepInputs | None:
         run = self._run.follow(self)
         return run.capture(self) if is_capturing() else run.prepare(self)
 
     @outside_graphs
     def refresh(self, closure: Callable[[], Any]) -> bool:
-        """Call it before each replay of a CUDA graph of `step()`, and replay if it gives False.
+        """Prepares a replay of a CUDA graph of `step()`. Replay it only if this returns False.
 
-        It sends the device any rate that has changed. When a refresh is due, it takes the step
-        itself, outside the graph, and returns True.
+        It sends any changed rate to the device. When a refresh is due, it takes the step itself,
+        outside the graph, and returns True.
 
         Args:
             closure: Clears the gradients, and makes the forward and backward passes.
@@ -216,8 +219,8 @@ class AutoKFAC(Optimizer):
     def eval(self) -> None:
         """Puts the averages of the weights and of batch norm's statistics in the net.
 
-        They go back no further than the last time that you wrote into the net yourself. Without
-        an average it changes nothing, and warns once unless the rate has been scheduled.
+        The average covers only the steps since you last wrote into the net yourself. Without an
+        average this changes nothing, and warns once unless the rate has been scheduled.
         """
         run, groups = self._run, self.param_groups
         if run.keeps_average:
@@ -242,25 +245,28 @@ class AutoKFAC(Optimizer):
 
     @outside_inference_mode()
     def summary(self) -> Summary:
-        """Says what each group's `lr` became and why, and lists each parameter's rule and rate."""
+        """Returns what each group's `lr` became and why, and each parameter's rule and rate."""
         return report.summary(self, self._run.follow(self))
 
     @outside_inference_mode()
     def stats(self) -> dict[str, float]:
         """Returns figures for a logger. If the state is sharded, every rank must call it.
 
-        They are `steps`, `skipped_steps`, `refreshes` and `curvature_share`; the fraction of a
-        full step that the default rate takes, `pace`, with its measured factors `limit` and
-        `calm`; the strength of the penalty against overfitting, `pull`; and for each matrix
-        `size/NAME`, the root mean square of its last step; `ratio/NAME`, that over the weights';
-        and `cosine/NAME`, the step's cosine with the negative gradient.
+        - `steps`, `skipped_steps` and `refreshes` are counts, and `curvature_share` is the fraction
+          of the weights that step as matrices.
+        - `pace` is the fraction of a full step that the default rate takes. Two of its factors are
+          measured: `limit` is the trust region, and `calm` falls below 1 while the steps overshoot.
+        - `pull` is the strength of the weight decay that `steps_per_epoch` turns on.
+        - For each matrix, `size/NAME` is the root mean square of its last step, `ratio/NAME` is
+          that divided by the weights', and `cosine/NAME` is the step's cosine with the negative
+          gradient.
         """
         return report.figures(self, self._run.follow(self))
 
     @outside_inference_mode()
     def state_dict(self) -> dict[str, Any]:
         """Returns a copy of the state, as plain data on the CPU. DTensors stay sharded."""
-        return saving.save(self, partial(checkpoint.contents, self, self._run.follow(self)))
+        return common.save(self, partial(checkpoint.contents, self, self._run.follow(self)))
 
     @outside_inference_mode()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -268,23 +274,23 @@ class AutoKFAC(Optimizer):
 
         A state that does not fit is refused before anything changes.
         """
-        saving.load(self, state_dict, partial(checkpoint.checked, self, self._run.follow(self)))
+        common.load(self, state_dict, partial(checkpoint.checked, self, self._run.follow(self)))
 
     def __getstate__(self) -> dict[str, Any]:
         saved, run, model = self.state_dict(), self._run, self._run.model
         packed = {"saved": saved, "options": vars(run.settings), "average": run.wants_average}
         packed["model"] = model and (model.net, model.trains_all, model.names)
-        return saving.pickled(self, ("_run",), packed) | {"state": defaultdict(dict)}
+        return common.pickled(self, ("_run",), packed) | {"state": defaultdict(dict)}
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
-        saving.unpickle(self, fields, self._restore)
+        common.unpickle(self, fields, self._restore)
 
     def _restore(self, packed: dict[str, Any]) -> None:
         """Loads a pickle's state. It does not read the net, which may come later in the pickle."""
         packed = upgraded_pickle(packed, vars(self))
         model = packed["model"] and Model(*packed["model"])
         self._run = Run(settings_of(packed["options"]), model, packed["average"])
-        saving.load(self, packed["saved"], partial(checkpoint.checked, self, self._run))
+        common.load(self, packed["saved"], partial(checkpoint.checked, self, self._run))
 
 
 def _model_and_parameters(

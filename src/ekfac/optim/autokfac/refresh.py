@@ -1,4 +1,4 @@
-"""The work that is done only now and then, because it is costly or has to wait for the device.
+"""The work that is done only now and then, because it is costly or needs a host sync.
 
 A refresh moves the eigenbases to the factors that the steps have gathered, and measures the
 weights and the trust region. It runs before the update of its step, and writes in place, so that a
@@ -13,20 +13,22 @@ from torch.profiler import record_function
 
 from ekfac.linalg.precision import full_precision
 from ekfac.optim.autokfac import step_size
-from ekfac.optim.autokfac.buckets import Curvature, Plan, Stack, Tensors
+from ekfac.optim.autokfac.buckets import MatrixCurvature, ParameterStack, Plan, StepTensors
 from ekfac.optim.autokfac.state import Scalars, matrix_shape
-from ekfac.optim.autokfac.update import Work
-from ekfac.optim.groups import Group
+from ekfac.optim.autokfac.update import StepInputs
+from ekfac.optim.common import Group
 
 _FIRST_ITERATIONS = 2  # The first refresh starts from random directions.
 _TRUST_MEMORY = 0.5  # The weight that the old estimate of the trust region keeps.
 
 
-def refresh(work: Work, norms: Tensor, groups: Sequence[Group], is_first: bool) -> list[Tensor]:
+def refresh(
+    work: StepInputs, norms: Tensor, groups: Sequence[Group], is_first: bool
+) -> list[Tensor]:
     """Refreshes, and returns the parameters whose decomposition failed and whose basis stays.
 
     Args:
-        norms: Those of the step's gradients, which must be finite.
+        norms: The norms of the step's gradients, which must be finite.
     """
     plan, tensors = work.plan, work.tensors
     _measure_steps(plan, tensors, step_size.fast_groups(groups, plan.group_weights))
@@ -42,12 +44,16 @@ def refresh(work: Work, norms: Tensor, groups: Sequence[Group], is_first: bool) 
 
 
 def _refresh_bases(
-    stack: Stack, packed: dict[str, Tensor], gradient: Tensor, taken: Tensor, is_first: bool
+    stack: ParameterStack,
+    packed: dict[str, Tensor],
+    gradient: Tensor,
+    taken: Tensor,
+    is_first: bool,
 ) -> bool:
     """Adds the present gradient to the factors, and returns whether all could be decomposed."""
     outcomes = list[bool]()
 
-    def on_matrices(matrices: Tensor, curvature: Curvature, taken: Tensor) -> Tensor:
+    def on_matrices(matrices: Tensor, curvature: MatrixCurvature, taken: Tensor) -> Tensor:
         for left in reversed(range(_FIRST_ITERATIONS if is_first else 1)):
             curvature.observe(matrices.clone() if left else matrices, taken)
             outcomes.extend(basis.refresh(curvature.square) for basis in curvature.bases)
@@ -58,16 +64,18 @@ def _refresh_bases(
     return all(outcomes)
 
 
-def _measure_steps(plan: Plan, tensors: Tensors, is_fast: list[bool]) -> None:
-    """Measures the size of each full step, and how far the trust region lets them go."""
+def _measure_steps(plan: Plan, tensors: StepTensors, is_fast: list[bool]) -> None:
+    """Measures the size of each parameter's full step, and updates the trust region."""
     state = Scalars(*tensors.scalars.unbind())
     # A whitened step of unit root mean square has an inner product with the gradient of about the
     # momentum's norm times the sum of the roots of the second moments.
     pairs = zip(plan.stacks, tensors.packed, strict=True)
     roots = plan.joined([p["square"][:, : None if s.matrix else 0].sqrt().sum(1) for s, p in pairs])
-    shares = plan.sharding.shares([member.entry["square"] for member in plan.members], roots)
-    if shares is not None:
-        plan.sharding.ranks.add([roots.mul_(shares)])
+    copy_fractions = plan.sharding.copy_fractions(
+        [member.entry["square"] for member in plan.members], roots
+    )
+    if copy_fractions is not None:
+        plan.sharding.ranks.all_reduce([roots.mul_(copy_fractions)])
     state.weight_norm.copy_(plan.norms(plan.local_norms(plan.parameters)))
     read = torch.stack([state.weight_norm, roots * state.momentum_norm, state.excess]).tolist()
 

@@ -27,14 +27,14 @@ from ekfac.optim.autokfac.state import (
     rule_of,
 )
 from ekfac.optim.autokfac.step_size import trust_limit
-from ekfac.optim.groups import Entry, Group
+from ekfac.optim.common import Entry, Group
 from ekfac.summary import (
     LayerSummary,
     ParameterSummary,
     Summary,
     layer_figures,
-    state_beside_adamws,
-    weights_by_kind,
+    state_size_line,
+    weight_counts_line,
 )
 
 
@@ -91,12 +91,12 @@ def summary(optimizer: Optimizer, run: Run) -> Summary:
     }
     size = sum(_state_bytes(p, groups[places[p]], run) for p in trained)
     holds = f"It holds {'a' if run.keeps_average else 'no'} weight average."
-    overview += [weights_by_kind(counts), state_beside_adamws(size, trained, holds)]
+    overview += [weight_counts_line(counts), state_size_line(size, trained, holds)]
     return Summary(layers, skipped, parameters, tuple(overview))
 
 
 def _about_a_group(
-    place: int, group: Group, options: step_size.Options, own: list[_NextStep], step: int
+    place: int, group: Group, options: step_size.GroupOptions, own: list[_NextStep], step: int
 ) -> list[str]:
     """Says what a group's `lr` comes to in the next step, and which rule decides that."""
     kinds = {"moves its matrices by {} (root mean square)": True, "gives Adam a rate of {}": False}
@@ -140,6 +140,7 @@ def _state_bytes(parameter: Tensor, group: Group, run: Run) -> int:
 
 
 def _reason_for_adam(parameter: Tensor, rule: int, reasons: Mapping[Tensor, str | None]) -> str:
+    """Returns why a parameter takes Adam's step, or "" if it steps as a matrix."""
     if matrix_shape(parameter) is None:
         return "it is not a matrix, so it takes Adam's step"
     if parameter in reasons:
@@ -162,7 +163,7 @@ def _layer(parameter: Tensor, max_factor_dim: int) -> LayerSummary:
 def _next_steps(
     entries: Mapping[Tensor, Entry],
     rows: Mapping[Tensor, int],
-    options: Sequence[step_size.Options],
+    options: Sequence[step_size.GroupOptions],
     steps: int,
 ) -> dict[Tensor, _NextStep]:
     """Works out the rates as a step would. `rows` gives each parameter's place in `options`."""
@@ -186,7 +187,7 @@ def _next_steps(
         columns.append([*(numbers | {"clock": steps + 1}).values(), *by_row[rows[p]]])
     table, scalars = torch.tensor(columns, dtype=torch.float64, device="cpu").T, len(FIRST_SCALARS)
     state = Scalars(*table[:scalars])
-    own, floor = step_size.rates(state, step_size.Options(*table[scalars:]))
+    own, floor = step_size.rates(state, step_size.GroupOptions(*table[scalars:]))
     found = torch.stack([own, floor, trust_limit(state.excess), state.calm], 1).tolist()
     pairs = zip(entries, found, strict=True)
     return {p: _NextStep(rows[p] // 2, bool(rows[p] % 2), *each) for p, each in pairs}
@@ -195,11 +196,16 @@ def _next_steps(
 def figures(optimizer: Optimizer, run: Run) -> dict[str, float]:
     """Returns the figures of `stats()`."""
     (steps, skipped), plan, names = run.counts(optimizer), run.plan, _all_names(optimizer, run)
-    found, limit, calm, pull, weights = dict[str, float](), 1.0, 1.0, 0.0, 0
+    found, limit, calm, extra_decay, weights = dict[str, float](), 1.0, 1.0, 0.0, 0
     if plan is not None:
-        # The pull and the rates are negative where a group maximises.
-        first, largest = plan.members[0].entry, step_size.Options(*plan.options).pull.abs().max()
-        limit, calm, pull = read_together([trust_limit(first["excess"]), first["calm"], largest])
+        # The extra decay and the rates are negative in a group that maximises.
+        first, largest = (
+            plan.members[0].entry,
+            step_size.GroupOptions(*plan.options).extra_decay.abs().max(),
+        )
+        limit, calm, extra_decay = read_together(
+            [trust_limit(first["excess"]), first["calm"], largest]
+        )
         norms = read_together([member.entry["weight_norm"] for member in plan.members])
         rates, slopes, gradient_norms = plan.last_step
         rows = torch.stack([rates.abs(), plan.totals(slopes), gradient_norms], 1).tolist()
@@ -213,7 +219,7 @@ def figures(optimizer: Optimizer, run: Run) -> dict[str, float]:
     skipped += run.skips.total
     counts = {"steps": steps, "skipped_steps": skipped, "refreshes": run.refreshes}
     pace = step_size.schedule(max(steps, 1)) * limit * calm
-    factors = {"pace": pace, "limit": limit, "calm": calm, "pull": pull}
+    factors = {"pace": pace, "limit": limit, "calm": calm, "pull": extra_decay}
     overall = counts | {"curvature_share": weights / max(trainable, weights, 1)} | factors
     return {key: float(value) for key, value in (overall | found).items()}
 

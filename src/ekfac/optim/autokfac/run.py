@@ -1,7 +1,7 @@
 """The host's part of a step: noticing changes, counting the steps, and deciding when to refresh.
 
-Everything here can be rebuilt from the groups and the entries, except the weight average's mode
-and checksums. An ordinary step only compares a few lists, and never waits for the device.
+Everything here can be rebuilt from the groups and the entries, except the weight average's mode and
+checksums. An ordinary step only compares a few lists, and makes no host sync.
 """
 
 from collections.abc import Iterable
@@ -15,8 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ekfac._torch import foreach_zero_
-from ekfac.distributed.shards import local
-from ekfac.distributed.unsupported import refuse_deepspeed, refuse_fsdp1, refuse_partial
+from ekfac.distributed.shards import local, refuse_deepspeed, refuse_fsdp1, refuse_partial
 from ekfac.layers.discovery import without_wrappers
 from ekfac.linalg import eigenbasis
 from ekfac.linalg.precision import read_together
@@ -25,8 +24,8 @@ from ekfac.optim.autokfac import refresh, state
 from ekfac.optim.autokfac.averaging import WeightAverage
 from ekfac.optim.autokfac.buckets import Member, Plan
 from ekfac.optim.autokfac.model import Model, NetTensors
-from ekfac.optim.autokfac.update import Work
-from ekfac.optim.groups import Entry, members
+from ekfac.optim.autokfac.update import StepInputs
+from ekfac.optim.common import Entry, members
 from ekfac.options import Settings
 from ekfac.skips import Skips
 
@@ -41,10 +40,11 @@ class Run:
     """What an optimiser knows between steps. Its methods take the optimiser, and do not hold it.
 
     Attributes:
-        average: Without a net to keep it for, one that was loaded lasts until the next step.
+        average: The weight average. If one is loaded without a net, it lasts until the next step.
         saved_names: The names of the parameters in such an average.
-        steps: It includes those that the device has masked, until `_settle` has asked the device.
-        layout: What `_glance` gave when the plan was made.
+        steps: The host's count. It includes steps that were masked as not finite, until `_settle`.
+        settled_steps: The count when `_settle` last ran.
+        layout: What `_identities` gave when the plan was made.
         waiting: The parameters that are not in the plan.
         captured: The plan and the absent gradients that a CUDA graph was made with.
     """
@@ -80,8 +80,8 @@ class Run:
             self.layout = []
         return self
 
-    def prepare(self, optimizer: Optimizer) -> Work | None:
-        """Makes any refresh, and returns the work of a step, or None if there is no gradient."""
+    def prepare(self, optimizer: Optimizer) -> StepInputs | None:
+        """Runs any refresh, and returns the step's inputs. It returns None if there is no step."""
         is_stale, groups = self.is_stale(optimizer), optimizer.param_groups
         is_due = (is_stale or self.is_due) and self._replan(optimizer, is_stale)
         work = self._work(self.plan) if self.plan else None
@@ -112,7 +112,7 @@ class Run:
         names = self.names(optimizer)
         self.skips.skipped([(names.get(p, ""), norm) for p, norm in norms], False, steps, among)
 
-    def capture(self, optimizer: Optimizer) -> Work:
+    def capture(self, optimizer: Optimizer) -> StepInputs:
         """Returns the work for a CUDA graph. Nothing is counted or sent, as it is not run yet."""
         if not all(group["capturable"] for group in optimizer.param_groups):
             raise RuntimeError(
@@ -129,16 +129,20 @@ class Run:
             "graph first, with gradients for the same parameters"
         )
 
-    def _work(self, plan: Plan) -> Work:
+    def _work(self, plan: Plan) -> StepInputs:
         average = self.average if self.keeps_average else None
-        return Work(plan, plan.tensors(), average, average.packed() if average else [])
+        return StepInputs(plan, plan.tensors(), average, average.packed() if average else [])
 
     def is_stale(self, optimizer: Optimizer) -> bool:
-        """Tells whether the plan no longer fits, without waiting for the device."""
+        """Returns whether the plan has to be rebuilt. It makes no host sync."""
         newcomers = [gradient for gradient in map(_GRAD, self.waiting) if gradient is not None]
-        return not self.plan or bool(newcomers) or self._glance(optimizer, self.plan) != self.layout
+        return (
+            not self.plan
+            or bool(newcomers)
+            or self._identities(optimizer, self.plan) != self.layout
+        )
 
-    def _glance(self, optimizer: Optimizer, plan: Plan) -> list[Any]:
+    def _identities(self, optimizer: Optimizer, plan: Plan) -> list[Any]:
         """Lists what the plan depends on. It runs at every step, so C does the looping."""
         groups = optimizer.param_groups
         entries = [*optimizer.state.values(), *self.average.buffers.values()]
@@ -151,7 +155,7 @@ class Run:
         return [layout, kinds, *map(len, map(_PARAMS, groups)), self.model and self.model.modes()]
 
     def _replan(self, optimizer: Optimizer, is_stale: bool) -> bool:
-        """Brings the count of steps, the state and the plan up to date. It waits for the device.
+        """Brings the count of steps, the state and the plan up to date. It makes a host sync.
 
         Returns whether this step has to refresh.
         """
@@ -200,6 +204,7 @@ class Run:
         return state.rule_by_gradient(parameter.grad)
 
     def _build(self, optimizer: Optimizer, live: list[Member]) -> None:
+        """Makes a new plan, and lays out the weight average for it."""
         self.plan, planned = None, {member.parameter for member in live}
         self.waiting = [p for _, p in members(optimizer) if p not in planned]
         if not self.keeps_average:
@@ -208,7 +213,7 @@ class Run:
             plan = Plan(live, optimizer.param_groups, self.settings)
             if self.keeps_average:
                 self.average.bind(entries_of(optimizer), self.net_tensors(optimizer), plan)
-            self.plan, self.layout = plan, self._glance(optimizer, plan)
+            self.plan, self.layout = plan, self._identities(optimizer, plan)
 
     def counts(self, optimizer: Optimizer) -> tuple[int, int]:
         """Reads how many steps the device has taken, and how many it has newly skipped."""

@@ -21,8 +21,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from ekfac.distributed.group import RankGroup
-from ekfac.distributed.route import Route
 from ekfac.distributed.shards import (
+    Route,
     as_shard,
     device_of,
     full_tensor,
@@ -33,15 +33,15 @@ from ekfac.distributed.shards import (
 )
 from ekfac.linalg.precision import working_dtype
 from ekfac.optim.autokfac.state import MATRIX, SIDES, rule_of
-from ekfac.optim.groups import Entry
+from ekfac.optim.common import Entry
 from ekfac.options import Settings
 from ekfac.runtime import outside_graphs
 
 
 @outside_graphs
-def added(ranks: RankGroup, tensor: Tensor) -> Tensor:
+def all_reduced(ranks: RankGroup, tensor: Tensor) -> Tensor:
     """Replaces a tensor by its sum over the ranks, and returns it."""
-    ranks.add([tensor])
+    ranks.all_reduce([tensor])
     return tensor
 
 
@@ -51,7 +51,7 @@ class Sharding:
     def __init__(self, parameters: Sequence[Any], settings: Settings) -> None:
         self._settings, self._device = settings, device_of(parameters[0])
         self._meshes = dict.fromkeys(p.device_mesh for p in parameters if is_sharded(p))
-        self._dealt = 0
+        self._assigned = 0
 
     @cached_property
     def _group(self) -> Any:
@@ -106,8 +106,11 @@ class Sharding:
 
         return parameter if is_sharded(parameter) else DTensor.from_local(parameter, self._mesh)
 
-    def shares(self, tensors: Sequence[Any], like: Tensor) -> Tensor | None:
-        """Returns 1 over the number of ranks that hold each tensor's local part. Alone, None."""
+    def copy_fractions(self, tensors: Sequence[Any], like: Tensor) -> Tensor | None:
+        """Returns, for each tensor, 1 over the number of ranks that hold the same shard of it.
+
+        Weighting local sums by these counts each element once. With a single rank it returns None.
+        """
 
         def parts(tensor: Any) -> int:
             placements = enumerate(tensor.placements if is_sharded(tensor) else ())
@@ -119,13 +122,13 @@ class Sharding:
         return None if size == 1 else like.new_tensor([parts(tensor) / size for tensor in tensors])
 
     def next_owners(self, count: int) -> list[int]:
-        """Deals out matrices to the ranks in turn."""
-        self._dealt += count
-        return [turn % self.ranks.size for turn in range(self._dealt - count, self._dealt)]
+        """Assigns the next `count` matrices to the ranks in turn."""
+        self._assigned += count
+        return [turn % self.ranks.size for turn in range(self._assigned - count, self._assigned)]
 
 
-class Exchange:
-    """The way between the shards of one stack and the owners of its matrices.
+class ShardExchange:
+    """Moves one stack's shards to the owners of its matrices, and back.
 
     Args:
         parameter, curvature: One of the stack's `count` parameters, and its sharded tensors.
@@ -154,7 +157,8 @@ class Exchange:
         """Calls `function(rows, state, numbers)` on the owners, and writes the results back.
 
         Every tensor has one row for each parameter: of local elements here, and of all elements
-        in the call. A call that `changes_bases` is a refresh, which may wait to hear of an error.
+        in the call. A call that `changes_bases` is a refresh. It can afford a host sync, and so
+        raises an error from any rank on all of them.
         """
         shards, keys = {**packed, "rows": rows}, list(self._layouts)
         whole = {

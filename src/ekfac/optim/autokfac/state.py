@@ -29,7 +29,7 @@ from torch import Tensor
 from ekfac.distributed.shards import full_tensor
 from ekfac.linalg.eigenbasis import basis_columns, first_vectors
 from ekfac.linalg.precision import working_dtype
-from ekfac.optim.groups import Entry, Group
+from ekfac.optim.common import Entry, Group
 from ekfac.options import Settings, number
 
 # What None stands for. Groups hold numbers, because schedulers and loggers take `betas` apart.
@@ -44,7 +44,7 @@ UNDECIDED, MATRIX, ADAM = range(3)
 
 SIDES = ("left", "right")
 _WIDEST_KERNEL = 15
-_LEAST_VOCABULARY, _VOCABULARY_RATIO, _LEAST_EMBEDDING = 8192, 20, 128
+_MIN_VOCABULARY, _VOCABULARY_RATIO, _MIN_EMBEDDING = 8192, 20, 128
 _TALL = 32  # A matrix is tall if it has this many rows for each column, and over 32 × 32 rows.
 
 
@@ -53,12 +53,12 @@ class Scalars(NamedTuple):
 
     Attributes:
         step: The number of steps in which it had a gradient, for bias corrections.
-        clock: The optimiser's count of steps, for the warm-up, the decay and the refreshes.
+        clock: The whole optimiser's count of steps, for the warm-up, the decay and the refreshes.
         energy: The running mean of its gradient's squared norm, corrected for bias.
         momentum_norm: The norm of its momentum.
         weight_norm: The norm of its weights at the last refresh.
-        size: The size of its full step.
-        excess: How many times too long the trust region finds a full step. It is 0 until measured.
+        size: Its full step, from `step_size.full_size`.
+        excess: The ratio of a full step to the trust region. It is 0 until it has been measured.
         calm: A factor on the step, which falls below 1 while the steps overshoot.
         turning: The running mean of 1 - the cosine between the matrices' gradients and their
             momenta. It is 1 for pure noise, and 2 if each step jumps across a valley.
@@ -75,7 +75,8 @@ class Scalars(NamedTuple):
     turning: Tensor
 
 
-# `turning` starts as in a run with little noise, so that the first descent has its full momentum.
+# `turning` starts at the value of a run with little noise, so that the first steps have their full
+# momentum.
 FIRST_SCALARS = dict.fromkeys(Scalars._fields, 0.0) | {"calm": 1.0, "turning": 1.4}
 
 
@@ -101,12 +102,12 @@ def is_vocabulary(parameter: Tensor) -> bool:
     Such a matrix takes Adam's step, because it would cost as much as all the others together.
     """
     rows, columns = parameter.shape if parameter.ndim == 2 else (0, 0)
-    is_tall = rows > max(_LEAST_VOCABULARY, _VOCABULARY_RATIO * columns)
-    return is_tall and columns >= _LEAST_EMBEDDING
+    is_tall = rows > max(_MIN_VOCABULARY, _VOCABULARY_RATIO * columns)
+    return is_tall and columns >= _MIN_EMBEDDING
 
 
 def rule_by_gradient(gradient: Tensor) -> int:
-    """Tells a lookup table from a matrix, for a parameter whose module is not known.
+    """Decides between a lookup table and a matrix, for a parameter whose module is not known.
 
     A batch touches few rows of a table, and all of its columns. Dead units of a ReLU net leave
     zero rows too, but not so many, and they leave zero columns in the next layer. A large batch

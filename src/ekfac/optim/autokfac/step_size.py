@@ -1,16 +1,22 @@
 """How far each parameter moves in a step.
 
-The root mean square of a matrix's step, or the learning rate of Adam's step, is the larger of
+A parameter's *rate* is the root mean square of its step if it is a matrix, and otherwise the
+learning rate of Adam's step. It is `step_multiplier` times the larger of two terms:
 
-    size × schedule × calm × min(limit × lr / peak, lr / 0.001)    and    AdamW's step at `lr`,
+    own   = size × schedule × calm × min(limit × lr / peak, lr / 0.001)
+    floor = the step that AdamW would take at `lr`
 
-times `step_multiplier`. `size` follows from the parameter's fan-in, `schedule` is a warm-up and a
-decay that needs no horizon, `calm` falls while the steps overshoot, and `limit` is the trust
-region. So a schedule of `lr` keeps its shape, and a rate that was tuned for AdamW does no harm.
-Against a strong weight decay, a matrix's floor is up to three times as high.
+- `size` is the full step, which follows from the parameter's fan-in.
+- `schedule` is a warm-up, followed by a decay that needs no horizon.
+- `calm` falls below 1 while the steps overshoot.
+- `limit` is the trust region, and `peak` is the highest `lr` so far.
 
-The host works out what follows from the groups' options. The device does the rest, for all
-parameters at once, so that a step reads nothing back. A rate may itself be a tensor on the device.
+So a schedule of `lr` keeps its shape, and a rate that was tuned for AdamW does no harm. Under a
+strong weight decay, a matrix's floor is up to three times as high.
+
+The host computes what follows from the groups' options. The device does the rest for all parameters
+at once, so that a step needs no host sync. `benchmarks/programs/ablation.py` measures what each
+rule here is worth.
 """
 
 import math
@@ -23,45 +29,49 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ekfac.optim.autokfac.state import DEFAULTS, Scalars, is_vocabulary, matrix_shape
-from ekfac.optim.groups import Group
+from ekfac.optim.common import Group
 
-_WARM_UP = 6  # In steps.
+_WARM_UP = 6  # The warm-up lasts this many steps.
 _HORIZON = 75  # The decay is 1 / √(1 + step / this).
 
 _GAIN = 0.07  # A matrix's full step, as a fraction of the usual size of its weights.
-# The scale that sets a step is the usual one for the fan-in. It follows weights that are smaller
-# down to the first of these fractions of it, and is never below the second fraction of theirs.
-_LEAST_OF_USUAL, _LEAST_OF_OWN = 0.25, 0.2
-_LEAST_FAN_IN = 32  # A first layer with a handful of inputs would otherwise take huge steps.
-# The full rate of a vector, and the root mean square from which that grows with the vector.
+# A matrix's step is proportional to a scale of its weights, which is normally 1 / √fan_in. If the
+# weights are smaller, the scale follows them down to `_MIN_OF_USUAL` of that. If they are much
+# larger, it is at least `_MIN_OF_OWN` of their own scale.
+_MIN_OF_USUAL, _MIN_OF_OWN = 0.25, 0.2
+_MIN_FAN_IN = 32  # A first layer with a handful of inputs would otherwise take huge steps.
+# A vector's full rate is the first of these. Once the vector's root mean square exceeds the second,
+# the rate grows in proportion.
 _VECTOR_RATE, _LARGE_VECTOR = 0.03, 2
 # A lookup table's full rate is this multiple of a matrix's full step. Adam's steps are several
 # times smaller than its rate, and a table of unit variance has far to go from its random start.
 _TABLE_GAIN = 5
 _HIGHEST_RATE = 0.15  # No full rate of Adam's step is above this.
 
-_TRUST = 20  # A step may change the loss this many times as much as the last matrix's part does.
-# Between these numbers of inputs, the last matrix's part counts less by their square. The form is
-# fitted: pretrained encoders need the smaller steps, and small convolutional nets do not.
+# All matrices together may lower the loss this many times as much as the last one alone.
+_TRUST = 20
+# As the last matrix's fan-in grows from the first of these to the second, the trust region shrinks
+# with its square. This is an empirical fit: pretrained encoders need the smaller steps, and small
+# convolutional nets do not.
 _NARROW_HEAD, _WIDE_HEAD = 160, 400
-_LEAST_LIMIT = 1 / 16  # The last matrix need not be the head, so the estimate may not stall a run.
+_MIN_LIMIT = 1 / 16  # The trust region has this floor, since the last matrix may not be the head.
 
-# Noise gives the gradient a cosine near 0 with the momentum, and jumping across a valley one near
-# -1. Below this cosine the step shrinks, and above it the step grows back.
+# The cosine between gradient and momentum is near 0 for noise, and near -1 if the last step jumped
+# across a valley. Below this cosine `calm` shrinks, and above it `calm` grows back.
 _OVERSHOOT = -0.63
 _CALMING_RATE = 0.05  # The change in the logarithm of `calm`, for each step and unit of cosine.
-_CALMEST = 1e-4
-_LONGEST_MEMORY = 4  # In a calm run, the momentum's memory grows by up to this factor.
-# At a power of 0 a matrix's rows are whitened as strongly as its columns, and at -1 not at all. The
-# rows' weak directions are the first to drown in noise. So the power is this for pure noise, and
-# rises to 0 as the mean cosine falls to -0.35, which it does with large batches.
+_MIN_CALM = 1e-4
+_LONGEST_MEMORY = 4  # As `calm` falls, the momentum's memory grows by up to this factor.
+# The row power sets how strongly a matrix's rows are whitened: at 0 as strongly as its columns, and
+# at -1 not at all. The rows' weak directions are the first to drown in noise. So the power is -0.8
+# for pure noise, and rises to 0 as the mean cosine falls to -0.35, as it does with large batches.
 _NOISY_ROW_POWER, _QUIET_TURNING = -0.8, 0.35
 
 # Momentum pays by cancelling oscillation, which shows as a negative cosine. Without any, as in
 # fine-tuning on small batches, it only makes the step stale, and in a GAN it feeds cycles. So a
 # matrix's step has all of its momentum at a mean cosine of -0.1, and a quarter of it from 0 up.
 # The momentum itself is kept as usual, as in quasi-hyperbolic momentum (Ma and Yarats 2019).
-_CLEAR_TURNING, _LEAST_MOMENTUM = 0.1, 0.25
+_CLEAR_TURNING, _MIN_MOMENTUM = 0.1, 0.25
 _TURNING_GAIN = 0.03  # The weight of a new cosine in `turning`.
 # A script asks for a low first beta because its target moves, as a GAN's does. Short steps suit
 # that, so a matrix's step shrinks by this power of the fraction of `momentum` that is left.
@@ -71,21 +81,22 @@ _ADAMW_BETA2 = 0.999  # That of the AdamW whose step is the floor, unless `betas
 
 # Whitened steps hold the weights up against decay less well than Adam's do. So where a step at the
 # peak rate removes over this fraction of a matrix, its floor grows with the decay, up to threefold.
-_STRONG_DECAY, _MOST_SUPPORT = 1e-3, 3
+_STRONG_DECAY, _MAX_SUPPORT = 1e-3, 3
 
-_SMALL_GROUP = 0.05  # As a fraction of the weights.
+# A group with less than this fraction of the weights does not set the shared peak.
+_SMALL_GROUP = 0.05
 _RESTART = 0.01  # A rate that falls to this fraction of the last one starts a new peak.
 _HIGHEST_ADAMW_RATE = 0.11  # A higher peak is another optimiser's rate, and sets no floor.
 # The Transformer's schedule multiplies a rate near 1 by a small function of the step. So a
 # scheduler's base rate from here on is only a unit, and announces no peak.
-_LEAST_UNIT = 0.5
-# The penalty against overfitting, in standard errors of the whole data's gradient. With a third,
-# noisy tables still overfit. With 0.6, images underfit.
+_MIN_UNIT = 0.5
+# `steps_per_epoch` turns on a weight decay whose norm is this many standard errors of the whole
+# data set's gradient. With 0.33, noisy tabular data still overfits. With 0.6, images underfit.
 _STANDARD_ERRORS = 0.45
 _TINY = 1e-30
 
 
-class Options(NamedTuple):
+class GroupOptions(NamedTuple):
     """What a step needs of a group's options. On the device, each is a vector over parameters.
 
     Attributes:
@@ -94,10 +105,10 @@ class Options(NamedTuple):
         floor: The rate of the AdamW whose step is the floor, or 0.
         decay: The fraction of the weights that weight decay removes.
         beta1: The weight of the old momentum.
-        adapts: 1 if `beta1` rises as the run calms down, and 0 if the user's `betas` set it.
+        adapts: 1 if `beta1` rises while the steps overshoot, and 0 if the user's `betas` set it.
         sign: -1 to maximise, and otherwise 1.
-        pull: The norm of the penalty against overfitting as a fraction of the gradient's, times
-            `sign`.
+        extra_decay: The norm of the weight decay against overfitting, as a fraction of the
+            gradient's norm, times `sign`.
         is_matrix: 1 for a matrix's step, and 0 for Adam's.
     """
 
@@ -110,14 +121,14 @@ class Options(NamedTuple):
     beta2: Any
     eps: Any
     sign: Any
-    pull: Any
+    extra_decay: Any
     is_matrix: Any
 
 
 class Coefficients(NamedTuple):
     """The numbers that one step multiplies by, as vectors over the parameters.
 
-    The gains, `rate` and `pull` are 0 for a parameter that does not take the step.
+    The gains, `rate` and `extra_decay` are 0 for a parameter that does not take the step.
 
     Attributes:
         taken: 1 if the parameter has a gradient that is not all zero, and the step is finite.
@@ -139,7 +150,7 @@ class Coefficients(NamedTuple):
     eps: Tensor
     rate: Tensor
     decay: Tensor
-    pull: Tensor
+    extra_decay: Tensor
 
 
 def track_peaks(groups: Sequence[Group]) -> None:
@@ -152,7 +163,7 @@ def track_peaks(groups: Sequence[Group]) -> None:
         if group["peak"] is None:  # It was saved in format 1 or 2, with a rate that had no peak.
             continue
         lr, base = group["lr"], group.get("initial_lr", 0)
-        announced = _larger(base * (base < _LEAST_UNIT), group.get("max_lr", 0))
+        announced = _larger(base * (base < _MIN_UNIT), group.get("max_lr", 0))
         continues = (lr == 0) | (lr > _RESTART * group["last_lr"])
         news = announced * (announced != group["announced"])
         group["peak"] = _larger(_larger(group["peak"] * continues, news), lr)
@@ -160,9 +171,10 @@ def track_peaks(groups: Sequence[Group]) -> None:
 
 
 def shared_peaks(groups: Sequence[Group], weights: Sequence[int]) -> dict[int, Any]:
-    """Returns the peak that the groups of each `cohort` share, so that they keep their ratios.
+    """Returns the peak that the groups of each cohort share, so that they keep their ratios.
 
-    A group with a small fraction of its cohort's `weights` does not raise it for the others.
+    A cohort is the groups that were added to the optimiser at the same time. A group with a small
+    fraction of its cohort's `weights` does not raise the peak for the others.
     """
     shared = {}
     with_peaks = [pair for pair in zip(groups, weights, strict=True) if pair[0]["peak"] is not None]
@@ -180,12 +192,13 @@ def fast_groups(groups: Sequence[Group], weights: Sequence[int]) -> list[bool]:
     return [bool((group["peak"] or 0) > shared[group["cohort"]]) for group in groups]
 
 
-def group_options(groups: Sequence[Group], weights: Sequence[int], step: int) -> list[Options]:
-    """Returns two `Options` for each group: those of Adam's step, and then those of a matrix's."""
+def group_options(groups: Sequence[Group], weights: Sequence[int], step: int) -> list[GroupOptions]:
+    """Returns two entries for each group: one for Adam's step, and then one for a matrix's."""
     shared, found = shared_peaks(groups, weights), []
     for group in groups:
         lr, peak, (beta1, beta2) = group["lr"], group["peak"], map(float, group["betas"])
-        # A run from format 1 or 2 keeps its pace, so it has neither a floor nor any support.
+        # `support` is the factor that lifts a matrix's step under a strong weight decay. A run from
+        # format 1 or 2 keeps its old steps, so it has neither that nor a floor.
         scaled = lr * group["step_multiplier"]
         highest, support = scaled / DEFAULTS["lr"], 1
         if peak is None:  # Its steps are in proportion to its rate alone.
@@ -195,23 +208,23 @@ def group_options(groups: Sequence[Group], weights: Sequence[int], step: int) ->
             peak = _larger(peak, shared[group["cohort"]])
             relative, strength = scaled / peak, peak * group["weight_decay"] / _STRONG_DECAY
             if group["floor_share"]:  # This clamps `strength`, which may be a number or a tensor.
-                support = _larger(strength, 1) / _larger(strength / _MOST_SUPPORT, 1)
+                support = _larger(strength, 1) / _larger(strength / _MAX_SUPPORT, 1)
         decay = lr * group["weight_decay"]
         # A first beta may lower a matrix's momentum, as GANs want. AdamW's 0.9 would cost steps.
         is_default = (beta1, beta2) == DEFAULTS["betas"]
         momentum = group["momentum"] if is_default else min(group["momentum"], beta1)
         sign = -1 if group["maximize"] else 1
         rest = max(group["eps"], _TINY), sign
-        pull = sign * _STANDARD_ERRORS / math.sqrt(group["steps_per_epoch"] or math.inf)
+        extra_decay = sign * _STANDARD_ERRORS / math.sqrt(group["steps_per_epoch"] or math.inf)
         betas = momentum if is_default else beta1, is_default, beta2
-        found.append(Options(relative, highest, floor, decay, *betas, *rest, 0, 0))
+        found.append(GroupOptions(relative, highest, floor, decay, *betas, *rest, 0, 0))
         caution = (momentum / group["momentum"]) ** _CAUTION if group["momentum"] else 1
         # The support lifts the floor, or the step itself where there is no floor.
         own_support = 1 + (support - 1) * (floor == 0)
         relative, highest = relative * own_support * caution, highest * caution
         floor = floor * support
         betas = momentum, momentum == group["momentum"], _ADAMW_BETA2 if is_default else beta2
-        found.append(Options(relative, highest, floor, decay, *betas, *rest, pull, 1))
+        found.append(GroupOptions(relative, highest, floor, decay, *betas, *rest, extra_decay, 1))
     return found
 
 
@@ -238,10 +251,10 @@ def full_size(parameter: Tensor, weight_norm: float, is_matrix: bool) -> float:
     if (shape := matrix_shape(parameter)) is None:
         growth = weight_norm / math.sqrt(max(parameter.numel(), 1)) / _LARGE_VECTOR
         return min(_VECTOR_RATE * max(growth, 1), _HIGHEST_RATE)
-    usual = max(shape[2], _LEAST_FAN_IN) ** -0.5
+    usual = max(shape[2], _MIN_FAN_IN) ** -0.5
     # torch draws weights uniformly from ±1 / √fan_in. This is the bound that these would have.
     bound = weight_norm * math.sqrt(3 / parameter.numel())
-    size = _GAIN * max(min(max(bound, _LEAST_OF_USUAL * usual), usual), _LEAST_OF_OWN * bound)
+    size = _GAIN * max(min(max(bound, _MIN_OF_USUAL * usual), usual), _MIN_OF_OWN * bound)
     # A vocabulary is often the head too, and then all its rows move the outputs in every step.
     if is_matrix or is_vocabulary(parameter):
         return size
@@ -249,7 +262,7 @@ def full_size(parameter: Tensor, weight_norm: float, is_matrix: bool) -> float:
 
 
 def trust_excess(falls: Sequence[float], fan_ins: Sequence[int]) -> float:
-    """Returns how many times too long a full step is, or 0 if that cannot be told.
+    """Returns the ratio of a full step to the trust region, or 0 if that cannot be measured.
 
     A step should move the net's outputs by a bounded amount, which gradients do not show. But the
     last matrix writes the outputs directly, so its own full step moves them by a safe amount. It
@@ -269,10 +282,10 @@ def trust_excess(falls: Sequence[float], fan_ins: Sequence[int]) -> float:
 
 def trust_limit(excess: Tensor) -> Tensor:
     """Returns the fraction of a full step that the trust region allows."""
-    return excess.clamp(1, 1 / _LEAST_LIMIT).reciprocal()
+    return excess.clamp(1, 1 / _MIN_LIMIT).reciprocal()
 
 
-def rates(state: Scalars, options: Options) -> tuple[Tensor, Tensor]:
+def rates(state: Scalars, options: GroupOptions) -> tuple[Tensor, Tensor]:
     """Returns each parameter's own rate and its floor. A step takes the larger.
 
     A rate is the root mean square of a matrix's step, or the learning rate of Adam's.
@@ -290,7 +303,9 @@ def rates(state: Scalars, options: Options) -> tuple[Tensor, Tensor]:
     return own, like_adamw.pow_(options.is_matrix).mul_(options.floor)
 
 
-def begin_step(state: Scalars, options: Options, norms: Tensor, finite: Tensor) -> Coefficients:
+def begin_step(
+    state: Scalars, options: GroupOptions, norms: Tensor, finite: Tensor
+) -> Coefficients:
     """Counts a step in `state`, and returns its coefficients.
 
     Args:
@@ -302,10 +317,10 @@ def begin_step(state: Scalars, options: Options, norms: Tensor, finite: Tensor) 
     state.step.add_(taken)
 
     memory = state.calm.sqrt().clamp_(min=1 / _LONGEST_MEMORY).pow_(options.adapts)
-    kept = _by_turning(state.turning, _LEAST_MOMENTUM, 1, _CLEAR_TURNING)
+    kept = _by_turning(state.turning, _MIN_MOMENTUM, 1, _CLEAR_TURNING)
     # With less momentum, more of a step is noise. So a step near its floor keeps its momentum, or
     # it would make less progress than AdamW's. `fmax` ignores the 0 / 0 of a rate of zero.
-    kept = torch.fmax(kept, floor / own).clamp_(_LEAST_MOMENTUM, 1)
+    kept = torch.fmax(kept, floor / own).clamp_(_MIN_MOMENTUM, 1)
     momentum_gain = (1 - options.beta1).mul_(memory)
     beta1, counted = 1 - momentum_gain, state.step.clamp(min=1)
     first, second = 1 - beta1**counted, 1 - options.beta2**counted
@@ -317,7 +332,7 @@ def begin_step(state: Scalars, options: Options, norms: Tensor, finite: Tensor) 
     root, rate = second.sqrt_(), torch.maximum(own, floor)
     rate *= (root / first).pow_(1 - options.is_matrix).mul_(options.sign).mul_(taken)
     row_power = _by_turning(state.turning, _NOISY_ROW_POWER, 0, _QUIET_TURNING)
-    pull = options.pull * norms / state.weight_norm
+    extra_decay = options.extra_decay * norms / state.weight_norm
     return Coefficients(
         taken,
         row_power.clamp_(_NOISY_ROW_POWER, 0),
@@ -328,18 +343,18 @@ def begin_step(state: Scalars, options: Options, norms: Tensor, finite: Tensor) 
         options.eps * root,
         rate,
         options.decay * finite,
-        pull.nan_to_num_(0, 0, 0),
+        extra_decay.nan_to_num_(0, 0, 0),
     )
 
 
 def _by_turning(turning: Tensor, for_noise: float, for_swings: float, gap: float) -> Tensor:
-    """Returns the line that is `for_noise` at a `turning` of 1, and `for_swings` at 1 + `gap`."""
+    """Returns a linear function of `turning`: `for_noise` at 1, and `for_swings` at 1 + `gap`."""
     slope = (for_swings - for_noise) / gap
     return torch.rsub(turning, for_noise - slope, alpha=-slope)  # This takes a single kernel.
 
 
 def end_step(
-    state: Scalars, options: Options, used: Coefficients, norms: Tensor, momentum_norms: Tensor
+    state: Scalars, options: GroupOptions, used: Coefficients, norms: Tensor, momentum_norms: Tensor
 ) -> None:
     """Adjusts `calm` and `turning` by the mean cosine of the matrices' gradients and old momenta.
 
@@ -354,4 +369,4 @@ def end_step(
     weights = F.normalize(used.taken * options.is_matrix, p=1, dim=0, eps=1)
     state.turning.lerp_((1 - cosines).dot(weights), weights.sum().mul_(_TURNING_GAIN))
     change = cosines.sub_(_OVERSHOOT).dot(weights).mul_(_CALMING_RATE).exp_()
-    state.calm.mul_(change).clamp_(_CALMEST, 1)
+    state.calm.mul_(change).clamp_(_MIN_CALM, 1)

@@ -1,9 +1,10 @@
-"""One step. It changes tensors in place, and reads nothing back from the device.
+"""One step of AutoKFAC. It changes tensors in place, and reads nothing back from the device.
 
 This is what `torch.compile` traces and what a CUDA graph replays. So every number that changes
 between steps arrives in a tensor, and a step that is not finite is masked instead of skipped.
 
-For a matrix with Nesterov momentum N, scaled to unit norm, and with eigenbases L and R:
+Let N be a matrix's Nesterov momentum, (rows, columns), scaled to unit norm, and let L and R be the
+eigenbases of its two sides. Then
 
     P = Lᵀ N R
     V ← 0.95 V + 0.05 P²
@@ -11,8 +12,8 @@ For a matrix with Nesterov momentum N, scaled to unit norm, and with eigenbases 
     direction = L (orthogonalise(P ∘ H) ∘ H) Rᵀ,  scaled to a root mean square of 1
 
 V is EKFAC's eigenvalue correction (George et al. 2018), used under a square root as in SOAP (Vyas
-et al. 2024). The orthogonalisation is a short form of Muon's (Jordan et al. 2024). `noisiness`
-runs from 0 to 1, and `step_size` measures it.
+et al. 2024). The orthogonalisation is a short form of Muon's (Jordan et al. 2024). `noisiness` runs
+from 0 to 1, and `step_size` measures it.
 """
 
 import math
@@ -22,30 +23,30 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ekfac.linalg.newton_schulz import flatten_leading, least_norm, orthogonaliser
+from ekfac.linalg.precision import min_norm
 from ekfac.linalg.products import matmul
 from ekfac.optim.autokfac import step_size
 from ekfac.optim.autokfac.averaging import WeightAverage
-from ekfac.optim.autokfac.buckets import Curvature, Plan, Stack, Tensors
+from ekfac.optim.autokfac.buckets import MatrixCurvature, ParameterStack, Plan, StepTensors
 from ekfac.optim.autokfac.state import Scalars
-from ekfac.optim.autokfac.step_size import Coefficients, Options
-from ekfac.optim.groups import exact
+from ekfac.optim.autokfac.step_size import Coefficients, GroupOptions
+from ekfac.optim.common import master_weights
 from ekfac.runtime import is_capturing
 
-_DAMPING = 3e-3  # As a fraction of the mean second moment.
+_DAMPING = 3e-3  # The damping is this fraction of the mean second moment.
 _MATRIX_FIELDS = slice(3)  # The `Coefficients` that `matrix_direction` needs come first.
 
 
-class Work(NamedTuple):
+class StepInputs(NamedTuple):
     """What a step works on. `averages` are the packed ones of the weight average, if any."""
 
     plan: Plan
-    tensors: Tensors
+    tensors: StepTensors
     average: WeightAverage | None
     averages: list[Tensor]
 
 
-def update(work: Work) -> None:
+def update(work: StepInputs) -> None:
     """Moves the weights, their average and the state."""
     # Inference mode saves about 7% of the time of a small net's step. Graphs have no use for it,
     # and tensor subclasses and gloo's threads fail under it.
@@ -54,11 +55,12 @@ def update(work: Work) -> None:
         _update(work)
 
 
-def _update(work: Work) -> None:
+def _update(work: StepInputs) -> None:
+    """Computes the step's coefficients, steps each stack, and updates the statistics."""
     plan, tensors, average, averages = work
     if average is not None:
         average.before_step()
-    state, options = Scalars(*tensors.scalars.unbind()), Options(*plan.options.unbind())
+    state, options = Scalars(*tensors.scalars.unbind()), GroupOptions(*plan.options.unbind())
     norms, finite = plan.gradient_norms(tensors.gradients)
     plan.skipped.add_(~finite)
     torch.maximum(plan.largest_norms, norms, out=plan.largest_norms)
@@ -81,17 +83,18 @@ def _update(work: Work) -> None:
 
 
 def _masked(rows: Tensor, mask: Tensor, is_copy: bool) -> Tensor:
-    """Returns a copy, or zeros if `mask` is 0. It multiplies the bits, since NaN times 0 is NaN.
+    """Returns a copy of the rows, or zeros if `mask` is 0.
 
-    Rows that are a copy already are masked in place. On a CPU, the first touch of a large new
-    tensor costs more than several passes over an old one, so a step reuses memory where it can.
+    It multiplies their bits, since NaN times 0 is NaN. Rows that are a copy already are masked in
+    place: on a CPU, the first touch of a large new tensor costs more than several passes over an
+    old one.
     """
     bits, mask = rows.flatten().view(torch.int32), mask.to(rows.device)
     return (bits.mul_(mask) if is_copy else bits * mask).view(rows.dtype).view_as(rows)
 
 
 def _step_stack(
-    stack: Stack, packed: dict[str, Tensor], gradient: Tensor, coefficients: Tensor
+    stack: ParameterStack, packed: dict[str, Tensor], gradient: Tensor, coefficients: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Steps the parameters of one stack. The gradient and the state are (parameters, elements).
 
@@ -101,15 +104,15 @@ def _step_stack(
     the direction, and the norm of the momentum. Both are 0 for a parameter that takes Adam's step.
     """
     c, stored = Coefficients(*coefficients.unbind()), stack.gather(stack.parameters)
-    weights = exact(stored, packed.get("master"))
-    if stack.is_pulled:
-        # The penalty spares entries that have no gradient, so that masks hold.
-        gradient.addcmul_(weights * (gradient != 0), c.pull)
+    weights = master_weights(stored, packed.get("master"))
+    if stack.has_extra_decay:
+        # The decay spares entries that have no gradient, so that masks hold.
+        gradient.addcmul_(weights * (gradient != 0), c.extra_decay)
     momentum = packed["momentum"].lerp_(gradient, c.momentum_gain)
 
     if stack.matrix is None:
-        # `pull` is 0 for these parameters, so it serves as their zeros without a kernel.
-        direction, measured = _adam_direction(packed, gradient, c), (c.pull[:, 0],) * 2
+        # `extra_decay` is 0 for these parameters, so it serves as their zeros without a kernel.
+        direction, measured = _adam_direction(packed, gradient, c), (c.extra_decay[:, 0],) * 2
     else:
         nesterov = torch.lerp(gradient, momentum, c.nesterov)
         numbers = coefficients[_MATRIX_FIELDS, :, 0].T
@@ -135,7 +138,7 @@ def _adam_direction(packed: dict[str, Tensor], gradient: Tensor, c: Coefficients
     return torch.div(packed["momentum"], torch.sqrt(square, out=gradient).add_(c.eps), out=gradient)
 
 
-def matrix_direction(nesterov: Tensor, curvature: Curvature, numbers: Tensor) -> Tensor:
+def matrix_direction(nesterov: Tensor, curvature: MatrixCurvature, numbers: Tensor) -> Tensor:
     """Updates the curvature of whole matrices, and returns their directions.
 
     Args:
@@ -160,7 +163,7 @@ def matrix_direction(nesterov: Tensor, curvature: Curvature, numbers: Tensor) ->
     if direction.dtype != nesterov.dtype:
         direction = nesterov.copy_(direction)
     norm = torch.linalg.vector_norm(direction, dim=(1, 2), keepdim=True)
-    return direction.div_(norm.clamp_(min=least_norm(norm.dtype)).div_(math.sqrt(elements)))
+    return direction.div_(norm.clamp_(min=min_norm(norm.dtype)).div_(math.sqrt(elements)))
 
 
 def _orthogonalised(x: Tensor, probes: Tensor | None) -> Tensor:
@@ -173,3 +176,56 @@ def _orthogonalised(x: Tensor, probes: Tensor | None) -> Tensor:
     if rows <= columns:
         return matmul(orthogonaliser(matmul(x, x.mT)), x)
     return matmul(x, orthogonaliser(matmul(x.mT, x)))
+
+
+# Evening out the singular values of an update
+
+# One Newton-Schulz step maps a singular value s to a s + b s³ + c s⁵. The coefficients are
+# those of Muon (Jordan et al. 2024).
+_POLYNOMIAL = (3.4445, -4.775, 2.0315)
+# Two Newton-Schulz steps raise the small singular values about twelve times against the largest.
+# `flatten_leading` gets the same effect by lowering the large ones. It starts at those whose square
+# is `_KNEE` times the largest square.
+_FLOOR, _KNEE = 1 / 12, 1 / 72
+_RIDGE = 1e-5
+
+
+def orthogonaliser(gram: Tensor) -> Tensor:
+    """Returns the Q for which Q X is two Newton-Schulz steps on X.
+
+    `gram` is X Xᵀ, (group, n, n).
+    """
+    # This bounds the largest singular value far more tightly than the norm of X would.
+    gram = gram / torch.linalg.matrix_norm(gram, keepdim=True).clamp_(min=min_norm(gram.dtype))
+    first = _polynomial(gram)
+    return matmul(first, _polynomial(matmul(matmul(first, gram), first)))
+
+
+def _polynomial(gram: Tensor) -> Tensor:
+    constant, linear, square = _POLYNOMIAL
+    result = torch.baddbmm(gram, gram, gram, beta=linear, alpha=square)
+    result.diagonal(dim1=-2, dim2=-1).add_(constant)
+    return result
+
+
+def flatten_leading(x: Tensor, probes: Tensor) -> Tensor:
+    """Lowers only the largest singular values of X, (group, m, n), in place.
+
+    With S the Nyström estimate of X Xᵀ from a few probes, and c the knee, X becomes
+    (floor + (1 - floor) c (S + c)⁻¹) X. That costs m n times the probes, not m² n.
+    """
+    once = matmul(probes.expand(x.shape[0], -1, -1), x)
+    exact = torch.promote_types(x.dtype, torch.float32)
+    once, twice = once.to(exact), matmul(once, x.mT).to(exact)
+    # Its norm is that of X Xᵀ, which is what Newton-Schulz takes for the largest square.
+    small = (once @ once.mT).mul_(torch.linalg.matrix_norm(twice, keepdim=True))
+    small.baddbmm_(twice, twice.mT, beta=_KNEE / probes.shape[1] ** 0.5)
+    # X may have a lower rank than there are probes.
+    diagonal = small.diagonal(dim1=-2, dim2=-1)
+    diagonal.add_(diagonal.mean(-1, keepdim=True), alpha=_RIDGE)
+    # Unlike a general solve, these two make no host sync. If X is zero, or if rounding has made the
+    # matrix indefinite after all, X stays as it is.
+    triangle, failed = torch.linalg.cholesky_ex(small)
+    leading = torch.linalg.solve_triangular(triangle, twice, upper=False)
+    leading = leading.masked_fill_(failed.bool()[:, None, None], 0).to(x.dtype)
+    return x.baddbmm_(leading.mT, matmul(leading, x), alpha=_FLOOR - 1)

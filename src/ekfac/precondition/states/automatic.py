@@ -16,19 +16,18 @@ in front of an optimiser whose rate was tuned without it:
 import torch
 from torch import Tensor
 
-from ekfac.linalg.decomposer import Decomposer
 from ekfac.linalg.eigenbasis import Basis, basis_columns, first_vectors
-from ekfac.linalg.kronecker import diagonal_of
-from ekfac.linalg.newton_schulz import least_norm
+from ekfac.linalg.kronecker import Decomposer, diagonal_of
+from ekfac.linalg.precision import min_norm
 from ekfac.precondition.states.base import BaseState
 from ekfac.statistics.batch import Batch
 
 LONGEST_GAP = 64  # The most steps between two refreshes, unless the user sets `update_freq`.
-_DAMPING = 0.1  # Relative to the mean curvature.
+_DAMPING = 0.1  # The damping is this fraction of the mean curvature.
 _POWER = 0.5
 _PLAIN_STEPS, _RAMP_STEPS = 25, 25
-_VARIANCE_MEMORY = 0.6  # The weight that KFAC's old variances keep at a refresh.
-_TABLE_MEMORY = 0.95  # The weight that EKFAC's old table keeps in a step.
+_VARIANCE_DECAY = 0.6  # The weight that KFAC's old variances keep at a refresh.
+_TABLE_DECAY = 0.95  # The weight that EKFAC's old second moments keep in a step.
 _ROUNDING = 16  # An entry counts as zero below this many roundings of the root mean square.
 _SIDES = ("input", "output")
 _BASIS_TENSORS = ("input_vectors", "input_factor", "output_vectors", "output_factor")
@@ -90,17 +89,18 @@ class AutomaticState(BaseState):
         return result.mul_(norm / _floored(self._norm(result)))
 
     def undo(self, result: Tensor) -> Tensor:
-        """Returns the gradient that `solve` turns into this result, but for its zeros."""
+        """Returns the gradient that `solve` turns into this result, apart from masked entries."""
         rotated, norm = self._rotated(result)
         gradient = self._rotated_back(self._scaled(rotated, self._power))
         return gradient.mul_(norm / _floored(self._norm(gradient)))
 
     @property
     def _power(self) -> float:
+        """The exponent of the curvature at this step, which ramps up from 0 to 0.5."""
         return _POWER * min(max(self.layer_data.steps() - _PLAIN_STEPS, 0) / _RAMP_STEPS, 1)
 
     def _norm(self, matrix: Tensor) -> Tensor:
-        """Returns (group, 1, 1). In a stack, the groups are those of several layers."""
+        """Returns each group's norm, (group, 1, 1). In a stack, groups belong to several layers."""
         norm: Tensor = torch.linalg.vector_norm(matrix, dim=(1, 2), keepdim=True)
         return norm
 
@@ -132,7 +132,7 @@ class AutomaticState(BaseState):
     def _learn_side(
         self, tensors: dict[str, Tensor], side: str, factor: Tensor, trace: Tensor
     ) -> None:
-        """Takes in a batch's factor, once the side has its new basis. `trace` is (group, 1)."""
+        """Updates from a batch's factor, once the side has its new basis. `trace` is (group, 1)."""
 
     def _scaled(self, rotated: Tensor, power: float) -> Tensor:
         """Multiplies in place by this power of the damped curvature."""
@@ -163,7 +163,7 @@ class AutomaticKFACState(AutomaticState):
         basis = _bases(tensors).get(side)
         variances = basis.variances(factor) if basis else factor
         relative = variances.clamp(min=0) / trace * factor.shape[1]
-        tensors[f"{side}_values"].lerp_(relative, 1 - _VARIANCE_MEMORY)
+        tensors[f"{side}_values"].lerp_(relative, 1 - _VARIANCE_DECAY)
 
     def _scaled(self, rotated: Tensor, power: float) -> Tensor:
         for side in _SIDES:
@@ -174,8 +174,9 @@ class AutomaticKFACState(AutomaticState):
 class AutomaticEKFACState(AutomaticState):
     """Takes the curvature from the gradients themselves, with one value for each direction.
 
-    The `table`, (group, output, input), is a running average of the damped squares of the rotated
-    gradient, which is scaled to a mean square of 1. It is carried from each basis to the next.
+    The tensor `table`, (group, output, input), holds the damped second moments. It is a running
+    average of the squared rotated gradient, which is first scaled to a mean square of 1. At a
+    refresh it is carried over to the new basis.
     """
 
     decomposed = (*_BASIS_TENSORS, "table")
@@ -190,10 +191,10 @@ class AutomaticEKFACState(AutomaticState):
 
     def observe_gradient(self, gradient: Tensor, weight: float) -> None:
         rotated, norm = self.until_step_ends["rotated"] = self._rotated(gradient)
-        table, share = self.tensors["table"], 1 - _TABLE_MEMORY
-        # With the damping inside it, the table never decays to the slow subnormal numbers.
-        table.lerp_(table.new_full((), _DAMPING), share)
-        table.addcmul_(rotated, rotated, value=share * (rotated.numel() / norm.numel()))
+        table, fraction = self.tensors["table"], 1 - _TABLE_DECAY
+        # With the damping included, no entry decays to subnormal numbers, which are slow.
+        table.lerp_(table.new_full((), _DAMPING), fraction)
+        table.addcmul_(rotated, rotated, value=fraction * (rotated.numel() / norm.numel()))
 
     def _carried(self, tensors: dict[str, Tensor], side: str) -> Tensor:
         return tensors["table"]
@@ -203,9 +204,9 @@ class AutomaticEKFACState(AutomaticState):
 
 
 class AutomaticNormState(AutomaticEKFACState):
-    """A norm layer's table, which needs no basis.
+    """The second moments of a norm layer, which need no basis.
 
-    Each feature is a group of its own here, so it is the whole layer that keeps its norm, and
+    Each feature is a group of its own here. So the norm is kept for the layer as a whole, and
     layers cannot be stacked.
     """
 
@@ -225,4 +226,4 @@ def _bases(tensors: dict[str, Tensor]) -> dict[str, Basis]:
 
 def _floored(norm: Tensor) -> Tensor:
     """Makes a norm safe to divide by, so that a gradient of zero stays zero."""
-    return norm.clamp(min=least_norm(norm.dtype))
+    return norm.clamp(min=min_norm(norm.dtype))

@@ -1,20 +1,28 @@
-"""EKFAC: the Kronecker eigenbasis, with a scale of its own for each direction."""
+"""EKFAC (George et al. 2018): K-FAC's eigenbasis, with a measured scale for each direction.
+
+With Qa and Qg the eigenvectors of the two factors, a gradient W of shape (output, input) becomes
+
+    Qg [(Qgᵀ W Qa) / (S + eps)] Qaᵀ
+
+S, which is saved as "table", holds the second moments. It is the mean over the examples of their
+squared gradients in that basis, or with `ra=True` a running average from the batch's gradient. The
+bases change only at a refresh, while S is cheap enough to follow every step.
+"""
 
 from dataclasses import replace
 
 from torch import Tensor
 
-from ekfac.linalg.decomposer import Decomposer
-from ekfac.linalg.kronecker import Spectrum, without_lone_group
-from ekfac.precondition.states.fisher import FisherState
+from ekfac.linalg.kronecker import Decomposer, Spectrum, without_single_group
+from ekfac.precondition.states.base import FisherState
 from ekfac.statistics.batch import Batch
 
-# The multiplications below which checking a shortcut costs more than it saves.
-_LEAST_WORK = 2**22
+# With fewer multiplications than this, checking the shortcut costs more than it saves.
+_MIN_WORK = 2**22
 
 
 class EKFACState(FisherState):
-    """A layer's Kronecker eigenbasis and its table of second moments.
+    """A layer's Kronecker eigenbasis, and the second moments in it.
 
     With groups, each tensor has a leading group axis. A diagonal side has no basis.
     """
@@ -26,20 +34,20 @@ class EKFACState(FisherState):
     @property
     def kfe_x(self) -> Tensor | None:
         """The eigenvectors of the input factor, as columns."""
-        return without_lone_group(self.tensors.get("input_basis"))
+        return without_single_group(self.tensors.get("input_basis"))
 
     @property
     def kfe_gy(self) -> Tensor | None:
         """The eigenvectors of the output factor, as columns."""
-        return without_lone_group(self.tensors.get("output_basis"))
+        return without_single_group(self.tensors.get("output_basis"))
 
     @property
     def m2(self) -> Tensor | None:
-        """The table, (out, in). Under SUA it is (out, channels, *kernel)."""
+        """The second moments, (out, in). Under SUA they are (out, channels, *kernel)."""
         table = self.tensors.get("table")
         if table is not None and self.shape.sua:
             table = table.movedim(0, -1).unflatten(-1, self.shape.kernel)
-        return without_lone_group(table)
+        return without_single_group(table)
 
     def layout(self) -> dict[str, tuple[int, ...]]:
         bases = {"input_basis": self.shape.input_factor, "output_basis": self.shape.output_factor}
@@ -82,14 +90,15 @@ class EKFACState(FisherState):
         # A refresh is when memory peaks, so nothing more is kept then.
         if refreshed or not self._rows_are_cheaper(batch):
             return {"table": batch.squared_gradients(*bases)}
-        # The table rotates the rows anyway, and `.grad` is usually just their product.
+        # Measuring S rotates the rows anyway, and `.grad` is usually just their product. `solve`
+        # verifies that, and then need not rotate `.grad`.
         table, self.until_step_ends["rotated rows"] = batch.squares_and_sum(*bases)
         return {"table": table}
 
     def _rows_are_cheaper(self, batch: Batch) -> bool:
-        """Whether the rotated gradient is much quicker to build from the rows than from `.grad`.
+        """Returns whether the rotated gradient is much cheaper to build from the rows.
 
-        They must all be on this rank. An accelerator would have to wait for the check.
+        They must all be on this rank. On an accelerator, verifying the result would be a host sync.
         """
         settings, shape, rows = self.settings, self.shape, batch.counts.rows
         return (
@@ -97,7 +106,7 @@ class EKFACState(FisherState):
             and batch.rows.device.type == "cpu"
             and rows == batch.rows.held_counts()[0]
             and 2 * rows < shape.inputs + shape.outputs
-            and rows * shape.inputs * shape.outputs >= _LEAST_WORK
+            and rows * shape.inputs * shape.outputs >= _MIN_WORK
         )
 
     def observe_gradient(self, gradient: Tensor, weight: float) -> None:

@@ -1,19 +1,24 @@
-"""K-FAC: the inverse of each damped Kronecker factor."""
+"""K-FAC (Martens and Grosse 2015): the inverse of each damped Kronecker factor.
+
+With T positions for each example and λ = eps / T, a gradient W of shape (output, input) becomes
+
+    (G + √λ / π I)⁻¹ W (A + √λ π I)⁻¹ / T
+
+π is 1, or with `pi=True` the square root of the ratio of A's mean eigenvalue to G's.
+"""
 
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from ekfac.linalg.decomposer import Decomposer
-from ekfac.linalg.kronecker import Spectrum, diagonal_of, sandwich, without_lone_group
-from ekfac.precondition.states.base import BaseState
-from ekfac.precondition.states.fisher import FisherState
+from ekfac.linalg.kronecker import Decomposer, Spectrum, diagonal_of, sandwich, without_single_group
+from ekfac.precondition.states.base import BaseState, FisherState
 from ekfac.statistics.batch import Batch
 
 
 class _RunningState(FisherState):
-    """Statistics that are running averages, in which `alpha` weighs the new batch."""
+    """A state whose statistics are running averages, in which `alpha` weighs the new batch."""
 
     def wants_statistics(self, stats_step: bool) -> bool:
         return stats_step and self.settings.alpha < 1
@@ -37,22 +42,22 @@ class KFACState(_RunningState):
     @property
     def xxt(self) -> Tensor | None:
         """The input factor A, with a last row and column for a trained bias."""
-        return without_lone_group(self.tensors.get("input"))
+        return without_single_group(self.tensors.get("input"))
 
     @property
     def ggt(self) -> Tensor | None:
         """The output factor G."""
-        return without_lone_group(self.tensors.get("output"))
+        return without_single_group(self.tensors.get("output"))
 
     @property
     def ixxt(self) -> Tensor | None:
         """The inverse of the damped A, as of the last refresh."""
-        return without_lone_group(self.tensors.get("input_inverse"))
+        return without_single_group(self.tensors.get("input_inverse"))
 
     @property
     def iggt(self) -> Tensor | None:
         """The inverse of the damped G, as of the last refresh."""
-        return without_lone_group(self.tensors.get("output_inverse"))
+        return without_single_group(self.tensors.get("output_inverse"))
 
     def layout(self) -> dict[str, tuple[int, ...]]:
         sides = {"input": self.shape.input_factor, "output": self.shape.output_factor}
@@ -96,7 +101,7 @@ class KFACState(_RunningState):
 
 
 class DiagonalState(_RunningState):
-    """K-FAC's schedule on a block that is diagonal."""
+    """K-FAC's state for a norm layer, whose block is diagonal and is inverted exactly."""
 
     decomposed = ("inverse",)
     stackable = True

@@ -1,1 +1,0 @@
-"""What a training run keeps for each layer: its tensors, its owner and its saved form."""
