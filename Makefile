@@ -1,18 +1,27 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test gpu demo api docs package peers
+.PHONY: test quick lint gpu demo api docs package peers
 
-test: .venv/dev
+# `make quick` leaves these out. They start processes, compile, import trainers or run long.
+SLOW := distributed auto_plan compile sgld memory docs trainers race benchmarks hugging_face_models
+SLOW += auto_edits auto_pace auto_programs damaged_states device disturbance examples
+
+test: lint
+	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 2 tests/accelerator
+
+quick: lint
+	$(BIN)/pytest -q -x -n 2 $(SLOW:%=--ignore=tests/test_%.py)
+
+lint: .venv/dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -q -n 2 --dist loadfile
-	$(BIN)/pytest -q -n 2 tests/accelerator
 
 gpu: .venv/dev
-	$(BIN)/python benchmarks/gpu_report.py $(OPTIONS)
+	$(BIN)/python -m benchmarks.programs.gpu_report $(OPTIONS)
 
 demo: .venv/demo
 	$(BIN)/python -m ekfac.demo

@@ -4,19 +4,26 @@ theme:
   name: readthedocs
 nav:
   - Start here: index.md
-  - Choosing and tuning: tuning.md
-  - Models and loops: support.md
-  - The mathematics: mathematics.md
-  - Checkpoints: checkpoints.md
-  - On a GPU: gpus.md
-  - Scaling out: scaling.md
-  - Influence, uncertainty and sampling: curvature.md
-  - A stored index: stored-index.md
-  - New layers and methods: extending.md
-  - Migration: migration.md
-  - Questions: questions.md
-  - Benchmarks: benchmarks.md
-  - API reference: api.md
+  - Guides:
+      - Replace AdamW: replace-adamw.md
+      - Add a preconditioner: preconditioner.md
+      - Find influential examples: influence.md
+      - Get error bars: error-bars.md
+      - Scale out: scaling.md
+      - Trainers: trainers.md
+      - Troubleshooting: troubleshooting.md
+  - Background:
+      - How AutoKFAC works: how-autokfac-works.md
+      - The mathematics: mathematics.md
+      - Benchmarks: benchmarks.md
+  - Reference:
+      - Supported models and loops: support.md
+      - The curvature matrix: curvature-matrix.md
+      - On a GPU: gpus.md
+      - Checkpoints: checkpoints.md
+      - New layers and methods: extending.md
+      - Migration: migration.md
+      - API reference: api.md
 markdown_extensions:
   - tables
   - fenced_code

@@ -20,7 +20,6 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
-from counting import Counter
 from scoring import batched, sequence_problem, transformer
 from support import EPS, METHODS, Wired, assert_same_state, close, data, loss_of, mlp, named
 from torch import nn
@@ -43,6 +42,7 @@ from torch.utils.data import (
     TensorDataset,
 )
 
+from benchmarks.tools.counting import Counter
 from ekfac import EKFAC, KFAC, Index, Laplace, fit, influence, self_influence
 from ekfac.curvature.index.files import RecordFile
 from ekfac.distributed import waiting
@@ -1013,7 +1013,7 @@ OF_THREE = {name: run for name, run in SCENARIOS.items() if any(part in name for
 BY_SIZE = {2: SCENARIOS, 3: OF_THREE} | ({4: HYBRID} if HYBRID else {})
 
 
-def main(rank, size, folder):
+def main(rank, size, names, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
     torch.set_default_dtype(torch.float64)
@@ -1022,10 +1022,10 @@ def main(rank, size, folder):
     store = (folder / f"store-{size}").as_uri()
     dist.init_process_group("gloo", store, timedelta(seconds=30), size, rank)
     outcomes = {}
-    for name, scenario in BY_SIZE[size].items():
+    for name in names:
         torch.manual_seed(0)
         try:
-            scenario(folder)
+            BY_SIZE[size][name](folder)
             outcomes[name] = "passed"
         except (Exception, pytest.fail.Exception, dcp.CheckpointException):
             outcomes[name] = traceback.format_exc()

@@ -8,7 +8,6 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from counting import Counter
 from support import close, loss_of, named, seeded
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
@@ -27,6 +26,7 @@ from torch.distributed.tensor.parallel import (
 )
 from torch.distributed.tensor.placement_types import _StridedShard
 
+from benchmarks.tools.counting import Counter
 from ekfac.distributed.shards import full_tensor, local
 from ekfac.optim import AutoKFAC
 

@@ -156,7 +156,7 @@ def test_other_parameters_take_adams_step(options, where):
     assert len(optimizer.summary().skipped) == len(list(net.parameters()))
 
 
-def test_updates_every_parameter():
+def test_every_parameter_moves_downhill():
     net = nn.Sequential(
         nn.Embedding(6, 4, sparse=True), nn.TransformerEncoderLayer(4, 2, 4), nn.LazyLinear(3)
     )
@@ -164,7 +164,8 @@ def test_updates_every_parameter():
     net(x)
     before = copy.deepcopy(net)
     run(net, optimizer, [x])
-    assert all((p != q).any() for p, q in zip(net.parameters(), before.parameters(), strict=True))
+    for new, old in zip(net.parameters(), before.parameters(), strict=True):
+        assert ((new - old) * new.grad.to_dense()).sum() < 0
 
 
 def test_every_step_moves_every_weight_however_noisy_the_batches():

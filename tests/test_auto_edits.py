@@ -176,9 +176,11 @@ def test_the_mean_comes_back_after_an_edit(name):
     OTHER_EDITS[name](net)
     optimizer.eval()
     optimizer.train()
-    before = run(net, optimizer, data(16, 5, steps=12))
+    mean = weights(net)
+    for age, x in enumerate(data(16, 5, steps=12), start=1):
+        mean = mean.lerp(run(net, optimizer, [x]), min(1, 8 / age))
     optimizer.eval()
-    assert not torch.equal(weights(net), before)
+    close(weights(net), mean)
 
 
 def test_frozen_statistics_that_are_edited_between_steps():

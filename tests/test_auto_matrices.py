@@ -5,8 +5,6 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from counting import Counter
-from large_models import GPT2
 from support import backward, close, data, loss_of, mlp, run, weights
 from torch import nn
 from torch.nn.utils import parametrizations
@@ -14,6 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from zoo import Recurrent, Standardised
 
+from benchmarks.tools.counting import Counter
+from benchmarks.workloads.large_models import GPT2
 from ekfac.optim import AutoKFAC
 
 

@@ -9,11 +9,8 @@ import pytest
 import torch
 from auto_nets import MODELS, in_groups
 from auto_nets import loss_of as recorded_loss
-from counting import Counter, python_calls
-from graphs import Graph, capture
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from large_models import GPT2
 from support import (
     assert_same_state,
     backward,
@@ -28,6 +25,9 @@ from support import (
 )
 from torch import nn
 
+from benchmarks.tools.counting import Counter, python_calls
+from benchmarks.tools.graphs import Graph, capture
+from benchmarks.workloads.large_models import GPT2
 from ekfac.capture.hooks import TRACEABLE
 from ekfac.optim import AutoKFAC
 from ekfac.optim.autokfac.state import FIRST_SCALARS

@@ -6,11 +6,11 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from other_models import perceptron
 from support import close, data, mlp, run, weights
 from torch import nn
 from torch.optim import AdamW
 
+from benchmarks.workloads.other_models import perceptron
 from ekfac.optim import AutoKFAC
 
 pytestmark = pytest.mark.usefixtures("float32")

@@ -156,8 +156,14 @@ def test_a_rate_that_only_multiplies_a_schedule_is_no_peak(unit):
 
 
 def test_a_scheduler_may_write_the_first_of_the_default_betas():
-    lr_scheduler.OneCycleLR(optimizer := AutoKFAC(mlp()), 0.01, 10)
-    assert optimizer.param_groups[0]["betas"] == (0.95, 0.99)
+    twin = copy.deepcopy(net := mlp())
+    optimizer, by_hand = AutoKFAC(net), AutoKFAC(twin)
+    scheduler = lr_scheduler.OneCycleLR(optimizer, 0.01, 10)
+    for x in data(16, 5):
+        group = optimizer.param_groups[0]
+        by_hand.param_groups[0].update({key: group[key] for key in ("lr", "max_lr", "betas")})
+        close(run(net, optimizer, [x]), run(twin, by_hand, [x]), 0)
+        scheduler.step()
 
 
 @pytest.mark.parametrize("signal", [0, 1, 100])
@@ -246,9 +252,10 @@ def test_adamws_arguments_are_taken_in_adamws_order():
     ours, theirs = (inspect.signature(kind).parameters for kind in (AutoKFAC, AdamW))
     assert list(ours)[1:6] == list(theirs)[1:6]
     given = {name: each.default for name, each in theirs.items()} | {"fused": True}
-    net = mlp()
+    twin = copy.deepcopy(net := mlp())
     optimizer = AutoKFAC(**given | {"params": net.parameters()})
-    assert (weights(net) != run(net, optimizer, data(8, 5))).all()
+    by_position = AutoKFAC(twin.parameters(), *(given[name] for name in list(theirs)[1:6]))
+    close(run(net, optimizer, data(8, 5)), run(twin, by_position, data(8, 5)), 0)
     assert optimizer.defaults["weight_decay"] == AutoKFAC(net).defaults["weight_decay"]
     assert AutoKFAC(net, None).defaults == AutoKFAC(net, 1e-3).defaults
 

@@ -9,7 +9,6 @@ import weakref
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from counting import Counter
 from support import Wired, assert_same_state, close, data, mlp, run, through_a_file, weights
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
@@ -17,6 +16,7 @@ from torch.distributed.checkpoint.state_dict import (
     set_optimizer_state_dict,
 )
 
+from benchmarks.tools.counting import Counter
 from ekfac.optim import AutoKFAC
 
 every_form = pytest.mark.parametrize("given", [lambda net: net, nn.Module.parameters])

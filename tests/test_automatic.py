@@ -6,13 +6,13 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from device_cost import calls_in_a_step
-from large_models import GPT2
 from oracle import AutomaticOracle, gradient_of, rows_of
 from support import assert_same_state, backward, close, data, gradients, loss_of, mlp, train
 from torch import nn
 from zoo import MAPS, NORMS, inputs_for
 
+from benchmarks.programs.device_cost import calls_in_a_step
+from benchmarks.workloads.large_models import GPT2
 from ekfac import EKFAC, KFAC, BaseKFAC, KFACState
 from ekfac.linalg.eigenbasis import Basis, basis_columns, first_vectors
 from ekfac.optim import SGLD
@@ -115,12 +115,13 @@ def test_the_result_is_proportional_to_the_loss(kind, examples):
 @both
 def test_layers_may_see_batches_of_different_sizes(kind):
     net = nn.ModuleList([nn.Linear(5, 3), nn.Linear(5, 3)])
-    preconditioner = kind(net, "auto")
-    (loss_of(net[0](torch.randn(7, 5))) + loss_of(net[1](torch.randn(11, 5)))).backward()
-    raw = gradients(net)
-    preconditioner.step()
-    assert not torch.equal(gradients(net), raw)
-    close(gradients(net).norm(), raw.norm())
+    alone, inputs = copy.deepcopy(net), [torch.randn(7, 5), torch.randn(11, 5)]
+    preconditioners = [kind(each, "auto") for each in (net, *alone)]
+    for layers in net, alone:
+        sum(loss_of(layer(x)) for layer, x in zip(layers, inputs, strict=True)).backward()
+    for preconditioner in preconditioners:
+        preconditioner.step()
+    close(gradients(net), gradients(alone))
 
 
 @both

@@ -5,19 +5,17 @@ import math
 import struct
 import tarfile
 
-import calibration
-import fetch_data
-import held_back
-import larger_jobs
 import numpy as np
 import pytest
-import readers
 import torch
-from optimizers import OPTIMIZERS
-from retraining import Retrained
-from search import ladder, nearest_budget, smallest_budget, tune
-from trained_nets import Trained
-from workloads import SET_ASIDE, TUNED_ON, WORKLOADS, Workload
+
+from benchmarks.programs import calibration, fetch_data
+from benchmarks.tools.optimizers import OPTIMIZERS
+from benchmarks.tools.search import ladder, nearest_budget, smallest_budget, tune
+from benchmarks.workloads import held_back, larger_jobs, readers
+from benchmarks.workloads.catalog import SET_ASIDE, TUNED_ON, WORKLOADS, Workload
+from benchmarks.workloads.retraining import Retrained
+from benchmarks.workloads.trained_nets import Trained
 
 pytestmark = pytest.mark.usefixtures("float32")
 

@@ -5,14 +5,14 @@ from functools import partial
 
 import pytest
 import torch
-from counting import Graphs
-from large_models import GPT2
 from loops import LOOPS
 from support import CLASSES, assert_twins, backward, close, convnet, data, every_class, mlp, train
 from support import train as train_with
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from benchmarks.tools.counting import Graphs
+from benchmarks.workloads.large_models import GPT2
 from ekfac import EKFAC, KFAC, fit
 from ekfac.capture.hooks import TRACEABLE
 from ekfac.optim import AutoKFAC

@@ -5,13 +5,13 @@ from functools import partial
 
 import pytest
 import torch
-from device_cost import kernels_and_waits
-from large_models import GPT2
 from support import backward, close, data, every_method, if_numeric, mlp, train
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from benchmarks.programs.device_cost import kernels_and_waits
+from benchmarks.workloads.large_models import GPT2
 from ekfac import EKFAC, KFAC, fit
 from ekfac.optim import SGLD, AutoKFAC
 

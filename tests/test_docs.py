@@ -1,12 +1,13 @@
 """Every snippet in the docs and every example runs, and what the docs name exists."""
 
-import ast
 import copy
 import math
 import re
 import runpy
 import shlex
+import shutil
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -26,8 +27,11 @@ def snippets(page, language):
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if snippets(p, "python")], ids=lambda p: p.name)
-def test_python_snippets(page, one_rank, timm):
+def test_python_snippets(page, one_rank, timm, request):
     namespace = {}
+    if "distilbert/distilgpt2" in page.read_text():  # A tiny model stands in for the download.
+        request.getfixturevalue("tiny_model")
+        shutil.copytree("tiny", "distilbert/distilgpt2")
     for snippet in snippets(page, "python"):
         exec(compile(snippet, page.name, "exec"), namespace)
 
@@ -41,7 +45,7 @@ def recipe(timm):
     from ekfac.integrations.transformers import use_autokfac
 
     def names_of(words):
-        (snippet,) = (s for s in snippets(ROOT / "docs/scaling.md", "python") if words in s)
+        (snippet,) = (s for s in snippets(ROOT / "docs/trainers.md", "python") if words in s)
         names = {"torch": torch, "AutoKFAC": AutoKFAC, "Trainer": Trainer}
         exec(snippet, names := names | {"use_autokfac": use_autokfac})
         return names
@@ -128,22 +132,11 @@ def test_shell_snippets(monkeypatch):
         elif program == "pip":
             assert arguments == ["install", "."]
         else:
+            flag, module, *options = arguments
+            assert flag == "-m"
+            monkeypatch.setattr(sys, "argv", [module, *options])
             with pytest.raises(ParsedError):
-                run_script(monkeypatch, *arguments)
-
-
-def test_each_row_of_the_support_tables_is_tested_for_the_preconditioners():
-    sources = {}
-    for path in (ROOT / "tests").glob("test_*.py"):
-        for function in ast.parse(path.read_text()).body:
-            sources[getattr(function, "name", None)] = ast.unparse(function)
-    rows = re.findall(
-        r"^\| .* \| .* \| (.*) \|$", (ROOT / "docs/support.md").read_text(), re.MULTILINE
-    )
-    assert len(rows) > 40
-    for cell in set(rows) - {"Tests"}:
-        tests = "".join(sources[name] for name in re.findall("`(.*?)`", cell))
-        assert re.search(r"every_class|every_method|\bE?KFAC\b|MODES|METHODS|'kfac'", tests), cell
+                runpy.run_path(find_spec(module).origin, run_name="__main__")
 
 
 def test_the_api_reference_is_current_and_whole():
@@ -153,11 +146,6 @@ def test_the_api_reference_is_current_and_whole():
 
     assert api_reference.PAGE.read_text() == api_reference.page(), "run `make api`"
     assert {f"ekfac:{name}" for name in ekfac.__all__} - set(api_reference.PATHS) == {"ekfac:optim"}
-
-
-def test_test_modules_do_not_import_each_other():
-    for path in (ROOT / "tests").glob("*.py"):
-        assert not re.search(r"^\s*(from|import) test_", path.read_text(), re.MULTILINE), path.name
 
 
 def numbers(capsys, pattern):

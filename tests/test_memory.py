@@ -5,13 +5,13 @@ from functools import partial
 
 import pytest
 import torch
-from device_cost import peak_bytes
-from large_models import GPT2
 from loops import LOOPS, accumulate
 from support import METHODS, backward, close, convnet, data, every_method, mlp, train
 from torch import nn
 from zoo import MAPS, inputs_for
 
+from benchmarks.programs.device_cost import peak_bytes
+from benchmarks.workloads.large_models import GPT2
 from ekfac import EKFAC, KFAC
 from ekfac.capture.collector import FactorCollector
 from ekfac.layers.index import LayerIndex

@@ -60,12 +60,14 @@ def test_what_is_not_supported_is_skipped_and_listed(make):
         torch.manual_seed(0)
         nets.append(mlp())
         nets[-1][2] = make()
-    preconditioner = KFAC(nets[0], EPS)
+    preconditioner, without_it = KFAC(nets[0], EPS), KFAC(nets[1], EPS, skip="2")
     for net in nets:
         backward(net, *data(16, 3, 5, steps=1))
+    raw = gradients(nets[0][2])
     preconditioner.step()
-    close(gradients(nets[0][2]), gradients(nets[1][2]), 0)
-    assert not torch.allclose(gradients(nets[0][0]), gradients(nets[1][0]))
+    without_it.step()
+    close(gradients(nets[0][2]), raw, 0)
+    close(gradients(nets[0]), gradients(nets[1]), 0)
     assert set(preconditioner.summary().skipped) == {
         f"2.{n}" for n, _ in nets[0][2].named_parameters()
     }

@@ -3,19 +3,20 @@
 import math
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
-import optimizers
 import pytest
-import side_by_side
 import torch
-from ablation import Trial, crossing
-from data_limit import best_loss
-from rules import RULES, without
-from time_to_loss import SETTINGS, read
 from torch import nn
-from training import Run
-from workloads import WORKLOADS, Workload
 
+from benchmarks.programs import side_by_side
+from benchmarks.programs.ablation import Trial, crossing
+from benchmarks.programs.data_limit import best_loss
+from benchmarks.programs.time_to_loss import SETTINGS, read
+from benchmarks.tools import optimizers
+from benchmarks.tools.rules import RULES, without
+from benchmarks.tools.training import Run
+from benchmarks.workloads.catalog import WORKLOADS, Workload
 from ekfac.optim import AutoKFAC
 
 pytestmark = pytest.mark.usefixtures("float32")
@@ -40,7 +41,10 @@ def test_a_final_loss_differs_only_by_the_rule():
     trial = Trial("tabular", SimpleNamespace(data=None, device="cpu"))
     trial.workload = replace(trial.workload, budget=30)
     whole, again, ablated = (trial.final_loss("AutoKFAC", r, 0) for r in (None, None, "average"))
-    assert whole == again != ablated
+    assert whole == again
+    with mock.patch.object(AutoKFAC, "eval"):  # This is another way to go without the average.
+        assert trial.final_loss("AutoKFAC", None, 0) == pytest.approx(ablated)
+    assert ablated != pytest.approx(whole)
 
 
 def weights_after_a_run(rule):
@@ -138,7 +142,7 @@ def test_the_data_limit_keeps_only_the_first_steps_examples(monkeypatch):
         def result(self):
             return Run(0, next(losses), 0)
 
-    monkeypatch.setattr("data_limit.Training", Recorded)
+    monkeypatch.setattr("benchmarks.programs.data_limit.Training", Recorded)
     pair = torch.randn(100, 2), torch.zeros(100)
     assert best_loss(Workload(None, 4, 20), (pair, pair), "AdamW", 0.1, 10) == 2
     assert seen == [(40, 10), (40, 20), (40, 40)]

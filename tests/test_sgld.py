@@ -5,7 +5,6 @@ import math
 
 import pytest
 import torch
-from gaussian_posterior import Problem, effective_share, sample
 from support import (
     assert_same_state,
     close,
@@ -22,6 +21,7 @@ from support import (
 )
 from torch import nn
 
+from benchmarks.programs.gaussian_posterior import Problem, effective_share, sample
 from ekfac import EKFAC, KFAC
 from ekfac.optim import SGLD, sgld
 

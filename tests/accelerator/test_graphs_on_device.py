@@ -9,17 +9,17 @@ import pytest
 import simulator
 import torch
 import torch.nn.functional as F
-from graphs import cuda_graphs_on
 from on_device import STEPPERS, agree, train, weights
 from support import close, data, mlp
 
+from benchmarks.tools.graphs import cuda_graphs_on
 from ekfac.optim import AutoKFAC
 
-TUNING = Path(__file__).parents[2] / "docs" / "tuning.md"
+PAGE = Path(__file__).parents[2] / "docs" / "gpus.md"
 
 
 def test_the_manuals_snippet_of_a_cuda_graph(device):
-    blocks = re.findall(r"^```python\n(.*?)^```", TUNING.read_text(), re.DOTALL | re.MULTILINE)
+    blocks = re.findall(r"^```python\n(.*?)^```", PAGE.read_text(), re.DOTALL | re.MULTILINE)
     (snippet,) = (block for block in blocks if "CUDAGraph" in block)
     exec(snippet, namespace := {"torch": torch, "F": F, "AutoKFAC": AutoKFAC})
     twin, batches = mlp(), data(16, 5, steps=20)

@@ -359,7 +359,7 @@ class SGLD(Optimizer):
         return common.save(self, self._contents)
 
     def _contents(self) -> tuple[common.Entries, dict[str, Any]]:
-        """Returns the entries and the shared part to save."""
+        """Returns the entries, and the shared part with the generator and the preconditioner."""
         estimator = self._estimator
         shared = {
             "version": 1,

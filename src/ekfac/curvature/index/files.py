@@ -3,7 +3,8 @@
 - `ekfac-index.json` is the `Header`. It says which net and curvature the index belongs to, how the
   records are laid out, and whether the index is finished. It is replaced atomically.
 - `records-N.bin` is one rank's `RecordFile`. It has one record of fixed size for each example,
-  which holds the fields of `Records` and then a CRC-32.
+  which holds the fields of `Records` and then a CRC-32. Numbers are little-endian.
+- `.lock-N` is empty. A build locks it while rank N writes.
 """
 
 import hashlib

@@ -2,7 +2,7 @@
 
 A layer's gradient has three sides: groups, outputs and inputs. Each side keeps its leading
 directions in the eigenbasis, ranked by how much they add to the variance of a score. The plan
-depends only on the curvature, and is stored in the header. `benchmarks/programs/attribution.py`
+depends only on the curvature, and is stored in the header. `benchmarks/programs/datamodeling.py`
 measures its quality.
 """
 

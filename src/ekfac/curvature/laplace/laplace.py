@@ -385,7 +385,12 @@ _SCHEMA = {
 
 
 def _save(posterior: Posterior, temperature: Temperature | None) -> dict[str, Any]:
-    """Returns plain data, which shares its tensors with the posterior."""
+    """Returns plain data, which shares its tensors with the posterior.
+
+    `curvature` is at a common noise of 1. `noise` is that common noise, and `ratios` has each
+    output's ratio to it. `factors` and `options` are what `update` needs, and `fingerprints` has a
+    checksum of each tensor of the net.
+    """
     fitted, fitter = posterior.fitted, posterior.fitter
     options = {"method": fitter.method, "samples": fitter.samples}
     return {

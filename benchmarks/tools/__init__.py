@@ -1,0 +1,1 @@
+"""What the programs share: timing, counting, the contestants, and the search for their settings."""
