@@ -4,7 +4,7 @@ import copy
 import re
 from pathlib import Path
 
-import ekfac.capture.compiled  # noqa: F401  (It defines the operators.)
+import ekfac.capture.hooks  # noqa: F401  (It defines the operators.)
 import pytest
 import simulator
 import torch
