@@ -60,7 +60,7 @@ def read(saved: Any, schema: Schema, where: str = "the state") -> Any:
 
 
 def read_versioned(saved: Any, kind: str, schema: Schema, version: int = 1) -> Any:
-    """Does what `read` does for a whole state, after checking its kind and its format version."""
+    """Checks a whole state's kind and format version, and then validates it with `read`."""
     if read(saved, {"version": count, "kind": text})["kind"] != kind:
         raise ValueError(f"the state is of kind {saved['kind']}, but is being loaded into {kind}")
     if saved["version"] != version:

@@ -18,7 +18,7 @@ _MAX_EXCESS = 30  # This many more skipped than taken steps, in any stretch, are
 _FOR_A_SCALER = 20
 _FIX = "Look at the data and the rate, and find the cause with torch.autograd.detect_anomaly()"
 
-NamedGradients = Iterable[tuple[str, Tensor | None]]  # Their norms may stand in for them.
+NamedGradients = Iterable[tuple[str, Tensor | None]]  # Each gradient may be replaced by its norm.
 
 
 class Skips:

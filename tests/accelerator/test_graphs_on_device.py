@@ -4,7 +4,6 @@ import copy
 import re
 from pathlib import Path
 
-import ekfac.capture.hooks  # noqa: F401  (It defines the operators.)
 import pytest
 import simulator
 import torch
@@ -12,6 +11,7 @@ import torch.nn.functional as F
 from on_device import STEPPERS, agree, train, weights
 from support import close, data, mlp
 
+import ekfac.capture.hooks  # noqa: F401  (It defines the operators.)
 from benchmarks.tools.graphs import cuda_graphs_on
 from ekfac.optim import AutoKFAC
 

@@ -107,6 +107,7 @@ class ExampleAxes:
         if len(sizes) < 2:
             return 0
         first, second = sizes[0] in self.sizes_on_dim0, sizes[1] in self.sizes_on_dim1
+        # Exactly one of the two axes has a size that some layer saw there.
         if first != second:
             return int(second and (len(sizes) > 2 or sizes[0] not in self.sizes_on_dim1))
         return int(
@@ -130,15 +131,19 @@ class ExampleAxes:
         if not output:
             return first if first is not None else min(given, default=None)
         made, seen = self.size(output), self.sizes_on_dim0 | self.sizes_on_dim1
+        # The output has as many examples as one of the inputs.
         if made in given:
             return made if made != 1 or first not in output[1:-1] else first
         # This is a recurrent state.
         if len(output) > 2 and output[1] in given and output[1] in seen:
             return output[1]
+        # No input shows a batch of more than one.
         if first is None:
             return 1 if given and 1 in seen and len(seen) == 1 else made
+        # The inputs are sequence-first, or the net pools several of them into one example.
         if any(made in sizes[1:2] for sizes in shapes.inputs) or made < first:
             return made
+        # The output is longer than the input, so positions may have been folded into it.
         return first if first in seen or (first and made % first == 0) else made
 
 
@@ -158,5 +163,6 @@ def _from_layers(calls: Sequence[Call]) -> Count:
     top = max(widest.values(), key=lambda call: (call.rank, votes[call.length], call.length))
     if all(size % least == 0 for size in votes) and (pools or top.length == least):
         return Count(least)
+    # Otherwise the input with the most axes decides, and a tie makes the count a guess.
     rivals = {call.length for call in widest.values() if call.rank == top.rank}
     return Count(top.length, is_guess=len(rivals) > 1)

@@ -24,7 +24,7 @@ from ekfac.statistics.calls import Call
 
 @dataclass
 class Findings:
-    """The blocks whose recorded calls do not give a right curvature, by cause."""
+    """The blocks whose curvature would be wrong, sorted by the cause."""
 
     direct: set[Block] = field(default_factory=set)  # The net also uses the weight directly.
     broadcast: set[Block] = field(default_factory=set)  # All examples share one call.
@@ -99,7 +99,7 @@ class _Recorded(NamedTuple):
 class GraphWalk:
     """Walks the graph from some outputs, and jumps over each recorded call to its input.
 
-    A weight that it reaches nevertheless must be used outside those calls.
+    If it still reaches a layer's weight, then the net also uses that weight outside the layer.
 
     Args:
         whole: Whether it covers one call of the whole net. Otherwise the net is being called in
@@ -154,7 +154,7 @@ class GraphWalk:
         visited = set()
         while waiting:
             node, broadcast = step = waiting.pop()
-            # Older nodes belong to an earlier call, whose output this one was given.
+            # Older nodes belong to an earlier call of the net, whose output is this call's input.
             if node is None or step in visited or node_number(node) < self._first:
                 continue
             visited.add(step)

@@ -212,7 +212,7 @@ class FactorCollector:
         return 1 if self.settings.likelihood else self.loss_gain(examples)
 
     def loss_gain(self, examples: float) -> float:
-        """Returns that factor for the training loss, which covers `examples` on each rank."""
+        """Returns the factor that undoes the loss's mean over `examples`, and any loss scale."""
         scale = 1.0 if self.settings.scaler is None else self.settings.scaler.get_scale()
         return (examples if self.settings.loss_reduction == "mean" else 1.0) / scale
 

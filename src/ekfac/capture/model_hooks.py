@@ -44,7 +44,7 @@ class ModelHooks:
         self.findings: Findings | None = None
         self.graph_walk: GraphWalk | None = None
         self._admits = admits
-        self._arguments: tuple[Any, Any] | None = None  # These are of the step's last call.
+        self._arguments: tuple[Any, Any] | None = None  # The arguments of the step's last call.
         self._is_hidden = False  # Whether a compiled graph has prevented a walk.
         self._settings, self._on_start, self._on_end = settings, on_start, on_end
         given = settings.examples
@@ -95,7 +95,7 @@ class ModelHooks:
                 self._walk(graph_walk, graph_walk.call_nodes, self.findings)
 
     def walk_uncompiled(self, net: nn.Module, device: torch.device) -> None:
-        """Calls the net once more without compilation, for the walk that a compiled graph hid."""
+        """Calls the net once more without compilation, since a compiled graph cannot be walked."""
         if not self._is_hidden or self._arguments is None:
             return
         (args, kwargs), on_end, self._on_end = self._arguments, self._on_end, None
@@ -120,8 +120,9 @@ class ModelHooks:
         wanted = self._has_lookups or (self.findings is not None and self._after.on)
         self.graph_walk = GraphWalk(whole=True) if wanted else None
         if wanted:
-            # The walk knows this call's nodes by their numbers, which autograd counts for each
-            # thread. A derivative that the net takes would have its nodes made in the device's.
+            # The walk recognises this call's nodes by their numbers, which autograd counts
+            # separately in each thread. If the net takes a derivative itself, those nodes must not
+            # be made in the device's thread.
             self._one_thread.enter_context(torch.autograd.set_multithreading_enabled(False))
 
     def _leave_shapes(self, module: nn.Module, args: Any, kwargs: Any, output: Any = None) -> None:
@@ -135,7 +136,7 @@ class ModelHooks:
         """Returns the fields of `CallShapes`."""
         inputs = [sizes_of(tensor) for tensor in tensors_in((args, kwargs))]
         outputs = [sizes_of(tensor) for tensor in tensors_in(output)]
-        outputs = [sizes for sizes in outputs if sizes not in ((), (1,))]  # Those are losses.
+        outputs = [sizes for sizes in outputs if sizes not in ((), (1,))]  # Scalars are losses.
         # A list of images has the batch size as its length. Their first axes are channels.
         lists = (each for each in (*args, *kwargs.values()) if isinstance(each, list | tuple))
         inputs += [(len(each),) for each in lists if outputs and (len(each),) == outputs[0][:1]]

@@ -33,11 +33,11 @@ GradientMark = tuple[int, int, weakref.ref[torch.UntypedStorage]]
 
 
 def marks_of(gradients: list[Tensor]) -> list[GradientMark]:
-    """Returns a mark for each gradient. A later mark equals it only if the gradient is as it was.
+    """Returns a mark for each gradient, which changes if the gradient is replaced or written to.
 
     A mark neither reads its gradient nor keeps it alive.
     """
-    # `swap_tensors` refuses a tensor that has a weak reference, so the storage gets it.
+    # The weak reference is to the storage, since `swap_tensors` refuses a tensor that has one.
     storages = map(weakref.ref, map(Tensor.untyped_storage, local_parts(gradients)))
     return list(zip(map(id, gradients), versions(gradients), storages, strict=True))
 

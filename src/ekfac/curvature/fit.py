@@ -54,7 +54,7 @@ class Estimate:
     """The result of a fit, with what is needed to add new data without sweeping the old again.
 
     Attributes:
-        sizes: By layer. For one that is missing, the old inputs are assumed to be like the new
+        sizes: Each layer's `FactorSize`. Without one, its old inputs are taken to be like the new
             ones.
     """
 
@@ -228,7 +228,7 @@ def estimate(
         meaning = meaning_of(earlier.curvature, watch) if earlier else meaning
         sweep = Sweep(watch, objective, meaning, progress)
         screened = partial(Screening, sweep, loader)
-        # Only the CPU's stream gives the same numbers however they are cut into batches.
+        # The draws are made on the CPU, whose generator gives the same numbers for any batch size.
         stream = partial(generator_for, seed, torch.device("cpu"))
         has_tables = any(block.description.elementwise for block in watch.index.blocks)
         first = screened("factors", has_tables, observers[0])

@@ -104,7 +104,7 @@ class RankGroup:
 
     @contextmanager
     def at_own_pace(self) -> Iterator[None]:
-        """Does what `together` does, for work that may take hours longer on some ranks."""
+        """Wraps local work that may take hours longer on some ranks. An error is raised on all."""
         if self.size == 1:
             yield
             return

@@ -193,7 +193,7 @@ def _upgraded_entry(entry: Mapping[str, Any], shared: Mapping[str, Any]) -> dict
     new = _without_remainder(entry) | new | {"rule": _ADAM if "square" in entry else _MATRIX}
     for key in new.keys() & {"square", "max_square"}:
         if torch.is_tensor(new[key]) and new[key].is_complex():
-            new[key] = new[key].real * (0.5 + 0.5j)  # It held one sum for both parts.
+            new[key] = new[key].real * (0.5 + 0.5j)  # The real and imaginary parts shared one sum.
     return new
 
 

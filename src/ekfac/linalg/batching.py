@@ -1,4 +1,4 @@
-"""Keeping the device busy: grouping like work, and sending it numbers without a host sync."""
+"""Keeping the device busy, by batching like work and by avoiding host syncs."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -57,8 +57,8 @@ class DeviceNumbers:
     def set(self, numbers: Sequence[Any]) -> bool:
         """Writes one number for each element, and returns whether any may have changed.
 
-        A number may also be a tensor with one element. It is read only if it is on the host and
-        the target is not.
+        A number may also be a one-element tensor. One that is on the device is copied there, with
+        no sync.
         """
         on_device = {}
         if any(map(Tensor.__instancecheck__, numbers)):

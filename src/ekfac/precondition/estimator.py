@@ -182,7 +182,7 @@ class Estimator:
         return found
 
     def gathered_states(self) -> States:
-        """Returns the states over `view`, with all tensors. If sharded, every rank must call it."""
+        """Returns up-to-date states with all their tensors. If sharded, every rank must call it."""
         found, owners = self.view(), self._owners
         sharded = [b for b, data in found.items() if data.ready and owners.is_sharded(b)]
         shapes = {b: self.layout(b, shape) for b in sharded if (shape := found[b].shape)}

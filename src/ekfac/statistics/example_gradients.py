@@ -109,7 +109,7 @@ class ExampleGradients:
         return found if piece.entries == 1 else found.unflatten(-3, (-1, piece.entries)).sum(-3)
 
     def _of_lookup(self, layer: LinearMap, x: Tensor, gy: Tensor) -> Tensor:
-        """Does the same for an embedding. If it is tied to a head, its two sides are swapped."""
+        """Returns some examples' gradients of an embedding. A tied one has its sides swapped."""
         is_tied, shape = layer in self.rows.block.lookups, self._shape
         tokens, rows = layer.input_rows(x, gy)[0], layer.output_rows(gy)
         rows = F.pad(rows, (0, int(shape.bias)))

@@ -124,7 +124,7 @@ class Rows:
         return sum(outputs), sum(inputs)
 
     def held_counts(self) -> tuple[int, int]:
-        """Returns the same for only the rows whose tensors are still held."""
+        """Returns the numbers of output and input rows whose tensors are still held."""
         rows = [len(piece.gy) * piece.positions for piece in self.own]
         inputs = (p.layer.input_count(p.x, count) for p, count in zip(self.own, rows, strict=True))
         return sum(rows), sum(inputs)
@@ -152,7 +152,7 @@ class Rows:
         return (self.cut(piece, examples) for examples in self.ranges(len(piece.x), size))
 
     def live_chunks(self, piece: Piece, width: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yields the same as `chunks`, with zeros for the inputs of padding rows."""
+        """Yields the piece's tensors in chunks, with zeros for the inputs of padding rows."""
         start = 0
         for x, gy in self.chunks(piece, width):
             if piece.live is not None:

@@ -199,6 +199,7 @@ class Build:
         at = digest = 0  # `at` is the number of the batch's first record.
         for number, item in enumerate(items):
             digest = sameness.digest(item, digest, header.is_dense_only and not self._appends)
+            # `stored` has this batch's records from an earlier run, and `done` is their number.
             stored = file.read_batch(range(at, count), number) if at < count else None
             done = 0 if stored is None else len(stored.codes)
             if stored is not None and (stored.batches[:, 1] != digest).any():

@@ -53,9 +53,9 @@ class Side(TypedDict):
 class Projector:
     """Maps examples' gradients and solved queries to the coordinates that an index keeps.
 
-    The map is a Kronecker product, with one weighted selection for each side. So an example's rows
-    can be projected before they are multiplied. The queries' side makes up the difference from
-    EKFAC's eigenvalues.
+    Each side of an example's gradient gets its own weighted selection of directions. So the rows
+    can be projected before they are multiplied, and the full gradient is never built. The queries
+    are divided by the same weights, which therefore cancel in a score.
 
     Attributes:
         sizes: How many coordinates each side has.
@@ -177,7 +177,10 @@ def _coordinates_of(side: Side) -> Tensor:
 
 
 def selected(tensor: Tensor, axis: int, places: Tensor) -> Tensor:
-    """Does what `index_select` does, which on a CPU is several times slower on the last axis."""
+    """Selects entries along an axis.
+
+    On a CPU's last axis, `gather` is faster than `index_select`.
+    """
     if axis != -1:
         return tensor.index_select(axis, places)
     return tensor.gather(-1, places.expand(*tensor.shape[:-1], -1))
@@ -210,9 +213,9 @@ BLOCK_BYTES = 8
 
 _BLOCK = 8 * BLOCK_BYTES
 _LEVELS = 127
-# Above this many multiplications for a query, it is approximated by a low rank.
+# If scoring one query takes more multiplications than this, a low-rank matrix stands in for it.
 _MAX_PRODUCTS = 2**26
-# A query is applied in full if this rank keeps less than this fraction of its norm.
+# That matrix has the rank `_RANK`, and is used only if it keeps `_MIN_HELD` of the query's norm.
 _RANK, _MIN_HELD = 4, 0.99
 
 
@@ -239,11 +242,12 @@ class SignCode:
         """Takes the masks `chosen` and `added` that `choose` returned for `size` bytes."""
         self._projection, like, slots = projection, projection.like, self.per_byte * size
         first, second = (_places(mask).to(like.device) for mask in (chosen, added))
-        # A small layer may have too few to fill its last block.
+        # A small layer may have too few coordinates to fill its last block.
         self._count, self._chosen = len(first), F.pad(first, (0, slots - len(first)))
         self._added = second.split(slots) if len(second) else ()
         numbers = torch.arange(256, device=like.device)
-        self._values = self._decoded(numbers).to(like)  # A table of (byte, coordinate).
+        # The decoded values of each possible byte, (256, coordinate).
+        self._values = self._decoded(numbers).to(like)
         parities = _bits(numbers[:_BLOCK, None] & numbers[:_BLOCK]).sum(-1) % 2
         self._hadamard = (1 - 2 * parities).to(like) / _BLOCK**0.5
 
@@ -268,7 +272,7 @@ class SignCode:
             kept = self._kept(self._projection.of_groups(gradients))
             squares = torch.linalg.vector_norm(kept, dim=1).square()
             codes, agreement = self._rounded(self._mixed(kept))
-            # This magnitude makes the scores unbiased. The one that fits best would shrink them.
+            # This magnitude makes the scores unbiased. A least-squares fit would shrink them.
             parts.append(
                 (codes, squares / agreement.clamp_(min=torch.finfo(kept.dtype).tiny), squares)
             )
@@ -281,9 +285,10 @@ class SignCode:
         return self._mixed(self._kept(self._projection.of_queries(solved)))
 
     def self_influences(self, inverses: Tensor) -> Callable[[Tensor], Tensor]:
-        """Returns a function of the codes that, times a squared magnitude, gives self-influence.
+        """Returns a function that gives each code's self-influence at a magnitude of 1.
 
-        A magnitude shows the norm of the kept coordinates. The rest is assumed to be in proportion.
+        A magnitude shows only the norm of the kept coordinates. The others are assumed to be in
+        proportion.
         """
         _, means, whole = self._projection.self_influences(inverses)
         ratio = (whole / self._kept(means[None]).sum()).nan_to_num(0, 0, 0)
@@ -346,7 +351,8 @@ class PeakCode(SignCode):
         return (self._hadamard @ kept.unflatten(1, (_BLOCK, -1))).view(len(kept), 8, -1)
 
     def _rounded(self, mixed: Tensor) -> tuple[Tensor, Tensor]:
-        # Each number carries its place in its last three bits, since argmax is slow on a CPU.
+        # Each value's position is stored in its lowest three bits, so that `amax` also finds the
+        # position. `argmax` is slow on a CPU.
         members = torch.arange(8, dtype=torch.int32, device=mixed.device)[:, None]
         marked = mixed.float().view(torch.int32).bitwise_and_(-8).bitwise_or_(members)
         highest, lowest = marked.view(torch.float32).amax(1), marked.view(torch.float32).amin(1)
@@ -399,7 +405,10 @@ class OuterProductCode:
         return self._projection.of_queries(solved)[:, 0]
 
     def self_influences(self, inverses: Tensor) -> Callable[[Tensor], Tensor]:
-        """Does what `SignCode.self_influences` does, and is exact in the kept coordinates."""
+        """Returns a function that gives each code's self-influence at a magnitude of 1.
+
+        It is exact within the kept coordinates.
+        """
         contributions, means, whole = self._projection.self_influences(inverses)
         contributions = contributions * (whole / (contributions * means).sum()).nan_to_num(1, 1, 1)
 
@@ -411,10 +420,7 @@ class OuterProductCode:
         return of_codes
 
     def inner(self, queries: Tensor, codes: Tensor) -> Tensor:
-        """Returns (query, example).
-
-        A costly query is replaced by a few outer products if it can.
-        """
+        """Returns the inner products of projected queries with the codes, (query, example)."""
         sides = codes.split(self._projection.sizes[1:], 1)
         outputs, inputs = (self.decode(side).to(queries) for side in sides)
         if not self._is_costly:
@@ -457,5 +463,6 @@ def _bits(codes: Tensor) -> Tensor:
 
 def _packed(flags: Tensor) -> Tensor:
     """Packs the booleans on the last axis into bytes, in the order that `_bits` reads."""
-    # Eight flags are the bytes of one integer, and this product gathers them in its highest.
+    # Eight booleans are read as one int64. The multiplication moves their bits into its highest
+    # byte.
     return (flags.view(torch.int64) * 0x0102040810204080 >> 56).to(torch.uint8)

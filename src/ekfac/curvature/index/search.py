@@ -21,7 +21,7 @@ from ekfac.distributed.group import RankGroup
 
 # One reading of the index serves up to about this many queries, or elements of them.
 _MAX_QUERIES, _MAX_ELEMENTS = 128, 2**26
-_MAX_RECORDS, _MAX_SCORES = 2**14, 2**24  # These limit a window of records.
+_MAX_RECORDS, _MAX_SCORES = 2**14, 2**24  # A window has at most this many records and scores.
 
 Projected = list[Tensor]  # Some projected queries, with one tensor for each layer.
 

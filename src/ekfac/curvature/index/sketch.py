@@ -12,7 +12,9 @@ from ekfac.layers.block import Block
 from ekfac.linalg.precision import full_precision
 from ekfac.statistics.rows import Rows
 
-_NEGLIGIBLE = 0.1  # A gradient below this fraction of the mean size is compared on that scale.
+# A gradient's error is relative to its own size, or to this fraction of the mean size if that is
+# larger.
+_NEGLIGIBLE = 0.1
 _OUTLIER = 10  # A single example may be off by this many times the tolerance.
 
 

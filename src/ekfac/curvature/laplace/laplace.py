@@ -278,7 +278,10 @@ class Laplace:
     def from_state_dict(
         cls, net: nn.Module, state: Mapping[str, Any], examples: Any = None
     ) -> Self:
-        """Rebuilds it for a net that has the same weights. `examples` is the option, if needed."""
+        """Rebuilds a posterior for a net with the same weights.
+
+        If it was fitted with the option `examples`, pass that again.
+        """
         laplace = cls.__new__(cls)
         laplace.__setstate__({"net": unwrap(net), "state": state, "examples": examples})
         laplace._posterior = laplace._posterior.moved_to_the_net()
@@ -336,7 +339,7 @@ class Laplace:
         return inputs.joined(net, answers)
 
     def _probabilities(self, net: Linearised | HeadMoments) -> list[Tensor]:
-        """Divides the logits by the temperature, or without one by the probit approximation's."""
+        """Returns probabilities, from the tuned temperature or else from the probit approximation."""
         axis = net.class_axis
         if self._temperature is None:
             divisors = (1 + math.pi / 8 * net.variances()).sqrt()

@@ -24,7 +24,7 @@ from ekfac.linalg.precision import exact_matmuls, full_precision, working_dtype
 from ekfac.linalg.products import matmul
 from ekfac.statistics.example_gradients import rotate
 
-MAX_JOINT_OUTPUTS = 2**14  # Their covariance takes 1 GB in float32.
+MAX_JOINT_OUTPUTS = 2**14  # The covariance of this many outputs takes 1 GB in float32.
 _JACOBIAN_ELEMENTS = 2**24  # This many elements of the Jacobian are held at a time.
 
 

@@ -50,7 +50,7 @@ class Anchor:
             self.check_in_eval(modules)
 
     def check_in_eval(self, modules: list[nn.Module]) -> None:
-        """Does the same, for a caller that has already reserved the net and called `eval()`."""
+        """Checks the weights of a net that the caller has already reserved and put in `eval()`."""
         if (now := self._cache.of_net(modules)) is self._checked:
             return
         self.fingerprints = then = self.fingerprints or now

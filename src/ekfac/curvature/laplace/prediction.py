@@ -94,7 +94,7 @@ class _Bridge(torch.autograd.Function):
 
 @dataclass(frozen=True)
 class HeadMoments:
-    """Has the methods of `Linearised`, and computes them from the head's input `x`."""
+    """Stands in for `Linearised`, and computes the variances from the head's input `x` alone."""
 
     values: Tensor
     class_axis: int | None

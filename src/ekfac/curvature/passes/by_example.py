@@ -182,6 +182,7 @@ def trace_rows(
     differentiate([(tensor, grad) for tensor, grad, _ in starts])
     is_half = any(call.sampled is not None and call.sampled.itemsize == 2 for call in calls)
     most_error = _MAX_ERROR_IN_HALF if is_half else _MAX_ERROR
+    # The pass above was unscaled. Each later pass is compared with it, row by row.
     plain = {call: _rows(call) for call in calls}
     found = {call: rows.new_zeros(len(rows), dtype=torch.long) for call, rows in plain.items()}
     faults = {call: rows.new_zeros((), dtype=torch.bool) for call, rows in plain.items()}
@@ -198,6 +199,7 @@ def trace_rows(
             allowed = most_error * size + size.max() * torch.finfo(size.dtype).eps * 16
             faults[call] |= (error > allowed).any() | (digits < 0).any() | (digits >= base).any()
             found[call] += place * digits.nan_to_num(0, 0, 0).clamp(0, base - 1).long()
+    # A row without a gradient cannot be traced. It stays in order if all other rows are in order.
     device_scalars = []
     for call, rows in plain.items():
         in_order = torch.arange(len(rows), device=rows.device) * examples // len(rows)

@@ -289,7 +289,7 @@ def _coupled(name: str) -> ValueError:
 
 _MIN_GRADIENT_SQUARE = 1e-6  # A smaller gradient is mostly rounding.
 _MARGIN = 0.01  # The other shift of the labels must have a cosine that is this much higher.
-_MIN_COSINE = 0.5  # It must also reach this cosine.
+_MIN_COSINE = 0.5  # The other shift is accepted only if its cosine is also above this.
 
 
 def compare_with_own_loss(forward: Forward) -> bool:

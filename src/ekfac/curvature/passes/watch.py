@@ -102,8 +102,10 @@ class Lockstep:
             have_graphs = [has_graph for other, has_graph in votes if other != chosen]
             if chosen == NextPass.RAISE:
                 self._is_broken = True
+            # All ranks want the same pass.
             elif not have_graphs:
                 break
+            # Some rank needs a dummy forward pass first, so the leader lends its batch.
             elif chosen <= NextPass.WHOLE or not all(have_graphs):
                 batch = self._shared(item, leader)
                 if wanted == chosen <= NextPass.WHOLE:

@@ -39,7 +39,8 @@ Checksums = dict[str, int | None]
 def with_average(entry: Entry, tensor: Tensor) -> Entry:
     """Returns the entry with an average, and in half precision a master copy, if it lacks them.
 
-    A master copy counts only where it rounds to the tensor's value, so zeros will do for it.
+    A master copy is ignored wherever it does not round to the tensor's value, so it can start as
+    zeros.
     """
     dtype = working_dtype(tensor.dtype)
     keys = ["average"] if dtype == tensor.dtype else ["average", "master"]
@@ -158,9 +159,9 @@ class WeightAverage:
             if evaluating:
                 stays = bool(edited)
             else:
-                # An adapter that `net.eval()` has merged into a frozen weight will be taken out of
-                # it again, so it has to keep its values until then. An edit of the statistics
-                # alone never keeps the weights from going back, since DDP overwrites those.
+                # `net.eval()` may have merged an adapter into a frozen weight, and `net.train()`
+                # will subtract it again. So the adapter must keep its values until then. An edit of
+                # only the statistics never blocks the swap, since DDP overwrites those anyway.
                 is_own = any(net.watched.get(name) in entries for name in weights)
                 stays = is_own or (bool(weights) and not net.is_training)
             if not stays:
@@ -185,9 +186,11 @@ class WeightAverage:
             else:
                 buffer.copy_(torch.where(buffer.isfinite(), buffer, entry["average"].to(buffer)))
                 _swap(buffer, entry)
-            if self.evaluating and "master" in entry:  # It only holds the average during eval().
+            # In train(), the master copy of a buffer is unused.
+            if self.evaluating and "master" in entry:
                 entry["master"].zero_()
-        torch.clear_autocast_cache()  # It holds casts of the other weights.
+        # Autocast has cached casts of the weights from before the swap.
+        torch.clear_autocast_cache()
 
     def note_stray_step(self, steps: int) -> None:
         """Notes a step whose gradient was taken at the average, and restarts if that is frequent.
@@ -237,10 +240,10 @@ class WeightAverage:
         self._seen, self._chunks, self._counters = self._expected(), [], []
 
     def saved(self) -> dict[str, Any]:
-        """Returns plain data for the constructor, with the checksums in JSON.
+        """Returns plain data for the constructor.
 
-        A distributed checkpoint restores only the keys that a fresh optimiser's state has, and
-        those of a dict of checksums would differ.
+        The checksums are one JSON string and not a dict, because a distributed checkpoint restores
+        only the keys that a fresh optimiser already has.
         """
         return {
             "evaluating": self.evaluating,

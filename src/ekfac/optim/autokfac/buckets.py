@@ -333,7 +333,7 @@ class Plan:
         )
 
     def norms(self, local_norms: Tensor) -> Tensor:
-        """Does the same as `totals`, for norms."""
+        """Turns the norms of this rank's shards into the norms of the whole members."""
         return (
             local_norms
             if self._copy_fractions is None

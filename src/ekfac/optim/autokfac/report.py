@@ -111,7 +111,7 @@ def _about_a_group(
         return [said]
     relative, highest = float(options.relative_rate), float(options.highest_rate)
     factors = {"warm-up and decay": step_size.schedule(step), "overshoot": first.calm}
-    if group["peak"] is None:  # It was saved in format 1 or 2.
+    if group["peak"] is None:  # The group is from format 1 or 2.
         factors = {"overshoot": first.calm, "lr / 0.001": lr / DEFAULTS["lr"]}
     elif highest < first.limit * relative:
         factors["lr / 0.001"] = highest / multiplier

@@ -43,8 +43,8 @@ _MIN_FAN_IN = 32  # A first layer with a handful of inputs would otherwise take 
 # A vector's full rate is the first of these. Once the vector's root mean square exceeds the second,
 # the rate grows in proportion.
 _VECTOR_RATE, _LARGE_VECTOR = 0.03, 2
-# A lookup table's full rate is this multiple of a matrix's full step. Adam's steps are several
-# times smaller than its rate, and a table of unit variance has far to go from its random start.
+# An embedding's full rate is this multiple of a matrix's full step. Adam's steps are several times
+# smaller than its rate, and an embedding with unit variance has far to move from its random start.
 _TABLE_GAIN = 5
 _HIGHEST_RATE = 0.15  # No full rate of Adam's step is above this.
 
@@ -59,7 +59,8 @@ _MIN_LIMIT = 1 / 16  # The trust region has this floor, since the last matrix ma
 # The cosine between gradient and momentum is near 0 for noise, and near -1 if the last step jumped
 # across a valley. Below this cosine `calm` shrinks, and above it `calm` grows back.
 _OVERSHOOT = -0.63
-_CALMING_RATE = 0.05  # The change in the logarithm of `calm`, for each step and unit of cosine.
+# In each step, log(`calm`) changes by this times the cosine's excess over `_OVERSHOOT`.
+_CALMING_RATE = 0.05
 _MIN_CALM = 1e-4
 _LONGEST_MEMORY = 4  # As `calm` falls, the momentum's memory grows by up to this factor.
 # The row power sets how strongly a matrix's rows are whitened: at 0 as strongly as its columns, and
@@ -73,22 +74,24 @@ _NOISY_ROW_POWER, _QUIET_TURNING = -0.8, 0.35
 # The momentum itself is kept as usual, as in quasi-hyperbolic momentum (Ma and Yarats 2019).
 _CLEAR_TURNING, _MIN_MOMENTUM = 0.1, 0.25
 _TURNING_GAIN = 0.03  # The weight of a new cosine in `turning`.
-# A script asks for a low first beta because its target moves, as a GAN's does. Short steps suit
-# that, so a matrix's step shrinks by this power of the fraction of `momentum` that is left.
+# Scripts use a low first beta when their target moves, as a GAN's does, and short steps suit that
+# too. So a matrix's step is multiplied by (beta1 / momentum) to this power.
 _CAUTION = 2
 _CURVATURE_GAIN = 0.05  # The weight of a new square in a matrix's second moments.
-_ADAMW_BETA2 = 0.999  # That of the AdamW whose step is the floor, unless `betas` is given.
+# The floor is the step of an AdamW with this second beta, unless `betas` is given.
+_ADAMW_BETA2 = 0.999
 
-# Whitened steps hold the weights up against decay less well than Adam's do. So where a step at the
-# peak rate removes over this fraction of a matrix, its floor grows with the decay, up to threefold.
+# A strong weight decay shrinks the weights more under whitened steps than under Adam's. So if a
+# step at the peak rate removes more than `_STRONG_DECAY` of a matrix, its floor rises in
+# proportion, by up to `_MAX_SUPPORT` times.
 _STRONG_DECAY, _MAX_SUPPORT = 1e-3, 3
 
 # A group with less than this fraction of the weights does not set the shared peak.
 _SMALL_GROUP = 0.05
 _RESTART = 0.01  # A rate that falls to this fraction of the last one starts a new peak.
-_HIGHEST_ADAMW_RATE = 0.11  # A higher peak is another optimiser's rate, and sets no floor.
-# The Transformer's schedule multiplies a rate near 1 by a small function of the step. So a
-# scheduler's base rate from here on is only a unit, and announces no peak.
+_HIGHEST_ADAMW_RATE = 0.11  # A peak above this cannot be meant for AdamW, so it sets no floor.
+# The Transformer's schedule multiplies a base rate near 1 by a small function of the step. So a
+# base rate of at least this much is only a unit, and does not count as a peak.
 _MIN_UNIT = 0.5
 # `steps_per_epoch` turns on a weight decay whose norm is this many standard errors of the whole
 # data set's gradient. With 0.33, noisy tabular data still overfits. With 0.6, images underfit.
@@ -160,7 +163,7 @@ def track_peaks(groups: Sequence[Group]) -> None:
     If the rate falls a hundredfold from `last_lr`, as after a range test, the peak starts again.
     """
     for group in groups:
-        if group["peak"] is None:  # It was saved in format 1 or 2, with a rate that had no peak.
+        if group["peak"] is None:  # The group is from format 1 or 2, where a rate had no peak.
             continue
         lr, base = group["lr"], group.get("initial_lr", 0)
         announced = _larger(base * (base < _MIN_UNIT), group.get("max_lr", 0))
@@ -210,7 +213,8 @@ def group_options(groups: Sequence[Group], weights: Sequence[int], step: int) ->
             if group["floor_share"]:  # This clamps `strength`, which may be a number or a tensor.
                 support = _larger(strength, 1) / _larger(strength / _MAX_SUPPORT, 1)
         decay = lr * group["weight_decay"]
-        # A first beta may lower a matrix's momentum, as GANs want. AdamW's 0.9 would cost steps.
+        # A low first beta lowers a matrix's momentum, as GANs need. A high one, such as AdamW's
+        # 0.9, does not raise it, since that would slow training.
         is_default = (beta1, beta2) == DEFAULTS["betas"]
         momentum = group["momentum"] if is_default else min(group["momentum"], beta1)
         sign = -1 if group["maximize"] else 1
@@ -252,7 +256,8 @@ def full_size(parameter: Tensor, weight_norm: float, is_matrix: bool) -> float:
         growth = weight_norm / math.sqrt(max(parameter.numel(), 1)) / _LARGE_VECTOR
         return min(_VECTOR_RATE * max(growth, 1), _HIGHEST_RATE)
     usual = max(shape[2], _MIN_FAN_IN) ** -0.5
-    # torch draws weights uniformly from ±1 / √fan_in. This is the bound that these would have.
+    # torch initialises weights uniformly within ±1 / √fan_in. `bound` is the limit of a uniform
+    # distribution with the same norm as these weights.
     bound = weight_norm * math.sqrt(3 / parameter.numel())
     size = _GAIN * max(min(max(bound, _MIN_OF_USUAL * usual), usual), _MIN_OF_OWN * bound)
     # A vocabulary is often the head too, and then all its rows move the outputs in every step.
@@ -296,9 +301,9 @@ def rates(state: Scalars, options: GroupOptions) -> tuple[Tensor, Tensor]:
     # for a steady gradient, and less for noise. Before the first step it is 0 / 0, and counts as 1.
     like_adamw = state.momentum_norm / (1 - options.beta1**state.step) / state.energy.sqrt()
     like_adamw.nan_to_num_(1).clamp_(max=1)
-    # The first power allows for AdamW's longer momentum, which leaves 0.23 of the noise where ours
-    # leaves 0.33. The second doubles the step for a steady gradient, which a whitened step follows
-    # about half as far as Adam's step of the same size.
+    # The first term corrects for AdamW's longer momentum, which keeps 0.23 of the noise where ours
+    # keeps 0.33. The second doubles the floor for a steady gradient, along which a whitened step
+    # moves only half as far as an Adam step of the same size.
     like_adamw = like_adamw**1.25 + like_adamw**3
     return own, like_adamw.pow_(options.is_matrix).mul_(options.floor)
 
@@ -365,7 +370,7 @@ def end_step(
     state.momentum_norm.lerp_(momentum_norms, used.taken)
     gap = momentum_norms.square().addcmul_(old, old, value=-1).addcmul_(new, new, value=-1)
     cosines = gap.div_(2 * old * new).nan_to_num_(0, 0, 0).clamp_(-1, 1)
-    # These add up to 1, or to 0 if no matrix has taken the step. Then nothing changes.
+    # The weights sum to 1. If no matrix has taken the step, they are 0 and nothing changes.
     weights = F.normalize(used.taken * options.is_matrix, p=1, dim=0, eps=1)
     state.turning.lerp_((1 - cosines).dot(weights), weights.sum().mul_(_TURNING_GAIN))
     change = cosines.sub_(_OVERSHOOT).dot(weights).mul_(_CALMING_RATE).exp_()

@@ -111,7 +111,8 @@ def _step_stack(
     momentum = packed["momentum"].lerp_(gradient, c.momentum_gain)
 
     if stack.matrix is None:
-        # `extra_decay` is 0 for these parameters, so it serves as their zeros without a kernel.
+        # Adam's step measures nothing. Its `extra_decay` is 0, so that serves as the zeros to
+        # return.
         direction, measured = _adam_direction(packed, gradient, c), (c.extra_decay[:, 0],) * 2
     else:
         nesterov = torch.lerp(gradient, momentum, c.nesterov)
@@ -211,13 +212,14 @@ def _polynomial(gram: Tensor) -> Tensor:
 def flatten_leading(x: Tensor, probes: Tensor) -> Tensor:
     """Lowers only the largest singular values of X, (group, m, n), in place.
 
-    With S the Nyström estimate of X Xᵀ from a few probes, and c the knee, X becomes
-    (floor + (1 - floor) c (S + c)⁻¹) X. That costs m n times the probes, not m² n.
+    With S the Nyström estimate of X Xᵀ from k probes, and c the knee, X becomes (floor + (1 -
+    floor) c (S + c)⁻¹) X. That costs O(m n k), where Newton-Schulz costs O(m² n).
     """
     once = matmul(probes.expand(x.shape[0], -1, -1), x)
     exact = torch.promote_types(x.dtype, torch.float32)
     once, twice = once.to(exact), matmul(once, x.mT).to(exact)
-    # Its norm is that of X Xᵀ, which is what Newton-Schulz takes for the largest square.
+    # The norm of `twice` estimates that of X Xᵀ, which stands in for the largest squared singular
+    # value.
     small = (once @ once.mT).mul_(torch.linalg.matrix_norm(twice, keepdim=True))
     small.baddbmm_(twice, twice.mT, beta=_KNEE / probes.shape[1] ** 0.5)
     # X may have a lower rank than there are probes.

@@ -214,7 +214,7 @@ class BaseState:
         return False
 
     def measures_between_refreshes(self) -> bool:
-        """Returns whether such a step calls `measure`, or only `remeasure`."""
+        """Returns whether to call `measure` on a recorded step that has no refresh."""
         return True
 
     def remeasured(self) -> tuple[str, ...]:
@@ -253,7 +253,8 @@ class BaseState:
     def observe_gradient(self, gradient: Tensor, weight: float) -> None:
         """Learns from a step's gradient, before `solve`. It must not change `gradient`.
 
-        `weight` times its square is N times the squared gradient of the mean loss.
+        For a batch of N examples, `weight * gradient**2` is N times the squared gradient of the
+        mean loss.
         """
 
     # How it solves
