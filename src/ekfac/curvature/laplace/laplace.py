@@ -339,7 +339,7 @@ class Laplace:
         return inputs.joined(net, answers)
 
     def _probabilities(self, net: Linearised | HeadMoments) -> list[Tensor]:
-        """Returns probabilities, from the tuned temperature or else from the probit approximation."""
+        """Returns probabilities, from the tuned temperature or the probit approximation."""
         axis = net.class_axis
         if self._temperature is None:
             divisors = (1 + math.pi / 8 * net.variances()).sqrt()
