@@ -191,6 +191,33 @@ def test_a_mean_over_outputs_is_refused_and_its_cure_trains(likelihood):
     assert remaining(y[0].numel()) < 0.3
 
 
+OTHER_PASSES = {
+    "saliency": lambda output, x: torch.autograd.grad(output[..., 0].sum(), x, retain_graph=True),
+    "to the input": lambda output, x: output.square().sum().backward(inputs=[x], retain_graph=True),
+    "under vmap": lambda output, x: torch.vmap(
+        lambda seed: torch.autograd.grad(output, x, seed, retain_graph=True)
+    )(torch.randn(2, *output.shape)),
+    "none": lambda output, x: None,
+}
+
+
+@pytest.mark.filterwarnings("ignore:Using backward.. with create_graph")
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("other", OTHER_PASSES)
+def test_the_loss_is_judged_by_the_passes_that_reach_the_weights(other, create_graph):
+    def step(factor):
+        net, x = nn.Linear(5, 3), torch.randn(8, 16, 5, requires_grad=True)
+        preconditioner = KFAC(net, 0.1, likelihood="categorical")
+        OTHER_PASSES[other](output := net(x), x)
+        loss = F.cross_entropy(output.mT, torch.randint(3, (8, 16)))
+        (factor * loss).backward(create_graph=create_graph)
+        preconditioner.step()
+
+    with pytest.raises(ValueError, match=r"multiply it by 16$"):
+        step(1)
+    step(16)
+
+
 @pytest.mark.parametrize(
     "make", [KFAC, AutoKFAC, lambda net: SGLD(net.named_parameters(), 0.01, 100)]
 )

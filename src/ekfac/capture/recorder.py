@@ -129,7 +129,7 @@ class Recorder:
         if output is None or self._sampler is None or not destinations:
             return
         self._log.forget_cleared()
-        last, passes = destinations[-1], len(self._log.passes)
+        last = destinations[-1]
 
         def head_of(values: Tensor) -> Head | None:
             # Under FSDP2, a backward pass that only this rank makes would hang.
@@ -137,7 +137,8 @@ class Recorder:
             is_alone = not is_sharded(last.call.block.weight)
             return Head(last, values, lambda seed: backward(seed)[0]) if is_alone else None
 
-        with self._sampler.draw(arguments, output, head_of, last.call.block.device, passes) as seed:
+        device = last.call.block.device
+        with self._sampler.draw(arguments, output, head_of, device, self._log) as seed:
             self.side_pass.differentiate(destinations, [seed], retain_graph=True)
 
     def accepts(self, block: Block, layer: LinearMap, module: nn.Module) -> bool:

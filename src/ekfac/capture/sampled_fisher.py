@@ -16,9 +16,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ekfac._torch import after_backward
 from ekfac.capture.batch_size import tensors_in
 from ekfac.capture.likelihood import Prediction, along, checked_loss, values_of
 from ekfac.capture.meaning import CLASS_AXIS, Head, Meaning
+from ekfac.capture.pass_log import Backward, PassLog
 from ekfac.capture.side_pass import Seed
 from ekfac.linalg.precision import read_together
 from ekfac.messages import warn
@@ -68,7 +70,7 @@ class Sampler:
         output: Any,
         head_of: Callable[[Tensor], Head | None],
         device: torch.device,
-        passes: int,
+        log: PassLog,
     ) -> Iterator[Seed]:
         """Yields the start of the extra backward pass, which the caller runs inside the block."""
         assert self._likelihood is not None
@@ -76,6 +78,7 @@ class Sampler:
             loss = checked_loss(self._likelihood(output), "likelihood")
             yield loss, torch.ones_like(loss)
             return
+        passes = len(log.passes)
         if self._stream is None or self._stream[0] != passes:  # Calls of one pass share a stream.
             self._stream = passes, generator_for(self.seed, device, passes)
         first = next(tensors_in(arguments), None)
@@ -91,10 +94,20 @@ class Sampler:
             bare = Prediction(self._likelihood, prediction.values.detach(), prediction.live)
             # The hook is on the net's own tensor, whose classes may not be last.
             axis = self.meaning.class_axis if self._likelihood == "categorical" else None
-            values.register_hook(partial(self._compare, bare, -1 if axis is None else axis))
+            values.register_hook(partial(self._receive, log, bare, -1 if axis is None else axis))
 
-    def _compare(self, prediction: Prediction, class_axis: int, gradient: Tensor) -> None:
-        if self._checking and gradient.numel() and not torch.is_grad_enabled():
+    def _receive(
+        self, log: PassLog, prediction: Prediction, class_axis: int, gradient: Tensor
+    ) -> None:
+        """Keeps the gradient at the net's output until its backward pass has ended."""
+        if self._checking and gradient.numel():
+            after_backward(partial(self._compare, log.open(), prediction, class_axis, gradient))
+
+    def _compare(
+        self, backward: Backward, prediction: Prediction, class_axis: int, gradient: Tensor
+    ) -> None:
+        # A pass that leaves `.grad` alone, such as one for a saliency map, is of another loss.
+        if backward.reached:
             new = Comparison.of(prediction, gradient.movedim(class_axis, -1))
             self._comparison = new if self._comparison is None else new.joined(self._comparison)
 
