@@ -11,7 +11,6 @@ target even with every rule.
 import math
 import statistics
 from functools import cache, partial
-from pathlib import Path
 
 from benchmarks.programs.time_to_loss import SETTINGS, read, store
 from benchmarks.tools import timing
@@ -114,14 +113,13 @@ def main():
     measure = parser.add_mutually_exclusive_group()
     measure.add_argument("--cost", action="store_true")
     measure.add_argument("--loss", action="store_true")
-    parser.add_argument("--out", type=Path, default=Path("benchmark-results"))
+    timing.add_results_option(parser)
     arguments = parser.parse_args()
     timing.prepare(arguments.threads)
     if arguments.loss:
         print_losses(arguments)
         return
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    paths = arguments.out / "ablation_steps.json", arguments.out / "ablation_costs.json"
+    paths = [timing.results_file(arguments, f"ablation_{kind}.json") for kind in ("steps", "costs")]
     for title in arguments.workload:
         trial = Trial(title, arguments)
         if arguments.cost:

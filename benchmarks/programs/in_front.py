@@ -98,11 +98,10 @@ def main():
     parser.add_argument("--base", nargs="+", choices=BASES, default=BASES)
     parser.add_argument("--time", action="store_true")
     parser.add_argument("--limit", type=float, default=5, help="in seconds, for each timed run")
-    parser.add_argument("--out", type=Path, default=Path("benchmark-results"))
+    timing.add_results_option(parser)
     arguments = parser.parse_args()
     timing.prepare(arguments.threads)
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    path = arguments.out / "in_front.json"
+    path = timing.results_file(arguments, "in_front.json")
     for title in arguments.workload:
         data = WORKLOADS[title].load(arguments.data, arguments.device)
         for base in arguments.base:

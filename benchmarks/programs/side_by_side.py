@@ -8,7 +8,6 @@ With --memory, it gives each model's size and its peak memory instead.
 
 import statistics
 from functools import partial
-from pathlib import Path
 
 from benchmarks.programs.time_to_loss import SETTINGS, read, store
 from benchmarks.tools import timing
@@ -134,14 +133,14 @@ def main():
     parser.add_argument("--workload", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--limit", type=float, default=20, help="in seconds, for each run")
     parser.add_argument("--memory", action="store_true")
-    parser.add_argument("--out", type=Path, default=Path("benchmark-results"))
+    timing.add_results_option(parser)
     arguments = parser.parse_args()
     timing.prepare(arguments.threads)
-    path, settings = arguments.out / "side_by_side.json", read(SETTINGS)
+    settings = read(SETTINGS)
     if arguments.memory:
         print(footprints(arguments.workload, settings, arguments))
         return
-    arguments.out.mkdir(parents=True, exist_ok=True)
+    path = timing.results_file(arguments, "side_by_side.json")
     # The first steps of a process import much of torch, which is no one's training time.
     first = WORKLOADS["tabular"]
     warm = {

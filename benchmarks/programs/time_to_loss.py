@@ -134,13 +134,12 @@ def main():
     )
     parser.add_argument("--record", action="store_true", help="keep the steps in settings.json")
     parser.add_argument("--seeds", type=int, default=3, choices=(1, 3, 5))
-    parser.add_argument("--out", type=Path, default=Path("benchmark-results"))
+    timing.add_results_option(parser)
     arguments = parser.parse_args()
     timing.prepare(arguments.threads)
     # The first optimiser of a process imports much of torch, which is no one's training time.
     torch.optim.SGD([torch.zeros(1)]).step()
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    path = arguments.out / "time_to_loss.json"
+    path = timing.results_file(arguments, "time_to_loss.json")
     for title in arguments.workload:
         workload, known = WORKLOADS[title], read(SETTINGS).get(title, {})
         data = workload.load(arguments.data, arguments.device)

@@ -4,8 +4,6 @@ Each run is on one seed, and has a share of the steps that AdamW was tuned for. 
 --out, so workloads and optimisers can be run one at a time.
 """
 
-from pathlib import Path
-
 from benchmarks.programs.time_to_loss import SETTINGS, read, store
 from benchmarks.tools import timing
 from benchmarks.tools.optimizers import OPTIMIZERS
@@ -25,11 +23,10 @@ def main():
     parser.add_argument("--workload", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--optimizer", nargs="+", choices=PAIR, default=PAIR)
     parser.add_argument("--share", type=float, default=0.5, help="of AdamW's steps")
-    parser.add_argument("--out", type=Path, default=Path("benchmark-results"))
+    timing.add_results_option(parser)
     arguments = parser.parse_args()
     timing.prepare(arguments.threads)
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    path = arguments.out / "wrong_rates.json"
+    path = timing.results_file(arguments, "wrong_rates.json")
     for title in arguments.workload:
         workload, tuned = WORKLOADS[title], read(SETTINGS)[title]["AdamW"]["settings"]["lr"]
         data = workload.load(arguments.data, arguments.device)

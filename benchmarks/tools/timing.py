@@ -2,6 +2,7 @@
 
 import argparse
 import time
+from pathlib import Path
 
 import torch
 
@@ -14,6 +15,16 @@ def parser(description):
     result.add_argument("--threads", default=2, type=int, help="CPU threads (default: 2)")
     result.add_argument("--data", metavar="DIR", help="the data sets, where real data is needed")
     return result
+
+
+def add_results_option(parser):
+    parser.add_argument("--out", type=Path, default=Path("benchmark-results"))
+
+
+def results_file(arguments, name):
+    """Its folder is made now, so that a bad `--out` fails before a long run and not after it."""
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    return arguments.out / name
 
 
 def prepare(threads):

@@ -114,7 +114,7 @@ class FactorCollector:
         if self._ranks is None:
             refuse_fsdp1(self.index.net.parameters())
             refuse_deepspeed(self.index.net)
-            _, parameter = next(iter(self.index.net.named_parameters()))
+            parameter = next(self.index.net.parameters())
             ranks = RankGroup(self.settings.process_group, device_of(parameter))
             ranks.require_equal(
                 shared_description(self.settings, self.index.blocks) | dict(description)

@@ -21,7 +21,7 @@ from ekfac.curvature.matrix import Curvature, refuse_sua_with_bias, snapshot
 from ekfac.curvature.means import Observer, Screening, means
 from ekfac.curvature.passes.by_example import ByExample, has_one_row_each
 from ekfac.curvature.passes.forward import Loss, Objective
-from ekfac.curvature.passes.sweep import Sweep, meaning_of
+from ekfac.curvature.passes.sweep import Sweep, meaning_of, on_device_of
 from ekfac.curvature.passes.watch import Watch, watching
 from ekfac.distributed.group import RankGroup
 from ekfac.layers.block import Block
@@ -73,7 +73,7 @@ class Estimate:
             raise ValueError(
                 f"layer {block.name!r} was fitted with other options, or has changed: fit anew"
             )
-        return part.spectrum.map(lambda tensor: tensor.to(**block.like))
+        return on_device_of(part, block).spectrum
 
     def pooled(self, block: Block, new: Sums, counts: Counts) -> tuple[Sums, Counts]:
         """Returns the factors and the counts of the old and the new data together."""

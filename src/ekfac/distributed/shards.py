@@ -6,7 +6,7 @@ the checks for kinds of parallelism that the library does not support.
 
 import math
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -147,11 +147,8 @@ class Route:
 
     def collect(self, tensors: Sequence[Tensor], fulls: Sequence[Tensor]) -> None:
         """Fills `fulls` from the shards of `tensors`, which has one entry for each parameter."""
-        ranks, mine = self._ranks, iter(fulls)
-        outgoing, incoming = self._per_rank_lists(), self._per_rank_lists()
-        transfers = zip(self._parameters, tensors, self._owners, self._boxes, strict=True)
-        for parameter, tensor, owner, boxes in transfers:
-            full = next(mine) if owner == ranks.rank else None
+        ranks, outgoing, incoming = self._ranks, self._per_rank_lists(), self._per_rank_lists()
+        for parameter, tensor, owner, boxes, full in self._transfers(tensors, fulls):
             if boxes is None:
                 gathered = full_tensor(as_shard(local(tensor), parameter))
                 if full is not None:
@@ -170,11 +167,8 @@ class Route:
 
     def deliver(self, fulls: Sequence[Tensor], parts: Sequence[Tensor]) -> None:
         """Fills `parts`, this rank's shard for each parameter, from the owners' `fulls`."""
-        ranks, mine = self._ranks, iter(fulls)
-        outgoing, incoming = self._per_rank_lists(), self._per_rank_lists()
-        transfers = zip(self._parameters, parts, self._owners, self._boxes, strict=True)
-        for parameter, part, owner, boxes in transfers:
-            full = next(mine) if owner == ranks.rank else None
+        ranks, outgoing, incoming = self._ranks, self._per_rank_lists(), self._per_rank_lists()
+        for parameter, part, owner, boxes, full in self._transfers(parts, fulls):
             if boxes is None:
                 full = (
                     _full_buffer(parameter) if full is None else _full_buffer(parameter).copy_(full)
@@ -188,6 +182,14 @@ class Route:
                     outgoing[rank].append(full[boxes[rank]])
         if any(self._boxes):
             ranks.all_to_all(outgoing, incoming, self._dtype)
+
+    def _transfers(
+        self, shards: Sequence[Tensor], fulls: Sequence[Tensor]
+    ) -> Iterator[tuple[Any, Tensor, int, Sequence[Box] | None, Tensor | None]]:
+        """Pairs each parameter with its shard, owner, boxes and, on the owner, full tensor."""
+        mine = iter(fulls)
+        owned = [next(mine) if owner == self._ranks.rank else None for owner in self._owners]
+        return zip(self._parameters, shards, self._owners, self._boxes, owned, strict=True)
 
     def _per_rank_lists(self) -> list[list[Tensor]]:
         return [[] for _ in range(self._ranks.size)]
